@@ -1,0 +1,1 @@
+"""The rank daemon. Not public: import from `hcomm`."""

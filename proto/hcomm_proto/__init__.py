@@ -1,0 +1,1 @@
+"""What the client and the rank daemon share. Not public: import from `hcomm`."""

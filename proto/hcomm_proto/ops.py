@@ -1,0 +1,54 @@
+"""The names of the operations, reductions, algorithms and links."""
+
+from enum import StrEnum
+
+
+class Op(StrEnum):
+    """A collective."""
+
+    ALL_REDUCE = "all_reduce"
+    REDUCE = "reduce"
+    BROADCAST = "broadcast"
+    ALL_GATHER = "all_gather"
+    GATHER = "gather"
+    SCATTER = "scatter"
+    REDUCE_SCATTER = "reduce_scatter"
+    ALL_TO_ALL = "all_to_all"
+    BARRIER = "barrier"
+
+
+ROOTED_OPS = frozenset({Op.REDUCE, Op.BROADCAST, Op.GATHER, Op.SCATTER})
+REDUCING_OPS = frozenset({Op.ALL_REDUCE, Op.REDUCE, Op.REDUCE_SCATTER})
+# These have one input and one output; the rest have a part for each rank on at least one side.
+SINGLE_PART_OPS = frozenset({Op.ALL_REDUCE, Op.REDUCE, Op.BROADCAST})
+
+REDUCTIONS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
+ALGORITHMS = (
+    "one_shot",
+    "two_shot",
+    "mesh",
+    "ring",
+    "recursive_doubling",
+    "halving_doubling",
+    "nhr",
+    "tree",
+    "pipeline",
+    "pairwise",
+)
+LINKS = ("shm", "tcp", "grpc")  # Fastest first.
+
+
+def part_counts(op: Op, rank: int, size: int, root: int) -> tuple[int, int]:
+    """How many input parts and output parts `rank` has in `op`."""
+    on_root = int(rank == root)
+    return {
+        Op.ALL_REDUCE: (1, 1),
+        Op.REDUCE: (1, on_root),
+        Op.BROADCAST: (on_root, 1 - on_root),
+        Op.ALL_GATHER: (1, size),
+        Op.GATHER: (1, size * on_root),
+        Op.SCATTER: (size * on_root, 1),
+        Op.REDUCE_SCATTER: (size, 1),
+        Op.ALL_TO_ALL: (size, size),
+        Op.BARRIER: (0, 0),
+    }[op]
