@@ -1,0 +1,1 @@
+"""Collective algorithms as pure schedules, and the choice among them."""

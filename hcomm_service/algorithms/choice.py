@@ -1,0 +1,99 @@
+"""Which algorithm a call uses, and its schedule. The choice rests only on what every rank agrees on."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+
+from hcomm_proto.ops import REDUCING_OPS, Op, part_counts
+from hcomm_service.algorithms.compose import BUILDERS, STRICT_ALGORITHMS, Call
+from hcomm_service.algorithms.phases import INPUT, OUTPUT
+from hcomm_service.algorithms.schedule import Copy, Schedule
+
+KIB = 1024
+
+# A mesh opens a link to every rank.
+MESH_MAX_RANKS = 16
+ONE_SHOT_MAX_RANKS = 4
+# Up to these sizes an all-reduce moves whole vectors: more bytes, but fewer frames.
+WHOLE_VECTOR_PAIR_MAX_BYTES = 128 * KIB
+WHOLE_VECTOR_MAX_BYTES = 64 * KIB
+# Up to this size a frame costs more in waiting than in bytes, so the form with the fewest steps wins.
+SMALL_FRAME_MAX_BYTES = 64 * KIB
+# A chain pays once there are enough rounds to keep all of it busy.
+PIPELINE_MIN_BYTES_PER_RANK = 512 * KIB
+
+_MESH_FAMILY = frozenset({"one_shot", "two_shot", "mesh"})
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the ranks of a communicator agreed on joining."""
+
+    size: int
+    shared_memory: bool  # Every pair is expected to use it.
+    algorithm: str | None  # The user's override. An op that lacks that form chooses for itself.
+    strict: bool
+
+
+def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool) -> str:
+    """The algorithm for a call. `part_bytes` must be the same on every rank, even where parts are uneven."""
+    strict = layout.strict and floating and op in REDUCING_OPS
+    for algorithm in (_override(op, part_bytes, layout), _fastest(op, part_bytes, layout)):
+        if algorithm in BUILDERS[op] and (not strict or algorithm in STRICT_ALGORITHMS):
+            return algorithm
+    if layout.size > MESH_MAX_RANKS and "halving_doubling" in BUILDERS[op]:
+        return "halving_doubling"
+    return _mesh_form(op, part_bytes, layout.size)
+
+
+@lru_cache(maxsize=1024)
+def build_schedule(op: Op, algorithm: str, rank: int, root: int, layout: Layout) -> Schedule:
+    """What `rank` does in one round. Ops without a root ignore `root`."""
+    build = BUILDERS[op][algorithm]
+    if layout.size == 1:
+        has_output = part_counts(op, rank, layout.size, root=rank)[1] > 0
+        return Schedule((Copy(OUTPUT, INPUT),) if has_output else ())
+    return build(Call(rank, layout.size, root, layout.strict))
+
+
+def _override(op: Op, part_bytes: int, layout: Layout) -> str | None:
+    if layout.algorithm in _MESH_FAMILY and layout.algorithm not in BUILDERS[op]:
+        return _mesh_form(op, part_bytes, layout.size)
+    return layout.algorithm
+
+
+def _mesh_form(op: Op, part_bytes: int, size: int) -> str:
+    if op is not Op.ALL_REDUCE:
+        return "mesh"
+    return "one_shot" if _moves_whole_vectors(part_bytes, size) else "two_shot"
+
+
+def _moves_whole_vectors(part_bytes: int, size: int) -> bool:
+    return part_bytes <= (WHOLE_VECTOR_PAIR_MAX_BYTES if size <= 2 else WHOLE_VECTOR_MAX_BYTES)
+
+
+def _fastest(op: Op, part_bytes: int, layout: Layout) -> str:
+    size = layout.size
+    few_ranks = size <= MESH_MAX_RANKS
+    small = part_bytes <= SMALL_FRAME_MAX_BYTES
+    match op:
+        case Op.ALL_REDUCE:
+            if _moves_whole_vectors(part_bytes, size):
+                return "one_shot" if size <= ONE_SHOT_MAX_RANKS else "recursive_doubling"
+            if few_ranks and layout.shared_memory:
+                return "two_shot"
+            return "nhr" if part_bytes // size <= SMALL_FRAME_MAX_BYTES else "ring"
+        case Op.REDUCE_SCATTER | Op.ALL_GATHER:
+            if few_ranks and (small or layout.shared_memory):
+                return "mesh"
+            return "nhr" if small else "ring"
+        case Op.BROADCAST | Op.REDUCE:
+            # Shared memory stages a broadcast once for all its readers, but a reduce leaves the root all the work.
+            if size <= 2 or (few_ranks and layout.shared_memory and (small or op is Op.BROADCAST)):
+                return "mesh"
+            return "pipeline" if part_bytes >= PIPELINE_MIN_BYTES_PER_RANK * size else "tree"
+        case Op.GATHER | Op.SCATTER:
+            return "tree" if small and not few_ranks else "mesh"
+        case Op.ALL_TO_ALL:
+            return "mesh" if small and few_ranks else "pairwise"
+        case Op.BARRIER:
+            return "recursive_doubling"

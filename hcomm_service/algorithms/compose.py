@@ -1,0 +1,138 @@
+"""Whole collectives, put together from the families' phases. Every builder here needs at least two ranks."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import NamedTuple
+
+from hcomm_proto.ops import Op
+from hcomm_service.algorithms import all_to_all, doubling, mesh, nhr, ring, rooted
+from hcomm_service.algorithms.phases import INPUT, OUTPUT, Blocks, Group, input_block, output_block
+from hcomm_service.algorithms.schedule import Block, Copy, Schedule, Send, Space, Step
+
+ReduceScatter = Callable[[Group, Blocks, Blocks], Iterable[Step]]
+AllGather = Callable[[Group, Blocks], Iterable[Step]]
+
+
+class Call(NamedTuple):
+    """What a schedule may depend on."""
+
+    rank: int
+    size: int
+    root: int
+    strict: bool
+
+    @property
+    def group(self) -> Group:
+        return Group(range(self.size), self.rank)
+
+
+def _whole_vector(all_reduce: Callable[[Group, Block, Block], Iterable[Step]], call: Call) -> Schedule:
+    # In place, a rank overwrites what it sent without knowing that it was read, so it cannot lend.
+    return Schedule(tuple(all_reduce(call.group, INPUT, OUTPUT)), redundant=True)
+
+
+def _all_reduce(scatter: ReduceScatter, gather: AllGather, call: Call, pieces: int | None = None) -> Schedule:
+    # A sent piece is overwritten only by its finished value, which cannot exist until that piece was read.
+    steps = (*scatter(call.group, input_block, output_block), *gather(call.group, output_block))
+    return Schedule(steps, pieces=pieces or call.size, lends=True)
+
+
+def _two_shot(call: Call) -> Schedule:
+    return _all_reduce(partial(mesh.reduce_scatter, strict=call.strict), mesh.all_gather, call)
+
+
+def _halving_doubling(call: Call) -> Schedule:
+    core = doubling.core_size(call.size)
+    scatter, gather = partial(doubling.reduce_scatter, units=core), partial(doubling.all_gather, units=core)
+    return _all_reduce(scatter, gather, call, pieces=core)
+
+
+def _reduce_scatter(phase: ReduceScatter, call: Call, *, one_slot: bool = False) -> Schedule:
+    def target(part: int) -> Block:
+        return OUTPUT if part == call.rank else Block(Space.SCRATCH, part, 0 if one_slot else part)
+
+    return Schedule(tuple(phase(call.group, input_block, target)), lends=True)
+
+
+def _mesh_reduce_scatter(call: Call) -> Schedule:
+    return _reduce_scatter(partial(mesh.reduce_scatter, strict=call.strict), call)
+
+
+def _all_gather(phase: AllGather, call: Call) -> Schedule:
+    steps = phase(call.group, lambda part: INPUT if part == call.rank else output_block(part))
+    return _with_own_part(steps, Copy(output_block(call.rank), INPUT))
+
+
+def _all_to_all(exchange: Callable[[Group], Iterable[Step]], call: Call) -> Schedule:
+    return _with_own_part(exchange(call.group), Copy(output_block(call.rank), input_block(call.rank)))
+
+
+def _with_own_part(exchange: Iterable[Step], copy: Copy) -> Schedule:
+    """Copy just before the first receive, when there is nothing to do but wait."""
+    steps = list(exchange)
+    steps.insert(next(index for index, step in enumerate(steps) if not isinstance(step, Send)), copy)
+    return Schedule(tuple(steps), lends=True)
+
+
+def _rooted(flow: Callable[[rooted.Tree, int], Iterable[Step]], shape: rooted.Shape, call: Call) -> Schedule:
+    steps = flow(rooted.Tree(shape, call.size, call.root), call.rank)
+    return Schedule(tuple(rooted.confirm_edges(steps)), lends=True)
+
+
+def _mesh_reduce(call: Call) -> Schedule:
+    if call.strict and call.rank == call.root:
+        return Schedule(tuple(rooted.confirm_edges(mesh.fold_strictly(call.group, INPUT, OUTPUT))), lends=True)
+    return _rooted(rooted.reduce, rooted.star, call)
+
+
+def _barrier(call: Call) -> Schedule:
+    return Schedule(tuple(doubling.barrier(call.group)))
+
+
+BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
+    Op.ALL_REDUCE: {
+        "one_shot": partial(_whole_vector, mesh.one_shot),
+        "two_shot": _two_shot,
+        "ring": partial(_all_reduce, ring.reduce_scatter, ring.all_gather),
+        "recursive_doubling": partial(_whole_vector, doubling.all_reduce),
+        "halving_doubling": _halving_doubling,
+        "nhr": partial(_all_reduce, nhr.reduce_scatter, nhr.all_gather),
+    },
+    Op.REDUCE_SCATTER: {
+        "mesh": _mesh_reduce_scatter,
+        "ring": partial(_reduce_scatter, ring.reduce_scatter, one_slot=True),
+        "halving_doubling": partial(_reduce_scatter, doubling.reduce_scatter),
+        "nhr": partial(_reduce_scatter, nhr.reduce_scatter),
+    },
+    Op.ALL_GATHER: {
+        "mesh": partial(_all_gather, mesh.all_gather),
+        "ring": partial(_all_gather, ring.all_gather),
+        "halving_doubling": partial(_all_gather, doubling.all_gather),
+        "nhr": partial(_all_gather, nhr.all_gather),
+    },
+    Op.BROADCAST: {
+        "mesh": partial(_rooted, rooted.broadcast, rooted.star),
+        "tree": partial(_rooted, rooted.broadcast, rooted.binomial),
+        "pipeline": partial(_rooted, rooted.broadcast, rooted.chain),
+    },
+    Op.REDUCE: {
+        "mesh": _mesh_reduce,
+        "tree": partial(_rooted, rooted.reduce, rooted.binomial),
+        "pipeline": partial(_rooted, rooted.reduce, rooted.chain),
+    },
+    Op.GATHER: {
+        "mesh": partial(_rooted, rooted.gather, rooted.star),
+        "tree": partial(_rooted, rooted.gather, rooted.binomial),
+    },
+    Op.SCATTER: {
+        "mesh": partial(_rooted, rooted.scatter, rooted.star),
+        "tree": partial(_rooted, rooted.scatter, rooted.binomial),
+    },
+    Op.ALL_TO_ALL: {
+        "mesh": partial(_all_to_all, all_to_all.mesh),
+        "pairwise": partial(_all_to_all, all_to_all.pairwise),
+    },
+    Op.BARRIER: {"recursive_doubling": _barrier},
+}
+# These reduce in the strict order when a call asks for it.
+STRICT_ALGORITHMS = frozenset({"one_shot", "two_shot", "mesh", "recursive_doubling", "halving_doubling"})
