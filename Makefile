@@ -1,0 +1,50 @@
+PYTHON ?= python3
+VENV ?= .venv
+# An environment with the libraries that the benchmarks compare against.
+PEERS ?= .peers
+# Passed on to pytest or to a benchmark, as in: make bench ARGS="--path shm --size 1M"
+ARGS ?=
+
+BIN := $(VENV)/bin
+INSTALL := -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test lint proto bench bench-join bench-memory
+
+demo: $(VENV)/.hcomm
+	$(BIN)/hcomm run -n 4 examples/all_reduce.py
+
+test: $(VENV)/.hcomm-dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: $(VENV)/.hcomm-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+proto: $(VENV)/.hcomm-dev
+	$(BIN)/python -m grpc_tools.protoc -I proto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
+		proto/hcomm_proto/v1/*.proto
+
+bench: $(PEERS)/.hcomm
+	@$(PEERS)/bin/python -m benchmarks speed $(ARGS)
+
+bench-join bench-memory: bench-%: $(VENV)/.hcomm-dev
+	@$(BIN)/python -m benchmarks $* $(ARGS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.hcomm: pyproject.toml | $(BIN)/pip
+	$(BIN)/python $(INSTALL) -e .
+	@touch $@
+
+$(VENV)/.hcomm-dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/python $(INSTALL) -e '.[dev]'
+	@touch $@ $(VENV)/.hcomm
+
+$(PEERS)/bin/mpirun:
+	micromamba create -y -p $(abspath $(PEERS)) -c conda-forge python=3.11 pip pytorch-cpu openmpi mpi4py
+
+$(PEERS)/.hcomm: pyproject.toml | $(PEERS)/bin/mpirun
+	$(PEERS)/bin/python $(INSTALL) -e . psutil
+	@touch $@

@@ -1,0 +1,1 @@
+"""hcomm's benchmarks. From the top of the checkout: `python -m benchmarks --help`."""

@@ -1,0 +1,162 @@
+"""The benchmarks' command line."""
+
+import dataclasses
+import importlib.util
+import json
+import os
+import platform
+import statistics
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import click
+
+from benchmarks import contenders, footprint, job, report, speed
+from benchmarks.contenders import MIB, OPERATIONS, PATHS, PEERS, Cell, Contender
+from hcomm.cli.bench import ByteSize
+
+
+class CommaList(click.ParamType):
+    name = "list"
+
+    def __init__(self, item: click.ParamType) -> None:
+        self._item = item
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[Any]:
+        return list(dict.fromkeys(self._item.convert(text, param, ctx) for text in value.split(",")))
+
+
+def list_option(flag: str, name: str, item: click.ParamType, default: Iterable[object], text: str) -> Callable:
+    return click.option(flag, name, type=CommaList(item), default=",".join(map(str, default)), help=text)
+
+
+def paths_option(default: Iterable[str]) -> Callable:
+    return list_option("--path", "paths", click.Choice(list(PATHS)), default, f"Of {', '.join(PATHS)}.")
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+
+
+@click.group(context_settings={"show_default": True, "max_content_width": 120})
+def main() -> None:
+    """Benchmarks of hcomm. A LIST is separated by commas. A wrong result gives exit code 1."""
+
+
+@main.command("speed")
+@paths_option(PATHS)
+@list_option("--peer", "peers", click.Choice([*PEERS, "none"]), PEERS, "Of these, those that a path is compared with.")
+@list_option("--op", "ops", click.Choice([*OPERATIONS, "all"]), ["all_reduce"], f"Of {', '.join(OPERATIONS)}; or all.")
+@list_option("--ranks", "rank_counts", click.IntRange(2), [2, 4], "Numbers of ranks.")
+@list_option("--size", "sizes", ByteSize(), contenders.SIZES, "Sizes of a rank's largest array, such as 8,64K,1M.")
+@click.option("--dtype", type=click.Choice(contenders.DTYPES), default="float32", help="Open MPI has no 16-bit floats.")
+@click.option("--turns", type=click.IntRange(1), default=3, help="Turns of each contender in each cell.")
+@click.option("--turn-seconds", type=click.FloatRange(0.001), default=0.06, help="Time to fill with calls in a turn.")
+@json_option
+def speed_command(
+    paths: list[str],
+    peers: list[str],
+    ops: list[str],
+    rank_counts: list[int],
+    sizes: list[int],
+    dtype: str,
+    turns: int,
+    turn_seconds: float,
+    as_json: bool,
+) -> None:
+    """Time hcomm, Gloo and Open MPI in turns, and print the ratios."""
+    chosen = _choose(paths, peers)
+    versions: set[str] = set()
+    results: list[speed.Result] = []
+    for ranks in rank_counts:
+        with speed.joined_jobs(chosen, ranks, versions) as jobs:
+            for op in OPERATIONS if "all" in ops else ops:
+                cells = [Cell(op, dtype, ranks, nbytes) for nbytes in ([0] if op == "barrier" else sizes)]
+                results += [speed.measure(jobs, cell, turns, turn_seconds) for cell in cells]
+                if not as_json:
+                    report.print_tables(results[-len(cells) :])
+    machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, Python {platform.python_version()}"
+    if as_json:
+        document = {"machine": machine, "libraries": sorted(versions), "results": results}
+        click.echo(json.dumps(document, default=dataclasses.asdict, indent=2))
+    else:
+        click.echo("; ".join([machine, *sorted(versions)]))
+        if targets := [ratio for result in results for ratio in result.ratios if ratio.target is not None]:
+            click.echo(f"{sum(not ratio.missed for ratio in targets)} of {len(targets)} targets met")
+    _refuse_wrong([f"{name} in {r.cell}" for r in results for name, each in r.figures.items() if not each.correct])
+
+
+def _choose(paths: Sequence[str], peers: Sequence[str]) -> list[Contender]:
+    ours = [PATHS[name] for name in paths]
+    theirs = [
+        peer for peer in PEERS.values() if peer.name in peers and any(peer in contenders.peers_of(p) for p in ours)
+    ]
+    for peer in theirs:
+        module = {"gloo": "torch", "mpi": "mpi4py"}[peer.library]
+        if importlib.util.find_spec(module) is None or (peer.library == "mpi" and not job.MPIRUN.exists()):
+            raise click.UsageError(f"{peer.name} is not in this environment. Use `make bench`, or --peer none.")
+    return ours + theirs
+
+
+@main.command("join")
+@paths_option(["shm", "daemons"])
+@click.option("--ranks", type=click.IntRange(1), default=4, help="The number of ranks.")
+@click.option("--turns", type=click.IntRange(1), default=5, help="Jobs to start for each path.")
+@json_option
+def join_command(paths: list[str], ranks: int, turns: int, as_json: bool) -> None:
+    """Time hcomm.init() in new processes that have imported hcomm, from the first rank in to the last rank out."""
+    rows = []
+    for path in paths:
+        join_s, first_barrier_s = [], []
+        for _ in range(turns):
+            with job.started(PATHS[path], ranks) as started:
+                starts, joins, barriers = zip(*started.call(footprint.time_join), strict=True)
+            join_s.append(max(joins) - min(starts))
+            first_barrier_s.append(max(barriers) - min(starts))
+        rows.append({"path": path, "ranks": ranks, "join_s": join_s, "first_barrier_s": first_barrier_s})
+        if not as_json:
+            median_s = statistics.median(join_s)
+            verdict = _verdict(median_s < contenders.JOIN_TARGET_S, f"{contenders.JOIN_TARGET_S:g} s")
+            click.echo(
+                f"{path}: {ranks} ranks join in {median_s:.3f} s{verdict if ranks == 4 else ''}, at worst "
+                f"{max(join_s):.3f} s, and pass a first barrier at {statistics.median(first_barrier_s):.3f} s"
+            )
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+
+
+@main.command("memory")
+@paths_option(["shm", "tcp", "grpc", "daemons"])
+@click.option("--ranks", type=click.IntRange(1), default=2, help="The number of ranks.")
+@click.option("--size", "nbytes", type=ByteSize(), default="2112M", help="The size of each rank's array.")
+@json_option
+def memory_command(paths: list[str], ranks: int, nbytes: int, as_json: bool) -> None:
+    """Measure the most memory that one large all-reduce adds to any process."""
+    rows = []
+    for path in paths:
+        with job.started(PATHS[path], ranks) as started:
+            growths = started.call(footprint.measure_growth, Cell("all_reduce", "float32", ranks, nbytes))
+        added_bytes = max(max(growth.added_bytes) for growth in growths)
+        correct = all(growth.correct for growth in growths)
+        rows.append({"path": path, "ranks": ranks, "nbytes": nbytes, "added_bytes": added_bytes, "correct": correct})
+        if not as_json:
+            target_bytes = contenders.ADDED_MEMORY_TARGET_BYTES
+            click.echo(
+                f"{path}: an all-reduce of {report.size_text(nbytes)} is {'right' if correct else 'WRONG'}, and adds "
+                f"{added_bytes / MIB:.1f} MiB{_verdict(added_bytes < target_bytes, report.size_text(target_bytes))}"
+            )
+    if as_json:
+        click.echo(json.dumps(rows, indent=2))
+    _refuse_wrong([row["path"] for row in rows if not row["correct"]])
+
+
+def _verdict(met: bool, target: str) -> str:
+    return f" ({'target' if met else 'MISSED'}: under {target})"
+
+
+def _refuse_wrong(wrong: Sequence[str]) -> None:
+    if wrong:
+        raise click.ClickException(f"wrong results from {'; '.join(wrong)}")
+
+
+if __name__ == "__main__":
+    main()

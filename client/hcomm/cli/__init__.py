@@ -1,0 +1,26 @@
+"""The `hcomm` command."""
+
+from typing import Any
+
+import click
+
+import hcomm
+from hcomm.cli import bench, daemon, run
+
+
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except hcomm.HcommError as error:
+            raise click.ClickException(" ".join([f"{type(error).__name__}:", *str(error).splitlines()])) from error
+
+
+@click.group(
+    cls=_Commands,
+    commands=[bench.bench, daemon.daemon, run.run],
+    context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
+)
+@click.version_option(package_name="hcomm", message="hcomm %(version)s")
+def main() -> None:
+    """Collective communication on host memory."""
