@@ -1,0 +1,120 @@
+"""Test data, its layouts in memory, and what NumPy makes of it."""
+
+import functools
+
+import ml_dtypes
+import numpy as np
+
+INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
+FLOATS = [np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
+COMPLEXES = [np.dtype(np.complex64), np.dtype(np.complex128)]
+
+_UFUNCS = {
+    "sum": np.add,
+    "avg": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+    "band": np.bitwise_and,
+    "bor": np.bitwise_or,
+    "bxor": np.bitwise_xor,
+}
+_OFFSETS = 1_000_003
+_MARGIN_BYTES = 64
+
+
+@functools.cache
+def _noise(length_bits):
+    return np.frombuffer(np.random.default_rng(0).bytes(1 << length_bits), np.uint8)
+
+
+def values(seed, shape, dtype=np.float32, op="sum"):
+    """Data that differs by seed and by position. Up to 8 such arrays reduce to the same bits in any order."""
+    dtype = np.dtype(dtype)
+    count = int(np.prod(shape))
+    start = seed * 7919 % _OFFSETS
+    noise = _noise((_OFFSETS + count * dtype.itemsize).bit_length())[start:]
+    if dtype in FLOATS and op == "prod":
+        flat = np.array([1, -1, 2, -2, 0.5, -0.5, 1, 2], dtype)[noise[:count] & 7]
+    elif dtype in FLOATS:
+        flat = (noise[:count].view(np.int8) >> 3).astype(dtype)
+    elif dtype in COMPLEXES:
+        flat = values(seed, 2 * count, f"f{dtype.itemsize // 2}").view(dtype)
+    elif dtype == np.bool_:
+        flat = noise[:count] > 127
+    else:
+        flat = (noise[: count * dtype.itemsize] | (op == "prod")).view(dtype)
+    return flat.reshape(shape)
+
+
+def reduced(arrays, op="sum"):
+    with np.errstate(all="ignore"):
+        total = functools.reduce(_UFUNCS[op], arrays)
+        return (total / len(arrays)).astype(total.dtype) if op == "avg" else total
+
+
+def strictly_reduced(arrays, op="sum"):
+    """In the order that docs/algorithms.md gives."""
+    left = list(arrays)
+    while len(left) > 1:
+        kept = 1 << (len(left) - 1).bit_length() - 1
+        left = [functools.reduce(_UFUNCS[op], left[index::kept]) for index in range(kept)]
+    return (left[0] / len(arrays)).astype(left[0].dtype) if op == "avg" else left[0]
+
+
+def assert_same(actual, expected):
+    """The same shape, dtype and bits."""
+    assert isinstance(actual, np.ndarray), f"{actual!r} is not an array"
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
+        f"{actual.dtype}{actual.shape} should be {expected.dtype}{expected.shape}"
+    )
+    if actual.tobytes() != expected.tobytes():
+        ours, theirs = (np.frombuffer(array.tobytes(), f"V{array.itemsize}") for array in (actual, expected))
+        wrong = np.flatnonzero(ours != theirs)
+        raise AssertionError(
+            f"{len(wrong)} of {actual.size} {actual.dtype} elements differ, from index {wrong[0]} to {wrong[-1]}: "
+            f"{actual.flat[wrong[:5]]} should be {expected.flat[wrong[:5]]}"
+        )
+
+
+# Each gives an array of `shape`, from a function that gives a contiguous array of any shape.
+LAYOUTS = {
+    "plain": lambda make, shape: make(shape),
+    "column": lambda make, shape: make((*shape, 2))[..., 1],
+    "transposed": lambda make, shape: make((*shape[::-1], 2))[..., 0].T,
+    "fortran": lambda make, shape: make(shape[::-1]).T,
+    "reversed": lambda make, shape: np.flip(make(shape)),
+    "alternate_rows": lambda make, shape: make((2 * shape[0], *shape[1:]))[::2],
+    "unaligned": lambda make, shape: make(shape, skipped_bytes=1),
+}
+
+
+class Framed:
+    """An array in some layout, amid bytes that nothing may touch."""
+
+    def __init__(self, content, layout="plain", allocate=np.empty):
+        self._layout = LAYOUTS[layout]
+        self._like = content
+        spread = 1 if layout in ("plain", "fortran", "reversed", "unaligned") else 2
+        self._memory = allocate(spread * content.nbytes + 2 * _MARGIN_BYTES, np.uint8)
+        self._memory[:] = 0xA5
+        self.array = self._view(self._memory)
+        self.array[...] = content
+
+    def assert_holds(self, expected):
+        assert_same(self.array, expected.reshape(self.array.shape))
+        memory = self._memory.copy()
+        self._view(memory)[...] = self._view(np.full_like(memory, 0xA5))
+        assert (memory == 0xA5).all(), "the array's neighbours were overwritten"
+
+    def _view(self, memory):
+        def make(shape, skipped_bytes=0):
+            return np.ndarray(shape, self._like.dtype, memory, _MARGIN_BYTES + skipped_bytes)
+
+        return self._layout(make, self._like.shape)
+
+
+def rows_of(shape):
+    """The number of rows, and the shape of one."""
+    rows, *row = (shape,) if isinstance(shape, int) else shape
+    return rows, tuple(row)
