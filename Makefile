@@ -46,5 +46,5 @@ $(PEERS)/bin/mpirun:
 	micromamba create -y -p $(abspath $(PEERS)) -c conda-forge python=3.11 pip pytorch-cpu openmpi mpi4py
 
 $(PEERS)/.hcomm: pyproject.toml | $(PEERS)/bin/mpirun
-	$(PEERS)/bin/python $(INSTALL) -e . psutil
+	$(PEERS)/bin/python $(INSTALL) -e .
 	@touch $@

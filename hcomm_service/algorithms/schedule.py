@@ -34,7 +34,7 @@ class Block(NamedTuple):
     """
 
     space: Space
-    index: int
+    index: int  # type: ignore[assignment]
     slot: int = 0
 
 

@@ -1,1 +1,3 @@
 """What the client and the rank daemon share. Not public: import from `hcomm`."""
+
+from hcomm_proto import forks  # noqa: F401  It must set up gRPC's environment before anything imports gRPC.

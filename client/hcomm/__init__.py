@@ -1,0 +1,68 @@
+"""Collective communication on host memory. docs/api.md is the manual of everything here."""
+
+import logging
+
+from hcomm import aio
+from hcomm._api import (
+    comm_destroy,
+    comm_init_all,
+    comm_init_root_info,
+    get_comm_handle_by_group,
+    get_comm_name,
+    get_root_info,
+    init,
+)
+from hcomm._communicator import Communicator
+from hcomm._stream import Stream
+from hcomm._transfers import Recv, Send
+from hcomm._work import Work
+from hcomm_proto.config import Config
+from hcomm_proto.errors import (
+    AuthError,
+    ClosedError,
+    CommTimeoutError,
+    ConnectError,
+    DaemonLostError,
+    HcommError,
+    InvalidArgumentError,
+    MismatchError,
+    NotFoundError,
+    NotSupportedError,
+    PeerLostError,
+    SuspendedError,
+)
+from hcomm_proto.root_info import RootInfo
+from hcomm_proto.session import Explanation
+
+__all__ = [
+    "AuthError",
+    "ClosedError",
+    "CommTimeoutError",
+    "Communicator",
+    "Config",
+    "ConnectError",
+    "DaemonLostError",
+    "Explanation",
+    "HcommError",
+    "InvalidArgumentError",
+    "MismatchError",
+    "NotFoundError",
+    "NotSupportedError",
+    "PeerLostError",
+    "Recv",
+    "RootInfo",
+    "Send",
+    "Stream",
+    "SuspendedError",
+    "Work",
+    "aio",
+    "comm_destroy",
+    "comm_init_all",
+    "comm_init_root_info",
+    "get_comm_handle_by_group",
+    "get_comm_name",
+    "get_root_info",
+    "init",
+]
+
+logging.getLogger("hcomm").addHandler(logging.NullHandler())

@@ -1,0 +1,85 @@
+"""Joining and leaving, named as in HCCL."""
+
+import concurrent.futures
+
+from hcomm import _launchers, _process
+from hcomm._arrays import checked_integer
+from hcomm._communicator import Communicator
+from hcomm_proto import root_info as roots
+from hcomm_proto.config import Config, Settings
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.limits import check_place
+from hcomm_proto.root_info import Root, RootInfo
+
+
+def get_root_info(config: Config | None = None) -> RootInfo:
+    """Opens a rendezvous for one communicator. Pass the result, or its `str`, to every rank."""
+    settings = Settings.resolve(config)
+    return RootInfo(roots.encode(_process.backend(settings).get_root_info(settings)))
+
+
+def comm_init_root_info(
+    n_ranks: int, root_info: RootInfo | str, rank: int, config: Config | None = None
+) -> Communicator:
+    """Joins as `rank`, and returns when all ranks have. `root_info` may be a fixed `HOST:PORT` on rank 0's host."""
+    settings = Settings.resolve(config)
+    return _join(roots.find_root(root_info, settings.token), rank, n_ranks, settings)
+
+
+def init(
+    config: Config | None = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    root: RootInfo | str | None = None,
+) -> Communicator:
+    """Joins the job that this process was launched in. With no launcher, that is a job of one rank."""
+    settings = Settings.resolve(config)
+    launch = _launchers.find(rank, size, root)
+    if launch.root is None:
+        check_place(launch.rank, launch.size)
+        return _join(_process.backend(settings).get_root_info(settings), launch.rank, launch.size, settings)
+    return _join(roots.find_root(launch.root, settings.token), launch.rank, launch.size, settings)
+
+
+def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicator]:
+    """All the ranks of one communicator, for as many threads of this process."""
+    settings, size = Settings.resolve(config), checked_integer(n_ranks, "n_ranks")
+    check_place(0, size)
+    for rank in range(size):
+        _process.check_name_is_free(settings.name, rank)
+    root = _process.backend(settings).get_root_info(settings)
+    with concurrent.futures.ThreadPoolExecutor(size) as pool:
+        joins = [pool.submit(_join, root, rank, size, settings) for rank in range(size)]
+    if any(join.exception() for join in joins):
+        for join in joins:
+            if not join.exception():
+                join.result().abort("another rank could not join")
+    return [join.result() for join in joins]
+
+
+def comm_destroy(comm: Communicator) -> None:
+    """The same as `comm.destroy()`."""
+    _checked_communicator(comm).destroy()
+
+
+def get_comm_name(comm: Communicator) -> str:
+    return _checked_communicator(comm).name
+
+
+def get_comm_handle_by_group(name: str) -> Communicator:
+    """This process's open communicator of that name."""
+    return _process.find(name)
+
+
+def _join(root: Root, rank: int, size: int, settings: Settings) -> Communicator:
+    rank, size = checked_integer(rank, "rank"), checked_integer(size, "n_ranks")
+    check_place(rank, size)
+    _process.check_name_is_free(settings.name, rank)
+    return Communicator(_process.backend(settings).join(root, rank, size, settings), settings)
+
+
+def _checked_communicator(comm: object) -> Communicator:
+    if not isinstance(comm, Communicator):
+        raise InvalidArgumentError(f"comm must be an hcomm.Communicator, not {type(comm).__name__}")
+    return comm

@@ -1,0 +1,162 @@
+"""The collectives whose parts are all of one size. Each checks its arguments, and gives the job that runs it."""
+
+from typing import Any
+
+import numpy as np
+
+from hcomm._arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, cut, same_elements, whole
+from hcomm._jobs import Job, Place, apart, job, make_call
+from hcomm_proto.call import Call
+from hcomm_proto.config import checked_timeout
+from hcomm_proto.dtypes import Array
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.ops import Op
+
+_ALL_REDUCE = Op.ALL_REDUCE  # Looking a member up on its enum takes as long as a function call.
+
+
+def all_reduce(
+    place: Place, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
+) -> Job[Any]:
+    """Reduces `x` over all ranks: in place, or into `out`. A scalar gives a new scalar."""
+    array = as_array(x, "x")
+    return _reduction(
+        make_call(_ALL_REDUCE, array.dtype, array.size, label, op), x, array, out, checked_timeout(timeout)
+    )
+
+
+def reduce(
+    place: Place,
+    /,
+    x: Any,
+    *,
+    root: int = 0,
+    op: str = "sum",
+    out: Any = None,
+    timeout: float | None = None,
+    label: str | None = None,
+) -> Job[Any]:
+    """As `all_reduce`, but only `root` gets the result. Other ranks get None, and keep `x`."""
+    array, timeout_s = as_array(x, "x"), checked_timeout(timeout)
+    call = make_call(Op.REDUCE, array.dtype, array.size, label, op, checked_rank(root, "root", place.size))
+    if place.rank == call.root:
+        return _reduction(call, x, array, out, timeout_s)
+    return job(call, [whole(array, call.wire_dtype)], timeout_s, None)
+
+
+def broadcast(
+    place: Place, /, x: Any, *, root: int = 0, timeout: float | None = None, label: str | None = None
+) -> Job[Any]:
+    """Overwrites `x` with the root's. A scalar gives a new scalar."""
+    root, is_scalar = checked_rank(root, "root", place.size), isinstance(x, SCALAR_TYPES)
+    array = as_array(x, "x") if place.rank == root or is_scalar else as_output(x, "x")
+    call = make_call(Op.BROADCAST, array.dtype, array.size, label, "", root)
+    running = job(call, [whole(array, call.wire_dtype)], checked_timeout(timeout), x)
+    return _giving_scalar(running, x, array) if is_scalar else running
+
+
+def all_gather(
+    place: Place, /, x: Any, *, out: Any = None, timeout: float | None = None, label: str | None = None
+) -> Job[Any]:
+    """Gives every rank's `x`, in an array of shape `(size, *x.shape)`."""
+    array = as_array(x, "x")
+    call = make_call(Op.ALL_GATHER, array.dtype, array.size, label)
+    return _gathering(place, call, array, out, checked_timeout(timeout))
+
+
+def gather(
+    place: Place, /, x: Any, *, root: int = 0, out: Any = None, timeout: float | None = None, label: str | None = None
+) -> Job[Any]:
+    """As `all_gather`, but only `root` gets the result. Other ranks get None."""
+    array, timeout_s = as_array(x, "x"), checked_timeout(timeout)
+    call = make_call(Op.GATHER, array.dtype, array.size, label, "", checked_rank(root, "root", place.size))
+    if place.rank == call.root:
+        return _gathering(place, call, array, out, timeout_s)
+    return job(call, [whole(array, call.wire_dtype)], timeout_s, None)
+
+
+def scatter(
+    place: Place, /, x: Any, *, root: int = 0, out: Any, timeout: float | None = None, label: str | None = None
+) -> Job[Any]:
+    """Fills `out` with block `rank` of the root's `x`. Other ranks pass None for `x`."""
+    root, timeout_s = checked_rank(root, "root", place.size), checked_timeout(timeout)
+    if place.rank == root:
+        array = as_array(x, "x")
+        call = make_call(Op.SCATTER, array.dtype, _block_size(array, place), label, "", root)
+        return _scattering(place, call, array, out, timeout_s)
+    target = as_output(out, "out")
+    call = make_call(Op.SCATTER, target.dtype, target.size, label, "", root)
+    return job(call, [whole(target, call.wire_dtype)], timeout_s, out)
+
+
+def reduce_scatter(
+    place: Place, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
+) -> Job[Any]:
+    """Cuts the first axis into `size` blocks, and gives block `rank` reduced over all ranks."""
+    array = as_array(x, "x")
+    call = make_call(Op.REDUCE_SCATTER, array.dtype, _block_size(array, place), label, op)
+    out = np.empty((len(array) // place.size, *array.shape[1:]), array.dtype) if out is None else out
+    return _scattering(place, call, array, out, checked_timeout(timeout))
+
+
+def all_to_all(
+    place: Place, /, x: Any, *, out: Any = None, timeout: float | None = None, label: str | None = None
+) -> Job[Any]:
+    """Cuts the first axis into `size` blocks. Block `r` of the result is block `rank` of rank `r`'s `x`."""
+    array, timeout_s = as_array(x, "x"), checked_timeout(timeout)
+    call = make_call(Op.ALL_TO_ALL, array.dtype, _block_size(array, place), label)
+    out = np.empty(array.shape, array.dtype) if out is None else out
+    target, sizes = checked_output(out, array.dtype, array.size), [call.count] * place.size
+    outputs = cut(target, call.wire_dtype, sizes)
+    return apart([array], [target], lambda x: job(call, cut(x, call.wire_dtype, sizes) + outputs, timeout_s, out))
+
+
+def barrier(place: Place, /, *, timeout: float | None = None, label: str | None = None) -> Job[None]:
+    """Ends once every rank has called it."""
+    return job(make_call(Op.BARRIER, None, 0, label), [], checked_timeout(timeout), None)
+
+
+def _reduction(call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
+    if out is None:
+        is_scalar = array is not x and isinstance(x, SCALAR_TYPES)
+        part = whole(array if is_scalar else as_output(x, "x"), call.wire_dtype)
+        running = job(call, [part, part], timeout_s, x)
+        return _giving_scalar(running, x, array) if is_scalar else running
+    target = checked_output(out, array.dtype, array.size)
+    output = whole(target, call.wire_dtype)
+    if np.may_share_memory(array, target) and same_elements(array, target):
+        return job(call, [output, output], timeout_s, out)
+    return apart([array], [target], lambda x: job(call, [whole(x, call.wire_dtype), output], timeout_s, out))
+
+
+def _gathering(place: Place, call: Call, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
+    out = np.empty((place.size, *array.shape), array.dtype) if out is None else out
+    target = checked_output(out, array.dtype, place.size * array.size)
+    outputs = cut(target, call.wire_dtype, [array.size] * place.size)
+    own = outputs[place.rank]
+    if isinstance(own, np.ndarray) and np.may_share_memory(array, own) and same_elements(array, own):
+        return job(call, [own, *outputs], timeout_s, out)
+    return apart([array], [target], lambda x: job(call, [whole(x, call.wire_dtype), *outputs], timeout_s, out))
+
+
+def _scattering(place: Place, call: Call, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
+    target, sizes = checked_output(out, array.dtype, call.count), [call.count] * place.size
+    output = whole(target, call.wire_dtype)
+    return apart([array], [target], lambda x: job(call, [*cut(x, call.wire_dtype, sizes), output], timeout_s, out))
+
+
+def _block_size(array: Array, place: Place) -> int:
+    if not array.ndim or len(array) % place.size:
+        raise InvalidArgumentError(
+            f"x has shape {array.shape}, but its first axis must divide into {place.size} equal blocks, one for each "
+            "rank; pad it, or use the _v form"
+        )
+    return array.size // place.size
+
+
+def _giving_scalar(running: Job[Any], x: Any, array: Array) -> Job[Any]:
+    def run_scalar(lane: Any) -> Any:
+        running(lane)
+        return array[()] if isinstance(x, np.generic) else array.item()
+
+    return run_scalar

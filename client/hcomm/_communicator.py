@@ -1,0 +1,230 @@
+"""One rank's handle on a group of ranks."""
+
+import dataclasses
+import math
+import threading
+from collections.abc import Iterable, Sequence
+from types import TracebackType
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hcomm import _collectives, _process, _transfers, _uneven
+from hcomm._arrays import checked_integer, checked_rank
+from hcomm._forms import blocking, blocking_batch
+from hcomm._jobs import Place, make_call
+from hcomm._queue import CallQueue
+from hcomm._stream import Stream
+from hcomm_proto.call import find_op
+from hcomm_proto.config import Config, Settings, checked_stream_name
+from hcomm_proto.dtypes import Array, DType, dtype_name
+from hcomm_proto.errors import ClosedError, InvalidArgumentError
+from hcomm_proto.limits import STREAMS_MAX
+from hcomm_proto.ops import REDUCING_OPS, Op
+from hcomm_proto.regions import Region
+from hcomm_proto.session import Explanation, Session
+
+DEFAULT_STREAM = "default"
+
+
+class Communicator:
+    """From `hcomm.init` or one of its kin. Its operations block, and run on the stream "default"."""
+
+    def __init__(self, session: Session, settings: Settings, rank_in_parent: int | None = None) -> None:
+        self._session = session
+        self._settings = settings
+        self._rank_in_parent = rank_in_parent
+        self._place = Place(session.rank, session.size)
+        self._lock = threading.RLock()
+        self._queue = CallQueue(session, DEFAULT_STREAM, self.abort)
+        self._streams = {DEFAULT_STREAM: Stream(DEFAULT_STREAM, self._place, self._queue)}
+        self._ended = False
+        _process.register(self)
+
+    all_reduce = blocking(_collectives.all_reduce)
+    reduce = blocking(_collectives.reduce)
+    broadcast = blocking(_collectives.broadcast)
+    all_gather = blocking(_collectives.all_gather)
+    gather = blocking(_collectives.gather)
+    scatter = blocking(_collectives.scatter)
+    reduce_scatter = blocking(_collectives.reduce_scatter)
+    all_to_all = blocking(_collectives.all_to_all)
+    barrier = blocking(_collectives.barrier)
+    all_gather_v = blocking(_uneven.all_gather_v)
+    all_to_all_v = blocking(_uneven.all_to_all_v)
+    reduce_scatter_v = blocking(_uneven.reduce_scatter_v)
+    broadcast_object = blocking(_uneven.broadcast_object)
+    all_gather_object = blocking(_uneven.all_gather_object)
+    send = blocking_batch(_transfers.send)
+    recv = blocking_batch(_transfers.recv)
+    batch_send_recv = blocking_batch(_transfers.batch_send_recv)
+
+    @property
+    def rank(self) -> int:
+        return self._place.rank
+
+    @property
+    def size(self) -> int:
+        return self._place.size
+
+    @property
+    def name(self) -> str:
+        return self._session.name
+
+    @property
+    def is_world(self) -> bool:
+        """Whether it was joined afresh, and not made from another."""
+        return self._rank_in_parent is None
+
+    @property
+    def rank_in_parent(self) -> int | None:
+        return self._rank_in_parent
+
+    def stream(self, name: str = DEFAULT_STREAM) -> Stream:
+        """The stream of that name, made on first use."""
+        self._check_open()
+        with self._lock:
+            if checked_stream_name(name) not in self._streams:
+                self._check_open()
+                if len(self._streams) == STREAMS_MAX:
+                    raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
+                self._streams[name] = Stream(name, self._place, CallQueue(self._session, name, self.abort))
+            return self._streams[name]
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
+        """An array in memory that the daemon and peers on this host read with no copy. It outlives the communicator."""
+        self._check_open()
+        element = _checked_dtype(dtype)
+        lengths = [checked_integer(length, "shape") for length in (shape if isinstance(shape, Iterable) else [shape])]
+        size_bytes = math.prod(lengths) * element.itemsize
+        if min(lengths, default=0) < 0 or size_bytes >= 1 << 62:
+            raise InvalidArgumentError(f"shape={shape!r} is not the shape of an array")
+        return np.ndarray(lengths, element, Region.create(size_bytes, discard=True).as_array())
+
+    def create_sub_comm(
+        self, ranks: Iterable[int], *, name: str | None = None, config: Config | None = None
+    ) -> "Communicator":
+        """A communicator of `ranks`, which alone call this. A member's new rank is its index there."""
+        self._check_open()
+        if not isinstance(ranks, Iterable):
+            raise InvalidArgumentError(f"ranks={ranks!r:.100} must be a list of ranks")
+        members = [checked_rank(rank, "ranks entry", self.size) for rank in ranks]
+        settings = self._sub_settings(config).updated(Config(name=name))
+        if self.rank in members:
+            _process.check_name_is_free(settings.name, members.index(self.rank))
+        return Communicator(self._session.create_sub(members, settings), settings, self.rank)
+
+    def split(
+        self, color: int | None, *, key: int | None = None, config: Config | None = None
+    ) -> "Communicator | None":
+        """Every rank calls it, and gets a communicator of those with its `color`, ordered by `key` and then by rank."""
+        return self._split_by(self._queue.run(self._split_job(color, key, config)), config)
+
+    def explain(self, op: str, nbytes: int, dtype: DTypeLike = np.float32) -> Explanation:
+        """What the collective `op` would run here. `nbytes` is the size of one rank's part; the root is rank 0."""
+        self._check_open()
+        collective, element = find_op(op), _checked_dtype(dtype)
+        if not 0 <= checked_integer(nbytes, "nbytes") < 1 << 62:
+            raise InvalidArgumentError(f"nbytes={nbytes} is not the size of an array")
+        reduction = "" if collective not in REDUCING_OPS else "max" if element.kind == "b" else "sum"
+        count = int(nbytes) // max(element.itemsize, 1)
+        call = make_call(collective, None if collective is Op.BARRIER else element, count, None, reduction)
+        return self._session.explain(call)
+
+    def describe(self) -> dict[str, Any]:
+        """The communicator's state, for people and logs."""
+        self._check_open()
+        return self._session.describe()
+
+    def destroy(self) -> None:
+        """Finishes queued work, delivers what was sent, and leaves. Safe to repeat."""
+        if self._ended:
+            return
+        try:
+            for queue in self._close(f"communicator {self.name} was destroyed"):
+                queue.join()
+            self._session.destroy()
+        except BaseException as error:
+            self.abort(f"it was interrupted while leaving by {error!r}")
+            raise
+        self._end()
+
+    def abort(self, reason: str = "") -> None:
+        """Ends calls here with ClosedError, and on other ranks with PeerLostError. From any thread."""
+        if self._ended:
+            return
+        why = f": {reason}" if reason else ""
+        self._close(f"communicator {self.name} was aborted{why}")
+        self._session.abort(f"it aborted{why}")
+        self._end()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        _process.end(self, error)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a communicator belongs to its process; pass root info to the other one, and join there")
+
+    def __repr__(self) -> str:
+        return (
+            f"<hcomm.Communicator {self.name!r} rank {self.rank} of {self.size}{', closed' * bool(self._queue.closed)}>"
+        )
+
+    def _sub_settings(self, config: Config | None) -> Settings:
+        return dataclasses.replace(self._settings, name="").updated(config)
+
+    def _split_job(self, color: Any, key: Any, config: Config | None) -> Any:
+        try:
+            self._sub_settings(config)
+            numbers = [
+                0 if value is None else checked_integer(value, name) for name, value in (("color", color), ("key", key))
+            ]
+            if max(map(abs, numbers)) >= 1 << 63:
+                raise InvalidArgumentError(f"color={color} and key={key} must fit in 64 bits, signed")
+        except InvalidArgumentError as error:
+            self._queue.refuse("split", error)
+            raise
+        choice = [color is not None, numbers[0], self.rank if key is None else numbers[1]]
+        return _collectives.all_gather(self._place, np.array(choice, np.int64), label="split")
+
+    def _split_by(self, choices: Array, config: Config | None) -> "Communicator | None":
+        own = choices[self.rank]
+        if not own[0]:
+            return None
+        members = [rank for rank, choice in enumerate(choices) if choice[0] and choice[1] == own[1]]
+        return self.create_sub_comm(sorted(members, key=lambda rank: choices[rank][2]), config=config)
+
+    def _check_open(self) -> None:
+        if self._queue.closed:
+            raise ClosedError(self._queue.closed)
+
+    def _close(self, reason: str) -> list[CallQueue]:
+        with self._lock:
+            queues = [stream._queue for stream in self._streams.values()]
+            for queue in queues:
+                queue.close(reason)
+            return queues
+
+    def _end(self) -> None:
+        self._ended = True
+        _process.unregister(self)
+
+    def _disown(self, reason: str) -> None:
+        """In a forked child, where a lock may be held by a thread that is not there."""
+        self._ended = True
+        for stream in self._streams.values():
+            stream._queue.closed = reason
+
+
+def _checked_dtype(dtype: Any) -> DType:
+    try:
+        element: DType = np.dtype(dtype)
+    except TypeError:
+        raise InvalidArgumentError(f"dtype={dtype!r:.100} is not a NumPy dtype") from None
+    dtype_name(element)
+    return element

@@ -1,0 +1,68 @@
+"""Makes methods of the operations: blocking ones for a communicator, and queued ones for a stream."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+from hcomm._jobs import Job, Place
+from hcomm._queue import CallQueue
+from hcomm._transfers import Batch
+from hcomm._work import Work
+from hcomm_proto.errors import HcommError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Caller(Protocol):
+    _place: Place
+    _queue: CallQueue
+
+
+def blocking(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concatenate[Caller, P], T]:
+    def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            job = prepare(self._place, *args, **kwargs)
+        except (HcommError, TypeError, MemoryError) as error:
+            self._queue.refuse(prepare.__name__, error)
+            raise
+        return self._queue.run(job)
+
+    return _named_after(prepare, method)
+
+
+def queued(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:
+    def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        try:
+            job = prepare(self._place, *args, **kwargs)
+        except (HcommError, TypeError, MemoryError) as error:
+            self._queue.refuse(prepare.__name__, error)
+            raise
+        return Work(self._queue.submit(job))
+
+    return _named_after(prepare, method)
+
+
+def blocking_batch(prepare: Callable[Concatenate[Place, P], Batch[T]]) -> Callable[Concatenate[Caller, P], T]:
+    def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._queue.transfer(prepare(self._place, *args, **kwargs))
+
+    return _named_after(prepare, method)
+
+
+def queued_batch(prepare: Callable[Concatenate[Place, P], Batch[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:
+    def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
+        return Work(self._queue.post(prepare(self._place, *args, **kwargs)))
+
+    return _named_after(prepare, method)
+
+
+def _named_after(prepare: Callable[..., Any], method: F) -> F:
+    """So that `help` shows the operation."""
+    _, *parameters = inspect.signature(prepare).parameters.values()
+    signature = inspect.Signature([inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *parameters])
+    method.__name__ = method.__qualname__ = prepare.__name__
+    method.__doc__ = prepare.__doc__
+    method.__signature__ = signature  # type: ignore[attr-defined]
+    return method

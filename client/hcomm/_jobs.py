@@ -1,0 +1,65 @@
+"""A job is a collective whose arguments have been checked, waiting for its turn on a lane."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+
+import numpy as np
+
+from hcomm_proto.call import Call
+from hcomm_proto.dtypes import Array, DType, dtype_name
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.ops import Op
+from hcomm_proto.parts import Part
+from hcomm_proto.session import Lane
+
+T = TypeVar("T")
+Job: TypeAlias = Callable[[Lane], T]
+
+
+class Place(NamedTuple):
+    rank: int
+    size: int
+
+
+@lru_cache(maxsize=1024)
+def _interned_call(op: Op, dtype: DType | None, count: int, label: str, reduction: str, root: int, *rest: Any) -> Call:
+    if dtype is None:
+        return Call(op, label=label)
+    return Call(op, dtype_name(dtype), dtype.itemsize, count, reduction, root, label, *rest)
+
+
+def make_call(
+    op: Op, dtype: DType | None, count: int, label: Any, reduction: Any = "", root: int = 0, *rest: Any
+) -> Call:
+    """`rest` are the fields of `Call` after `label`."""
+    try:
+        return _interned_call(op, dtype, count, "" if label is None else label, reduction, root, *rest)
+    except TypeError:
+        raise InvalidArgumentError(f"op={reduction!r:.100} and label={label!r:.100} must be text") from None
+
+
+def run(lane: Lane, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
+    for part in parts:
+        if type(part) is not np.ndarray:
+            lane.run_indirect(call, parts, timeout_s)
+            return
+    lane.run(call, cast("list[Array]", parts), timeout_s)
+
+
+def job(call: Call, parts: Sequence[Part], timeout_s: float | None, result: T) -> Job[T]:
+    def run_call(lane: Lane) -> T:
+        run(lane, call, parts, timeout_s)
+        return result
+
+    return run_call
+
+
+def apart(inputs: Sequence[Array], outputs: Sequence[Array], make_job: Callable[..., Job[T]]) -> Job[T]:
+    """`make_job(*inputs)`, on copies of those that an output overlaps. They are copied when the job's turn comes."""
+    overlapping = [any(np.may_share_memory(source, target) for target in outputs) for source in inputs]
+    if not any(overlapping):
+        return make_job(*inputs)
+    return lambda lane: make_job(*(x.copy() if copied else x for x, copied in zip(inputs, overlapping, strict=True)))(
+        lane
+    )

@@ -1,0 +1,129 @@
+"""A connection to a daemon, and pipes over it."""
+
+import os
+import queue
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Protocol, TypeVar
+
+import grpc
+from google.protobuf.message import Message
+
+from hcomm_proto import forks, rpc
+from hcomm_proto.address import CLIENT_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
+from hcomm_proto.config import Settings
+from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError, HcommError
+from hcomm_proto.packets import PacketSocket
+from hcomm_proto.v1 import daemon_pb2_grpc
+
+M = TypeVar("M", bound=Message)
+
+
+class Pipe(Protocol):
+    def send(self, message: Message) -> None: ...
+
+    def receive(self, message_type: type[M]) -> M | None: ...
+
+    def stop_receiving(self) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class StreamPipe:
+    def __init__(self, connection: "Connection", method: str) -> None:
+        self._requests: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        self._replies = connection.start(method, iter(self._requests.get, None))
+        self._replies.add_done_callback(lambda _: self._requests.put(None))
+
+    def send(self, message: Message) -> None:
+        self._requests.put(message)
+
+    def receive(self, message_type: type[M]) -> M | None:
+        try:
+            reply: M | None = next(self._replies, None)
+        except grpc.RpcError as failure:
+            if error := rpc.carried_error(failure):
+                raise error from None
+            return None
+        return reply
+
+    def stop_receiving(self) -> None:
+        self._replies.cancel()
+
+    close = stop_receiving
+
+
+class Connection:
+    def __init__(self, settings: Settings) -> None:
+        self.address = settings.daemon
+        self._socket_path = os.path.abspath(settings.daemon.removeprefix(UNIX_SCHEME))
+        self.is_local = settings.daemon.startswith(UNIX_SCHEME)
+        # What hides a root info's secret on its way to or from the daemon.
+        self.key = b"" if self.is_local else settings.token.encode()
+        self._answered = False
+        with ExitStack() as held:
+            if self.is_local:
+                with self.translating_errors():
+                    target = UNIX_SCHEME + held.enter_context(socket_address(self._socket_path))
+                held.enter_context(forks.parent_only_grpc(os.path.basename(self._socket_path)))
+            else:
+                address = Address.parse(settings.daemon)
+                target = f"dns:///{address}"
+                held.enter_context(forks.parent_only_grpc(address.port))
+            self._channel = held.enter_context(
+                grpc.insecure_channel(target, rpc.channel_options(settings.liveness_timeout))
+            )
+            self._stub = daemon_pb2_grpc.DaemonStub(self._channel)
+            self._check_health()
+            self._answered = True
+            if not self.is_local and not self.key:
+                raise AuthError(f"the daemon at {self.address} needs its token; set HCOMM_TOKEN, or Config(token=...)")
+            self._held = held.pop_all()
+
+    def start(self, method: str, request: Any) -> Any:
+        """Gives the reply, or an iterator of them."""
+        metadata: rpc.Metadata = ()
+        if not self.is_local:
+            metadata = rpc.proof_metadata(self._check_health(), self.key, f"/hcomm.v1.Daemon/{method}", "")
+        with self.translating_errors():
+            return getattr(self._stub, method)(request, metadata=metadata)
+
+    def open_pipe(self, method: str) -> Pipe:
+        if not self.is_local:
+            return StreamPipe(self, method)
+        with ExitStack() as held, self.translating_errors():
+            connection = held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+            with socket_address(self._socket_path + CLIENT_SOCKET_SUFFIX) as address:
+                connection.connect(address)
+            held.pop_all()
+        return PacketSocket(connection)
+
+    def close(self) -> None:
+        self._held.close()
+
+    @contextmanager
+    def translating_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as failure:
+            raise rpc.carried_error(failure) or self.unreachable(rpc.failure_reason(failure)) from None
+        except HcommError:
+            raise
+        except OSError as error:
+            raise self.unreachable(error.strerror or str(error)) from None
+
+    def unreachable(self, reason: str) -> HcommError:
+        if self._answered:
+            return DaemonLostError(f"the daemon at {self.address} is gone ({reason}); see its log")
+        return ConnectError(
+            f"no daemon answers at {self.address} ({reason}); start one with `hcomm daemon`, or unset HCOMM_DAEMON "
+            "to embed one"
+        )
+
+    def _check_health(self) -> Any:
+        """Gives the trailing metadata, which has a challenge."""
+        check: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(rpc.HEALTH_METHOD)
+        with self.translating_errors():
+            _, call = check.with_call(b"")
+        return call.trailing_metadata()

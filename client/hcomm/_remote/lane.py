@@ -1,0 +1,110 @@
+"""One stream's collectives, handed to the daemon: where they lie if it can reach them, or else segment by segment."""
+
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hcomm._remote.connection import Pipe
+from hcomm_proto.call import Call
+from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.errors import HcommError, error_from_proto, printable
+from hcomm_proto.packets import PLACEMENTS_MAX, PacketSocket
+from hcomm_proto.parts import Part
+from hcomm_proto.staging import Geometry, StagedCall
+from hcomm_proto.v1.daemon_pb2 import CollectiveReply, CollectiveRequest
+
+# Below this, copying an array costs less than finding out where it lies.
+PLACED_BYTES_MIN = 32 << 10
+_STAGED_CALLS_MAX = 256
+_NEXT_SEGMENT = CollectiveRequest()
+
+
+class RemoteLane:
+    def __init__(
+        self,
+        geometry: Geometry,
+        attach: Callable[[], tuple[Pipe, Array | None]],
+        why_ended: Callable[[], HcommError],
+        abort: Callable[[str], None],
+    ) -> None:
+        self._geometry = geometry
+        self._attach = attach
+        self._why_ended = why_ended
+        self._abort = abort
+        self._pipe: Pipe | None = None
+        self._staging = np.empty(0, BYTE)
+        self._staged: dict[Call, tuple[StagedCall, CollectiveRequest]] = {}
+        self._running = threading.Lock()
+        self._closed = False
+
+    def run(self, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
+        try:
+            with self._running:
+                self._run(self._pipe or self._open(), call, parts, timeout_s)
+        except HcommError:
+            raise
+        except BaseException as error:
+            self._abort(f"it was interrupted in {call} by {error!r}")
+            raise
+        finally:
+            if self._closed:
+                self.close()
+
+    run_indirect = run
+
+    def refuse(self, description: str) -> None:
+        with self._running:
+            (self._pipe or self._open()).send(CollectiveRequest(refused=printable(description)[:1000]))
+
+    def close(self) -> None:
+        """From any thread. A call that is running does it when it ends."""
+        self._closed = True
+        if self._running.acquire(blocking=False):
+            if self._pipe:
+                self._pipe.close()
+            self._pipe, self._staging = None, np.empty(0, BYTE)
+            self._staged.clear()
+            self._running.release()
+
+    def _open(self) -> Pipe:
+        self._pipe, staging = self._attach()
+        self._staging = np.empty(self._geometry.staging_bytes, BYTE) if staging is None else staging
+        return self._pipe
+
+    def _run(self, pipe: Pipe, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
+        staged, request = self._staged.get(call) or self._stage(call)
+        shared = isinstance(pipe, PacketSocket)
+        if timeout_s is not None or not shared:
+            request = CollectiveRequest(call=call.proto, timeout=timeout_s)
+        if isinstance(pipe, PacketSocket) and staged.size_bytes >= PLACED_BYTES_MIN and len(parts) <= PLACEMENTS_MAX:
+            placements = pipe.place(parts)
+            if placements:
+                self._ask(pipe, CollectiveRequest(call=call.proto, timeout=timeout_s, placements=placements))
+                return
+        for offset_bytes in staged.offsets:
+            segment = staged.segment(offset_bytes)
+            staged.copy_in(offset_bytes, segment, parts)
+            if shared:
+                self._ask(pipe, request)
+                request = _NEXT_SEGMENT
+            else:
+                request.data = segment.all_inputs.tobytes()
+                segment.all_outputs[:] = np.frombuffer(self._ask(pipe, request).data, BYTE)
+                request = CollectiveRequest()
+            staged.copy_out(offset_bytes, segment, parts)
+
+    def _stage(self, call: Call) -> tuple[StagedCall, CollectiveRequest]:
+        if len(self._staged) == _STAGED_CALLS_MAX:
+            del self._staged[next(iter(self._staged))]
+        self._staged[call] = StagedCall(call, self._geometry, self._staging), CollectiveRequest(call=call.proto)
+        return self._staged[call]
+
+    def _ask(self, pipe: Pipe, request: CollectiveRequest) -> CollectiveReply:
+        pipe.send(request)
+        reply = pipe.receive(CollectiveReply)
+        if reply is None:
+            raise self._why_ended()
+        if reply.HasField("error"):
+            raise error_from_proto(reply.error)
+        return reply

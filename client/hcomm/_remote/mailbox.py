@@ -1,0 +1,118 @@
+"""Sends and receives, handed to the daemon. A thread of ours gives it their data, and takes their outcomes."""
+
+import copy
+import itertools
+import threading
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from hcomm._remote.connection import Pipe
+from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.errors import HcommError, error_from_proto
+from hcomm_proto.limits import EAGER_BYTES_MAX
+from hcomm_proto.packets import PacketSocket
+from hcomm_proto.parts import Transfer, read_part, write_part
+from hcomm_proto.v1 import daemon_pb2 as pb
+
+
+class RemoteMailbox:
+    def __init__(self, pipe: Pipe, staging: Array | None, why_ended: Callable[[], HcommError]) -> None:
+        self._pipe = pipe
+        self._staging = staging
+        self._why_ended = why_ended
+        self._ids = itertools.count(1)
+        self._pending: dict[int, Transfer] = {}
+        self._sending = threading.Lock()
+        self._failure: HcommError | None = None
+        self._caught_up = threading.Event()
+        self._reader = threading.Thread(target=self._read, name="hcomm-transfers", daemon=True)
+        self._reader.start()
+
+    def post(self, transfers: Sequence[Transfer]) -> None:
+        for transfer in transfers:
+            with self._sending:
+                failure = self._failure
+                if not failure:
+                    message = self._describe(transfer)
+                    self._pending[message.id] = transfer
+                    self._pipe.send(pb.TransferRequest(transfer=message))
+            if failure:
+                transfer.outcome.set_exception(copy.copy(failure))
+
+    def await_posted(self) -> None:
+        """Returns when the daemon has all that was posted. CommDestroy goes another way, and could overtake it."""
+        with self._sending:
+            if self._failure or not self._pending:
+                return
+            self._pipe.send(pb.TransferRequest())
+        self._caught_up.wait()
+
+    def join(self, timeout_s: float | None) -> None:
+        self._reader.join(timeout_s)
+
+    def _describe(self, transfer: Transfer) -> pb.Transfer:
+        message = pb.Transfer(
+            id=next(self._ids),
+            sending=transfer.sending,
+            peer=transfer.peer,
+            tag=transfer.tag,
+            dtype=transfer.dtype,
+            size_bytes=transfer.size_bytes,
+            timeout=transfer.timeout_s,
+        )
+        if transfer.size_bytes <= EAGER_BYTES_MAX:
+            if transfer.sending:
+                message.data = _read(transfer, 0, transfer.size_bytes)
+        elif isinstance(self._pipe, PacketSocket) and (placements := self._pipe.place([transfer.part])):
+            message.placement.CopyFrom(placements[0])
+        return message
+
+    def _read(self) -> None:
+        failure = None
+        try:
+            while reply := self._pipe.receive(pb.TransferReply):
+                self._take(reply)
+        except HcommError as error:
+            failure = error
+        failure = failure or self._why_ended()
+        with self._sending:
+            self._failure = failure
+            self._pipe.close()
+        self._caught_up.set()
+        while self._pending:
+            self._pending.popitem()[1].outcome.set_exception(copy.copy(failure))
+
+    def _take(self, reply: pb.TransferReply) -> None:
+        kind = reply.WhichOneof("kind")
+        if kind is None:
+            self._caught_up.set()
+        elif reply.id not in self._pending:
+            raise error_from_proto(reply.error)
+        elif kind == "error":
+            self._pending.pop(reply.id).outcome.set_exception(error_from_proto(reply.error))
+        elif kind == "done":
+            transfer = self._pending.pop(reply.id)
+            if reply.data:
+                write_part(transfer.part, 0, np.frombuffer(reply.data, BYTE))
+            transfer.outcome.set_result(reply.done)
+        else:
+            answer = self._move_piece(self._pending[reply.id], reply)
+            self._pipe.send(pb.TransferRequest(answer=answer))
+
+    def _move_piece(self, transfer: Transfer, reply: pb.TransferReply) -> bytes:
+        span = reply.fetch if transfer.sending else reply.store
+        if self._staging is not None:
+            move = read_part if transfer.sending else write_part
+            move(transfer.part, span.offset_bytes, self._staging[: span.size_bytes])
+        elif transfer.sending:
+            return _read(transfer, span.offset_bytes, span.size_bytes)
+        else:
+            write_part(transfer.part, span.offset_bytes, np.frombuffer(reply.data, BYTE))
+        return b""
+
+
+def _read(transfer: Transfer, offset_bytes: int, size_bytes: int) -> bytes:
+    piece = np.empty(size_bytes, BYTE)
+    read_part(transfer.part, offset_bytes, piece)
+    return piece.tobytes()

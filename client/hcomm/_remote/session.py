@@ -1,0 +1,177 @@
+"""One rank of one communicator, held by a separate daemon."""
+
+import concurrent.futures
+import copy
+import json
+import os
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from typing import Any
+
+from google.protobuf.message import Message
+
+from hcomm._remote.connection import Connection, Pipe
+from hcomm._remote.lane import RemoteLane
+from hcomm._remote.mailbox import RemoteMailbox
+from hcomm_proto import rpc
+from hcomm_proto.call import Call
+from hcomm_proto.config import Settings
+from hcomm_proto.dtypes import Array
+from hcomm_proto.errors import ClosedError, HcommError, printable
+from hcomm_proto.limits import PIECE_BYTES, PROTOCOL_VERSION, REASON_CHARS_MAX
+from hcomm_proto.packets import PacketSocket
+from hcomm_proto.parts import Transfer
+from hcomm_proto.regions import Region
+from hcomm_proto.root_info import Root
+from hcomm_proto.session import Explanation, Lane, Session
+from hcomm_proto.staging import Geometry
+from hcomm_proto.v1 import daemon_pb2 as pb
+
+# A pipe's end and the lease's come by different ways, and only the lease says why.
+_LEASE_END_WAIT_S = 1.0
+
+
+class RemoteDaemon:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+
+    def get_root_info(self, settings: Settings) -> Root:
+        with closing(Connection(self._settings)) as connection:
+            reply = connection.start("GetRootInfo", pb.GetRootInfoRequest(config=settings.to_proto()))
+            return Root.from_proto(reply, connection.key)
+
+    def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session:
+        connection = Connection(self._settings)
+        request = pb.CommInitRootInfoRequest(
+            protocol_version=PROTOCOL_VERSION,
+            n_ranks=size,
+            root_info=root.to_proto(connection.key),
+            rank=rank,
+            config=settings.to_proto(),
+            host_name=socket.gethostname(),
+            pid=os.getpid(),
+        )
+        return RemoteSession(self._settings, connection, "CommInitRootInfo", request)
+
+
+class RemoteSession:
+    def __init__(self, daemon_settings: Settings, connection: Connection, method: str, request: Message) -> None:
+        """Joins, and takes `connection` over."""
+        with ExitStack() as on_failure, connection.translating_errors():
+            on_failure.callback(connection.close)
+            self._lease = connection.start(method, request)
+            info: pb.CommInfo = next(self._lease)
+            on_failure.pop_all()
+        self.name, self.rank, self.size = info.name, info.rank, info.size
+        self._geometry = Geometry(info.rank, info.size, info.segment_bytes, info.split_segment_bytes)
+        self._handle = info.handle
+        self._daemon_settings = daemon_settings
+        self._connection = connection
+        self._lock = threading.RLock()
+        self._lanes: list[RemoteLane] = []
+        self._pipes: list[Pipe] = []
+        self._mailbox: RemoteMailbox | None = None
+        self._failure: HcommError | None = None
+        self._ended = threading.Event()
+        self._lease.add_done_callback(self._lease_ended)
+
+    def lane(self, stream: str) -> Lane:
+        lane = RemoteLane(self._geometry, lambda: self._attach(stream), self._why_ended, self.abort)
+        self._lanes.append(lane)
+        return lane
+
+    def post(self, transfers: Sequence[Transfer]) -> None:
+        with self._lock:
+            self._mailbox = self._mailbox or RemoteMailbox(*self._attach(""), self._why_ended)
+        self._mailbox.post(transfers)
+
+    def transfer(self, transfers: Sequence[Transfer]) -> None:
+        outcomes = [transfer.outcome for transfer in transfers]
+        try:
+            self.post(transfers)
+            concurrent.futures.wait(outcomes)
+        except HcommError:
+            raise
+        except BaseException as error:
+            self.abort(f"it was interrupted in {transfers[0]} by {error!r}")
+            raise
+
+    def create_sub(self, ranks: Sequence[int], settings: Settings) -> Session:
+        self._check_open()
+        request = pb.CreateSubCommRequest(handle=self._handle, ranks=ranks, config=settings.to_proto())
+        return RemoteSession(self._daemon_settings, Connection(self._daemon_settings), "CreateSubComm", request)
+
+    def describe(self) -> dict[str, Any]:
+        self._check_open()
+        description: dict[str, Any] = json.loads(
+            self._connection.start("Describe", pb.CommRequest(handle=self._handle)).json
+        )
+        description["links"] = {int(peer): kind for peer, kind in description["links"].items()}
+        return description
+
+    def explain(self, call: Call) -> Explanation:
+        self._check_open()
+        reply = self._connection.start("Explain", pb.ExplainRequest(handle=self._handle, call=call.proto))
+        return Explanation(**{name: getattr(reply, name) for name in reply.DESCRIPTOR.fields_by_name})
+
+    def destroy(self) -> None:
+        if self._mailbox:
+            self._mailbox.await_posted()
+        self._finish("CommDestroy", pb.CommRequest(handle=self._handle))
+
+    def abort(self, reason: str) -> None:
+        self._failure = self._failure or ClosedError(f"rank {self.rank} of {self.name} is over: {reason}")
+        self._finish("CommAbort", pb.CommAbortRequest(handle=self._handle, reason=printable(reason)[:REASON_CHARS_MAX]))
+
+    def _finish(self, method: str, request: Message) -> None:
+        with suppress(HcommError, ValueError):  # The daemon is gone, or another thread has closed the channel.
+            if not self._ended.is_set():
+                self._connection.start(method, request)
+        self._failure = self._failure or ClosedError(f"communicator {self.name} was destroyed")
+        if self._mailbox:
+            self._mailbox.join(_LEASE_END_WAIT_S)  # Its last replies may still be on their way.
+        self._stop_pipes()
+        self._connection.close()
+        if self._mailbox:
+            self._mailbox.join(None)
+        for lane in self._lanes:
+            lane.close()
+
+    def _attach(self, stream: str) -> tuple[Pipe, Array | None]:
+        """Also gives the staging memory that the daemon shares, if it can."""
+        with self._lock:
+            self._check_open()
+            pipe = self._connection.open_pipe("Collectives" if stream else "Transfers")
+            self._pipes.append(pipe)
+        attachment, staging = pb.Attachment(handle=self._handle, stream=stream), None
+        if isinstance(pipe, PacketSocket):
+            region = Region.create(self._geometry.staging_bytes if stream else PIECE_BYTES)
+            pipe.share(region)
+            attachment.staging_region_id, staging = region.id, region.as_array()
+        pipe.send(pb.CollectiveRequest(attachment=attachment) if stream else pb.TransferRequest(attachment=attachment))
+        if self._ended.is_set():
+            pipe.stop_receiving()
+        return pipe, staging
+
+    def _check_open(self) -> None:
+        if self._failure:
+            raise copy.copy(self._failure)
+
+    def _why_ended(self) -> HcommError:
+        if not self._failure:
+            self._ended.wait(_LEASE_END_WAIT_S)
+        return copy.copy(self._failure or self._connection.unreachable("it closed the connection"))
+
+    def _lease_ended(self, lease: Any) -> None:
+        failed = lease.cancelled() or lease.exception()
+        if failed and not self._failure:
+            self._failure = rpc.carried_error(lease) or self._connection.unreachable(rpc.failure_reason(lease))
+        if failed:
+            self._stop_pipes()
+
+    def _stop_pipes(self) -> None:
+        self._ended.set()
+        for pipe in list(self._pipes):
+            pipe.stop_receiving()

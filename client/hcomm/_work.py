@@ -1,0 +1,43 @@
+"""The handle on a call that runs in the background."""
+
+import asyncio
+import concurrent.futures
+import threading
+from collections.abc import Generator
+from typing import Any, Generic, TypeVar
+
+from hcomm_proto.errors import CommTimeoutError
+
+T = TypeVar("T")
+
+
+class Work(Generic[T]):
+    """A queued call. Its buffers belong to hcomm until it is done. Giving up on waiting does not stop it."""
+
+    def __init__(self, future: concurrent.futures.Future[T]) -> None:
+        self._future = future
+
+    def done(self) -> bool:
+        return self._future.done()
+
+    def exception(self) -> BaseException | None:
+        """What the call raised; None if it succeeded, or is not done."""
+        return self._future.exception() if self._future.done() else None
+
+    def wait(self, timeout: float | None = None) -> T:
+        """Gives what the blocking call would. If `timeout` seconds pass first, raises CommTimeoutError."""
+        if timeout is not None and timeout < threading.TIMEOUT_MAX:
+            concurrent.futures.wait([self._future], timeout)
+            if not self._future.done():
+                raise CommTimeoutError(f"the call is not done after {timeout:g} s of waiting; it goes on")
+        return self._future.result()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        return asyncio.wrap_future(self._future).__await__()
+
+
+def running_future() -> concurrent.futures.Future[Any]:
+    """One that cancelling an `await` cannot cancel."""
+    future: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    future.set_running_or_notify_cancel()
+    return future

@@ -1,0 +1,149 @@
+"""hcomm for asyncio. Operations are queued when they are called, and give a `Work` to await."""
+
+import threading
+from collections.abc import Callable, Generator, Iterable, Sequence
+from concurrent.futures import Future
+from types import TracebackType
+from typing import Any, Generic, Self, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from hcomm import _api, _communicator, _process
+from hcomm._stream import QueuedOperations, Stream
+from hcomm._work import Work, running_future
+from hcomm_proto.config import Config
+from hcomm_proto.dtypes import Array
+from hcomm_proto.root_info import RootInfo
+from hcomm_proto.session import Explanation
+
+__all__ = ["Communicator", "comm_init_root_info", "get_root_info", "init"]
+
+_T = TypeVar("_T")
+_C = TypeVar("_C", bound="Communicator | None")
+
+
+class Communicator(QueuedOperations):
+    """As `hcomm.Communicator`, but whatever waits for other ranks is awaited."""
+
+    def __init__(self, blocking: _communicator.Communicator) -> None:
+        super().__init__(blocking._place, blocking._queue)
+        self._blocking = blocking
+
+    @property
+    def rank(self) -> int:
+        return self._blocking.rank
+
+    @property
+    def size(self) -> int:
+        return self._blocking.size
+
+    @property
+    def name(self) -> str:
+        return self._blocking.name
+
+    @property
+    def is_world(self) -> bool:
+        return self._blocking.is_world
+
+    @property
+    def rank_in_parent(self) -> int | None:
+        return self._blocking.rank_in_parent
+
+    def stream(self, name: str = _communicator.DEFAULT_STREAM) -> Stream:
+        return self._blocking.stream(name)
+
+    def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
+        return self._blocking.empty(shape, dtype)
+
+    def explain(self, op: str, nbytes: int, dtype: DTypeLike = np.float32) -> Explanation:
+        return self._blocking.explain(op, nbytes, dtype)
+
+    def describe(self) -> dict[str, Any]:
+        return self._blocking.describe()
+
+    def create_sub_comm(
+        self, ranks: Iterable[int], *, name: str | None = None, config: Config | None = None
+    ) -> "_Joining[Communicator]":
+        return _Joining(lambda: self._blocking.create_sub_comm(ranks, name=name, config=config))
+
+    def split(
+        self, color: int | None, *, key: int | None = None, config: Config | None = None
+    ) -> "_Joining[Communicator | None]":
+        choices = self._queue.submit(self._blocking._split_job(color, key, config))
+        return _Joining(lambda: self._blocking._split_by(choices.result(), config))
+
+    def destroy(self) -> Work[None]:
+        return Work(_in_thread(self._blocking.destroy))
+
+    def abort(self, reason: str = "") -> None:
+        self._blocking.abort(reason)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await Work(_in_thread(lambda: _process.end(self._blocking, error)))
+
+    def __repr__(self) -> str:
+        return repr(self._blocking).replace("hcomm.", "hcomm.aio.", 1)
+
+
+class _Joining(Generic[_C]):
+    """A join that has begun: `await` it, or use it in `async with`."""
+
+    def __init__(self, join: Callable[[], _communicator.Communicator | None]) -> None:
+        def join_and_wrap() -> Any:
+            blocking = join()
+            return blocking and Communicator(blocking)
+
+        self._work: Work[_C] = Work(_in_thread(join_and_wrap))
+
+    def __await__(self) -> Generator[Any, None, _C]:
+        return self._work.__await__()
+
+    async def __aenter__(self) -> _C:
+        return await self._work
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        comm: Communicator | None = self._work.wait()
+        if comm:
+            await comm.__aexit__(kind, error, traceback)
+
+
+def get_root_info(config: Config | None = None) -> Work[RootInfo]:
+    return Work(_in_thread(lambda: _api.get_root_info(config)))
+
+
+def comm_init_root_info(
+    n_ranks: int, root_info: RootInfo | str, rank: int, config: Config | None = None
+) -> _Joining[Communicator]:
+    return _Joining(lambda: _api.comm_init_root_info(n_ranks, root_info, rank, config))
+
+
+def init(
+    config: Config | None = None,
+    *,
+    rank: int | None = None,
+    size: int | None = None,
+    root: RootInfo | str | None = None,
+) -> _Joining[Communicator]:
+    return _Joining(lambda: _api.init(config, rank=rank, size=size, root=root))
+
+
+def _in_thread(function: Callable[[], _T]) -> Future[_T]:
+    """Not in a pool: ranks that share a process would wait for each other's threads, and hold up its exit."""
+    future: Future[_T] = running_future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="hcomm-aio", daemon=True).start()
+    return future

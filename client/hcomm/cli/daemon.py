@@ -1,0 +1,54 @@
+"""`hcomm daemon`: a rank daemon in a process of its own."""
+
+import asyncio
+import logging
+from pathlib import Path
+
+import click
+
+from hcomm_proto.address import UNIX_SCHEME
+from hcomm_proto.config import Config, Settings
+from hcomm_service import server
+
+
+@click.command()
+@click.option("--socket", "socket_path", metavar="PATH", help="Serve clients on this machine through a Unix socket.")
+@click.option("--listen", metavar="HOST:PORT", help="Serve clients and other ranks over TCP. Needs a token.")
+@click.option(
+    "--advertise", metavar="HOST[:PORT]", help="What other ranks should dial, if not the address listened on."
+)
+@click.option("--data-port", type=click.IntRange(0, 65535), help="The port for tcp links.  [default: any]")
+@click.option(
+    "--token-file",
+    type=click.Path(exists=True, dir_okay=False, path_type=Path),
+    help="A file that holds the secret.  [default: HCOMM_TOKEN]",
+)
+@click.option("--log-level", type=click.Choice(["error", "warning", "info"], case_sensitive=False), default="warning")
+def daemon(
+    socket_path: str | None,
+    listen: str | None,
+    advertise: str | None,
+    data_port: int | None,
+    token_file: Path | None,
+    log_level: str,
+) -> None:
+    """Run a rank daemon, for any number of clients and communicators, until SIGTERM."""
+    token = _read_token(token_file) if token_file else None
+    settings = Settings.resolve(Config(listen=listen, advertise=advertise, data_port=data_port, token=token))
+    if not socket_path and not settings.listen:
+        raise click.UsageError("clients need a way in: give --socket, --listen, or both")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=log_level.upper())
+    path = socket_path and socket_path.removeprefix(UNIX_SCHEME)
+    asyncio.run(
+        server.serve(settings, path, lambda addresses: click.echo(f"hcomm daemon ready on {' '.join(addresses)}"))
+    )
+
+
+def _read_token(path: Path) -> str:
+    try:
+        token = path.read_text(encoding="utf-8-sig").strip()
+    except UnicodeDecodeError:
+        raise click.BadParameter(f"{path} is not UTF-8 text; save it as that", param_hint="--token-file") from None
+    if not token:
+        raise click.BadParameter(f"{path} is empty; put a secret in it", param_hint="--token-file")
+    return token

@@ -1,0 +1,193 @@
+"""Serves one client's `Collectives` or `Transfers` call, on a thread of its own. v1/daemon.proto has the protocol."""
+
+import concurrent.futures
+import queue
+import threading
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import numpy as np
+
+from hcomm_proto.call import Call
+from hcomm_proto.config import checked_timeout
+from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.errors import HcommError, InvalidArgumentError, error_to_proto
+from hcomm_proto.limits import EAGER_BYTES_MAX
+from hcomm_proto.parts import Part, Transfer
+from hcomm_proto.staging import StagedCall
+from hcomm_proto.v1 import common_pb2, daemon_pb2
+from hcomm_proto.v1.daemon_pb2 import CollectiveReply, CollectiveRequest, Span, TransferReply, TransferRequest
+from hcomm_service.control.pipes import Pipe
+from hcomm_service.engine.engine import Engine
+from hcomm_service.engine.lane import PLANS_MAX, Segments
+
+_DONE = CollectiveReply()
+
+
+class ClientGoneError(Exception):
+    def __repr__(self) -> str:
+        return "the end of its client, which exited or was killed"
+
+
+class CollectiveServer:
+    def __init__(self, engine: Engine, stream: str, pipe: Pipe, staging: Array | None) -> None:
+        """Without `staging` that the client shares, data comes and goes in the messages."""
+        self._lane = engine.lane(stream)
+        self._geometry = engine.context.geometry
+        self._pipe = pipe
+        self._shared = staging is not None
+        self._staging = np.empty(self._geometry.staging_bytes, BYTE) if staging is None else staging
+        self._stage = lru_cache(PLANS_MAX)(partial(_stage, engine, self._staging))
+
+    def serve(self) -> None:
+        while request := self._pipe.receive(CollectiveRequest):
+            if request.HasField("refused"):
+                self._lane.refuse(request.refused)
+                continue
+            try:
+                self._prepare(request)()
+            except HcommError as error:
+                self._pipe.send(CollectiveReply(error=error_to_proto(error)))
+
+    def _prepare(self, request: CollectiveRequest) -> Callable[[], None]:
+        try:
+            staged = self._stage(request.call.SerializeToString())
+            timeout_s = checked_timeout(request.timeout) if request.HasField("timeout") else None
+            if request.placements:
+                return partial(self._run_in_place, staged.call, self._placed_parts(staged.call, request), timeout_s)
+            self._load(request, staged.segment(0).all_inputs)
+        except HcommError as error:
+            self._lane.refuse(f"refused: {error}")
+            raise
+        return partial(self._lane.run, staged.call, [], timeout_s, self._segments(staged))
+
+    def _run_in_place(self, call: Call, parts: list[Array], timeout_s: float | None) -> None:
+        self._lane.run(call, parts, timeout_s)
+        self._pipe.send(_DONE)
+
+    def _placed_parts(self, call: Call, request: CollectiveRequest) -> list[Array]:
+        input_bytes, output_bytes = call.part_bytes(self._geometry.rank, self._geometry.size)
+        if len(request.placements) != len(input_bytes + output_bytes):
+            raise InvalidArgumentError(f"{call} needs a placement for each of its parts")
+        pairs = zip(request.placements, input_bytes + output_bytes, strict=True)
+        return [self._pipe.find(placement, size_bytes).view(call.wire_dtype) for placement, size_bytes in pairs]
+
+    def _segments(self, staged: StagedCall) -> Segments:
+        for offset_bytes in staged.offsets:
+            segment = staged.segment(offset_bytes)
+            if offset_bytes:
+                if not (request := self._pipe.receive(CollectiveRequest)):
+                    raise ClientGoneError
+                self._load(request, segment.all_inputs)
+            yield offset_bytes, offset_bytes + staged.offsets.step, segment.parts
+            self._pipe.send(_DONE if self._shared else CollectiveReply(data=segment.all_outputs.tobytes()))
+
+    def _load(self, request: CollectiveRequest, inputs: Array) -> None:
+        if not self._shared:
+            inputs[:] = _exactly(request.data, len(inputs))
+
+
+def _stage(engine: Engine, staging: Array, encoded_call: bytes) -> StagedCall:
+    call = Call.from_proto(common_pb2.Call.FromString(encoded_call))
+    call.check_fits(engine.context.layout.size)
+    return StagedCall(call, engine.context.geometry, staging)
+
+
+def _exactly(data: bytes, size_bytes: int) -> Array:
+    if len(data) != size_bytes:
+        raise InvalidArgumentError(f"a message has {len(data)} bytes of data where {size_bytes} are due")
+    return np.frombuffer(data, BYTE)
+
+
+class TransferServer:
+    def __init__(self, engine: Engine, pipe: Pipe, staging: Array | None) -> None:
+        self._engine = engine
+        self._pipe = pipe
+        self._staging = staging
+        self._sending = threading.Lock()
+        self._answers: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._unreported: set[concurrent.futures.Future[None]] = set()
+
+    def serve(self) -> None:
+        try:
+            while request := self._pipe.receive(TransferRequest):
+                if request.HasField("answer"):
+                    self._answers.put(request.answer)
+                    continue
+                if not request.HasField("transfer"):
+                    self._reply(TransferReply())
+                    continue
+                try:
+                    self._start(request.transfer)
+                except HcommError as error:
+                    self._reply(TransferReply(id=request.transfer.id, error=error_to_proto(error)))
+        finally:
+            self._answers.put(None)
+            concurrent.futures.wait(self._unreported.copy())
+
+    def fetch(self, transfer_id: int, offset_bytes: int, into: Array) -> None:
+        answer = self._ask(TransferReply(id=transfer_id, fetch=Span(offset_bytes=offset_bytes, size_bytes=len(into))))
+        into[:] = _exactly(answer, len(into)) if self._staging is None else self._staging[: len(into)]
+
+    def store(self, transfer_id: int, offset_bytes: int, data: Array) -> None:
+        reply = TransferReply(id=transfer_id, store=Span(offset_bytes=offset_bytes, size_bytes=len(data)))
+        if self._staging is None:
+            reply.data = data.tobytes()
+        else:
+            self._staging[: len(data)] = data
+        self._ask(reply)
+
+    def _ask(self, reply: TransferReply) -> bytes:
+        self._reply(reply)
+        if (answer := self._answers.get()) is None:
+            raise ClientGoneError
+        return answer
+
+    def _reply(self, reply: TransferReply) -> None:
+        with self._sending:
+            self._pipe.send(reply)
+
+    def _start(self, message: daemon_pb2.Transfer) -> None:
+        transfer_id, size = message.id, self._engine.context.layout.size
+        peer = message.peer if message.HasField("peer") else None
+        if (peer or 0) >= size or (message.sending and peer is None):
+            raise InvalidArgumentError(f"peer={peer} is out of range: ranks run from 0 to {size - 1}")
+        timeout_s = checked_timeout(message.timeout) if message.HasField("timeout") else None
+        returned: Array | None = None
+        part: Part
+        if message.HasField("placement"):
+            part = self._pipe.find(message.placement, message.size_bytes)
+        elif message.size_bytes > EAGER_BYTES_MAX:
+            part = _ClientPart(self, transfer_id)
+        elif message.sending:
+            part = _exactly(message.data, message.size_bytes)
+        else:
+            part = returned = np.empty(message.size_bytes, BYTE)
+        transfer = Transfer(message.sending, peer, message.tag, message.dtype, message.size_bytes, part, timeout_s)
+        reported: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        def report(outcome: concurrent.futures.Future[int]) -> None:
+            if isinstance(error := outcome.exception(), HcommError):
+                self._reply(TransferReply(id=transfer_id, error=error_to_proto(error)))
+            else:
+                data = b"" if returned is None else returned.tobytes()
+                self._reply(TransferReply(id=transfer_id, done=outcome.result(), data=data))
+            self._unreported.discard(reported)
+            reported.set_result(None)
+
+        mailbox = self._engine.mailbox()
+        self._unreported.add(reported)
+        transfer.outcome.add_done_callback(report)
+        mailbox.post([transfer])
+
+
+class _ClientPart:
+    def __init__(self, server: TransferServer, transfer_id: int) -> None:
+        self._server = server
+        self._transfer_id = transfer_id
+
+    def read(self, offset_bytes: int, into: Array) -> None:
+        self._server.fetch(self._transfer_id, offset_bytes, into)
+
+    def write(self, offset_bytes: int, data: Array) -> None:
+        self._server.store(self._transfer_id, offset_bytes, data)

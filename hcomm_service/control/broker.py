@@ -1,0 +1,196 @@
+"""Makes links for the engine. Either rank may dial; if both do, the lower rank's attempt stands."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+
+import grpc
+
+from hcomm_proto import forks, rpc
+from hcomm_proto.address import Address, socket_address
+from hcomm_proto.errors import HcommError
+from hcomm_proto.ops import LINKS
+from hcomm_proto.regions import Region
+from hcomm_service.control import gate, handshake, routes
+from hcomm_service.control.dialing import CALL_FAILURES, reason_of
+from hcomm_service.control.peers import Peers
+from hcomm_service.control.tasks import Tasks
+from hcomm_service.links.group import LinkGroup
+from hcomm_service.links.grpc_link import EMPTY_CHUNK, ChunkStream, GrpcLink
+from hcomm_service.links.shm import ShmLink, create_ring
+from hcomm_service.links.tcp import TcpLink
+
+STREAM_METHOD = "/hcomm.v1.Link/Stream"
+RANK_KEY, LANE_KEY = "hcomm-rank", "hcomm-lane"
+# A firewall that drops packets shows only as silence. The kernel times it, since our own loop may be the one held up.
+_CONNECT_TIMEOUT_MS = 3000
+
+logger = logging.getLogger("hcomm")
+
+
+def link_kinds(*wishes: str) -> tuple[str, ...]:
+    """What a pair may try, fastest first: the slowest that either rank names, or any if neither does."""
+    named = [kind for kind in LINKS if kind in wishes]
+    return (named[-1],) if named else LINKS
+
+
+class Broker:
+    def __init__(self, peers: Peers, find_group: Callable[[int], LinkGroup], is_gone: Callable[[int], bool]) -> None:
+        self._peers = peers
+        self._find_group = find_group
+        self._is_gone = is_gone
+        self._loop = asyncio.get_running_loop()
+        self._tasks = Tasks()
+        self._dialling: set[tuple[int, int]] = set()
+        self._declined: dict[int, list[LinkGroup]] = {}
+        self._closed = False
+
+    def request(self, group: LinkGroup, peer: int) -> None:
+        """From any thread."""
+        self._loop.call_soon_threadsafe(self._start_dialling, group, peer)
+
+    def peer_gone(self, peer: int) -> None:
+        for group in self._declined.pop(peer, []):
+            group.give_up(peer, "it has gone")
+
+    def accept_socket(self, connection: socket.socket, hello: handshake.Hello) -> bool:
+        """For a dialler that has proved the secret. True if the connection is now a link's."""
+        group = (
+            self._welcoming_group(hello.lane_id, hello.rank) if hello.epoch == self._peers.membership.epoch else None
+        )
+        if not group:
+            handshake.decline(connection)
+            return False
+        ring = handshake.accept(connection, create_ring() if connection.family == socket.AF_UNIX else None)
+        self._add_socket_link(group, hello.rank, connection, ring, dialled=False)
+        return True
+
+    async def accept_stream(self, context: gate.RpcContext) -> None:
+        numbers = [rpc.metadata_value(context.invocation_metadata(), key) for key in (LANE_KEY, RANK_KEY)]
+        group = self._welcoming_group(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None
+        if not group:
+            await context.abort(grpc.StatusCode.ALREADY_EXISTS, "this rank's own attempt at the link stands")
+        link = GrpcLink(int(numbers[1]), group.backlog, group.wake)
+        group.add(link)
+        await link.pump(context, greeting=EMPTY_CHUNK)
+
+    def stop_accepting(self) -> None:
+        self._closed = True
+
+    async def close(self) -> None:
+        self.stop_accepting()
+        await self._tasks.cancel()
+
+    def _welcoming_group(self, lane_id: int, peer: int) -> LinkGroup | None:
+        if self._closed or peer >= self._peers.size or peer == self._peers.rank:
+            return None
+        group = self._find_group(lane_id)
+        ours_stands = (lane_id, peer) in self._dialling and self._peers.rank < peer
+        return None if peer in group.links or ours_stands else group
+
+    def _start_dialling(self, group: LinkGroup, peer: int) -> None:
+        if self._closed:
+            group.give_up(peer, "this rank is leaving")
+        elif peer not in group.links:
+            self._dialling.add((group.lane_id, peer))
+            self._tasks.spawn(self._dial(group, peer))
+
+    async def _dial(self, group: LinkGroup, peer: int) -> None:
+        card = self._peers.membership.cards[peer]
+        attempts = {"shm": self._dial_shm, "tcp": self._dial_tcp, "grpc": self._dial_grpc}
+        failures: list[str] = []
+        try:
+            for kind in link_kinds(card.link, self._peers.settings.link):
+                if self._is_gone(peer):
+                    break
+                if kind == "grpc" and failures:
+                    logger.warning("using grpc, the slowest link, to %s: %s", self._peers.name(peer), failures[-1])
+                try:
+                    await attempts[kind](group, peer)
+                except (*CALL_FAILURES, HcommError) as failure:
+                    failures.append(f"{kind} {self._where(kind, peer)} failed ({reason_of(failure)})")
+                else:
+                    if self._is_gone(peer):
+                        break
+                    self._declined.setdefault(peer, []).append(group)  # Unless it has a link, its own is coming.
+                    return
+            group.give_up(peer, "; ".join(failures) or "it has gone")
+        finally:
+            self._dialling.discard((group.lane_id, peer))
+
+    def _where(self, kind: str, peer: int) -> str:
+        card = self._peers.membership.cards[peer]
+        port = card.data_port if kind == "tcp" else card.control_port
+        return "(same machine only)" if kind == "shm" else f"to {Address(self._peers.hosts[peer], port)}"
+
+    async def _dial_shm(self, group: LinkGroup, peer: int) -> None:
+        failure: OSError = ConnectionError("it offers no socket")
+        for path in self._peers.membership.cards[peer].shm_sockets:
+            try:
+                with socket_address(path) as address:
+                    return await self._dial_socket(group, peer, socket.AF_UNIX, socket.SOCK_SEQPACKET, address)
+            except OSError as error:
+                failure = error
+        raise failure
+
+    async def _dial_tcp(self, group: LinkGroup, peer: int) -> None:
+        port = self._peers.membership.cards[peer].data_port
+        if not port:
+            raise ConnectionError("it has no data port")
+        ip = await routes.resolve(self._peers.hosts[peer])
+        await self._dial_socket(group, peer, routes.family_of(ip), socket.SOCK_STREAM, (ip, port))
+
+    async def _dial_socket(
+        self, group: LinkGroup, peer: int, family: int, kind: int, address: str | tuple[str, int]
+    ) -> None:
+        membership = self._peers.membership
+        hello = handshake.Hello.new(membership.cards[peer].member_id, self._peers.rank, membership.epoch, group.lane_id)
+        with ExitStack() as cleanup:
+            connection = cleanup.enter_context(forks.parent_only(socket.socket(family, kind)))
+            connection.setblocking(False)
+            if kind == socket.SOCK_STREAM:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _CONNECT_TIMEOUT_MS)
+            await self._loop.sock_connect(connection, address)
+            if kind == socket.SOCK_STREAM:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+            accepted, ring = await handshake.introduce(connection, hello, self._peers.secret)
+            if accepted and family == socket.AF_UNIX and not ring:
+                raise ConnectionError("no descriptor is free (see `ulimit -n`)")
+            if accepted:
+                self._add_socket_link(group, peer, connection, ring, dialled=True)
+                cleanup.pop_all()
+
+    def _add_socket_link(
+        self, group: LinkGroup, peer: int, connection: socket.socket, ring: Region | None, *, dialled: bool
+    ) -> None:
+        if ring:
+            group.add(ShmLink(peer, group.backlog, connection, ring, group.outbox, dialled=dialled))
+        else:
+            group.add(TcpLink(peer, group.backlog, connection, group.frame_bytes_max))
+
+    async def _dial_grpc(self, group: LinkGroup, peer: int) -> None:
+        opened = self._loop.create_future()
+
+        async def carry() -> None:
+            try:
+                async with self._peers.callee(peer).call(STREAM_METHOD) as (channel, metadata):
+                    metadata += ((RANK_KEY, str(self._peers.rank)), (LANE_KEY, str(group.lane_id)))
+                    stream: ChunkStream = channel.stream_stream(STREAM_METHOD)(metadata=metadata)
+                    if await stream.read() != EMPTY_CHUNK:
+                        raise ConnectionError("it ended the stream")
+                    link = GrpcLink(peer, group.backlog, group.wake)
+                    group.add(link)
+                    opened.set_result(None)
+                    await link.pump(stream)
+            except CALL_FAILURES as failure:
+                with suppress(asyncio.InvalidStateError):
+                    opened.set_exception(failure)
+
+        self._tasks.spawn(carry())
+        try:
+            await opened
+        except grpc.aio.AioRpcError as failure:
+            if failure.code() != grpc.StatusCode.ALREADY_EXISTS:
+                raise

@@ -1,0 +1,178 @@
+"""From what one lane saw to who is at fault."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from hcomm_proto.errors import (
+    CommTimeoutError,
+    ConnectError,
+    HcommError,
+    MismatchError,
+    PeerLostError,
+    name_ranks,
+    printable,
+)
+from hcomm_proto.v1 import peer_pb2_grpc
+from hcomm_proto.v1.peer_pb2 import CallRecord, InspectRequest, RankReport, StreamReport
+from hcomm_service.control.dialing import CALL_FAILURES
+from hcomm_service.control.liveness import Liveness
+from hcomm_service.control.peers import Peers
+from hcomm_service.control.rendezvous import group_ranks, odd_ones_out
+from hcomm_service.engine.context import Symptom, Trouble
+
+INSPECT_METHOD = "/hcomm.v1.Peer/Inspect"
+_ANSWER_S = 0.5
+_INSPECTIONS_AT_ONCE = 32
+# All ranks tend to see trouble together. They survey in turn, and the first verdict spares the rest.
+_SURVEY_STAGGER_S, _SURVEY_STAGGER_S_MAX = 0.02, 0.3
+_CLOSED_LINK_GRACE_S = 2.0
+_SHOWN_GROUPS_MAX = 8
+
+logger = logging.getLogger("hcomm")
+
+
+class Diagnosis:
+    def __init__(self, peers: Peers, liveness: Liveness, inspect_self: Callable[[InspectRequest], RankReport]) -> None:
+        self._peers = peers
+        self._liveness = liveness
+        self._roster = liveness.roster
+        self._inspect_self = inspect_self
+        self._inspections = asyncio.Semaphore(_INSPECTIONS_AT_ONCE)
+
+    async def judge(self, trouble: Trouble) -> HcommError | None:
+        """The error that breaks the communicator. None for a stall that is only that, or if a loss explains it."""
+        if trouble.symptom is Symptom.STALL:
+            return await self._judge_stall(trouble)
+        if trouble.symptom is Symptom.LINK_CLOSED:
+            return await self._judge_closed_link(trouble)
+        if trouble.stream is None:
+            return self._judge_transfer(trouble)
+        reports = await self._survey(trouble)
+        if mismatch := self._mismatch(trouble, reports):
+            return mismatch
+        if trouble.symptom is Symptom.TIMEOUT:
+            return self._timeout(trouble, reports)
+        ranks = [self._peers.rank] if trouble.peer is None else [self._peers.rank, trouble.peer]
+        return MismatchError(f"ranks disagree at {_place(trouble)}, {trouble.call}: {trouble.detail}", ranks)
+
+    async def inspect(self, rank: int, request: InspectRequest) -> RankReport | None:
+        """None if it does not answer in time: it is frozen, or holds its GIL."""
+        if rank == self._peers.rank:
+            return self._inspect_self(request)
+        if self._roster.is_gone(rank):
+            return self._roster.goodbyes.get(rank)
+        with suppress(*CALL_FAILURES):
+            async with (
+                self._inspections,
+                asyncio.timeout(_ANSWER_S),
+                self._peers.callee(rank).call(INSPECT_METHOD) as (channel, metadata),
+            ):
+                report: RankReport = await peer_pb2_grpc.PeerStub(channel).Inspect(request, metadata=metadata)
+                return report
+        return self._roster.goodbyes.get(rank)
+
+    async def _stream_of(self, rank: int, trouble: Trouble) -> StreamReport:
+        report = await self.inspect(rank, InspectRequest(stream=trouble.stream, sequence=trouble.sequence))
+        return next((s for s in (report.streams if report else ()) if s.name == trouble.stream), StreamReport())
+
+    async def _survey(self, trouble: Trouble) -> dict[int, StreamReport]:
+        await asyncio.sleep(min(self._peers.rank * _SURVEY_STAGGER_S, _SURVEY_STAGGER_S_MAX))
+        reports = await asyncio.gather(*(self._stream_of(rank, trouble) for rank in range(self._peers.size)))
+        return dict(enumerate(reports))
+
+    async def _judge_stall(self, trouble: Trouble) -> HcommError | None:
+        peer, settings = trouble.peer, self._peers.settings
+        overdue = trouble.waited_s >= settings.liveness_timeout
+        if peer is not None and peer != self._peers.rank:
+            self._liveness.keep_eye_on(trouble.stream, peer)
+            if peer in self._roster.goodbyes and overdue and trouble.stream is not None:
+                return await self._judge_closed_link(trouble)
+        if peer is not None and trouble.stream is not None:
+            reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
+            if self._mismatch(trouble, reports):
+                return self._mismatch(trouble, reports | await self._survey_answers(trouble))
+            # The peer may only be passing on a wait.
+            while overdue and reports[peer].waiting_for and reports[peer].waiting_for[0] not in reports:
+                peer = reports[peer].waiting_for[0]
+                reports[peer] = await self._stream_of(peer, trouble)
+        logger.log(
+            logging.WARNING if overdue else logging.INFO,
+            "rank %d of %s has waited %.1f s for %s in %s",
+            self._peers.rank,
+            self._peers.membership.name,
+            trouble.waited_s,
+            "any rank" if peer is None else self._peers.name(peer),
+            printable(trouble.call),
+        )
+        return None
+
+    async def _survey_answers(self, trouble: Trouble) -> dict[int, StreamReport]:
+        return {rank: report for rank, report in (await self._survey(trouble)).items() if report.calls}
+
+    async def _judge_closed_link(self, trouble: Trouble) -> HcommError | None:
+        peer = trouble.peer
+        assert peer is not None
+        self._liveness.keep_eye_on(trouble.stream, peer)
+        is_gone = partial(self._roster.is_gone, peer)
+        if not await self._liveness.until(is_gone, _CLOSED_LINK_GRACE_S) and not await self.inspect(
+            peer, InspectRequest()
+        ):
+            # A cut may show on a link first. If it is that, the watch on the peer is about to say so.
+            await self._liveness.until(is_gone, self._peers.settings.liveness_timeout + _ANSWER_S)
+        if not is_gone():
+            complaint = f"rank {self._peers.rank} has no link to {self._peers.name(peer)}, which is alive"
+            return ConnectError(f"{complaint}: {trouble.detail}", [peer])
+        if peer in self._roster.losses or trouble.stream is None:
+            return None
+        reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
+        if self._mismatch(trouble, reports):
+            return self._mismatch(trouble, reports | await self._survey_answers(trouble))
+        return PeerLostError(
+            f"{self._peers.name(peer)} left after {reports[peer].finished} calls of stream {trouble.stream!r}, "
+            f"but rank {self._peers.rank} needs it for {trouble.call}; every rank must make every collective call",
+            [peer],
+        )
+
+    def _judge_transfer(self, trouble: Trouble) -> HcommError:
+        rank, ranks = self._peers.rank, [] if trouble.peer is None else [trouble.peer]
+        if trouble.symptom is Symptom.MISMATCH:
+            complaint = f"a send and its receive differ: {trouble.detail}, but rank {rank} called {trouble.call}"
+            return MismatchError(complaint, [rank, *ranks])
+        return CommTimeoutError(f"rank {rank} gave up on {trouble.call} after {trouble.waited_s:g} s", ranks)
+
+    def _mismatch(self, trouble: Trouble, reports: dict[int, StreamReport]) -> MismatchError | None:
+        """A call may have a preamble under the same number, so each rank has a list of records."""
+        records = {
+            rank: [record for record in report.calls if record.sequence == trouble.sequence]
+            for rank, report in reports.items()
+        }
+        for index in range(max(map(len, records.values()))):
+            made: dict[int, CallRecord] = {rank: each[index] for rank, each in records.items() if index < len(each)}
+            groups = group_ranks({rank: record.signature for rank, record in made.items()})
+            if len(groups) > 1:
+                lines = [f"{name_ranks(group)}: {printable(made[group[0]].description)}" for group in groups]
+                if absent := set(range(self._peers.size)) - made.keys():
+                    lines[_SHOWN_GROUPS_MAX:] = [f"{name_ranks(absent)}: not there yet"]
+                shown = "".join(f"\n  {line}" for line in lines[: _SHOWN_GROUPS_MAX + 1])
+                return MismatchError(f"ranks made different calls at {_place(trouble)}:{shown}", odd_ones_out(groups))
+        return None
+
+    def _timeout(self, trouble: Trouble, reports: dict[int, StreamReport]) -> CommTimeoutError:
+        waited = f"{trouble.call}, {_place(trouble)}, within {trouble.waited_s:g} s"
+        # Those that are held up in an earlier call are victims as well.
+        absent = [rank for rank, report in reports.items() if report.started <= trouble.sequence]
+        late = [rank for rank in absent if not reports[rank].waiting_for] or absent
+        if late:
+            who = self._peers.name(late[0]) if len(late) == 1 else name_ranks(late)
+            return CommTimeoutError(f"{who} did not arrive at {waited}", late)
+        unfinished = [rank for rank, report in reports.items() if report.finished <= trouble.sequence]
+        slow = [rank for rank in unfinished if not reports[rank].waiting_for]
+        held_up = f"; {name_ranks(slow)} held it up" if slow else ""
+        return CommTimeoutError(f"all ranks arrived, but did not finish {waited}{held_up}", slow)
+
+
+def _place(trouble: Trouble) -> str:
+    return f"call {trouble.sequence} of stream {trouble.stream!r}"

@@ -1,0 +1,170 @@
+"""One address that a daemon listens on: a gRPC server, and sockets that accept links."""
+
+import asyncio
+import secrets
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack
+from typing import Any
+
+import grpc
+from grpc_health.v1 import health_pb2_grpc
+
+from hcomm_proto import forks, rpc
+from hcomm_proto.address import Address
+from hcomm_proto.errors import ConnectError, HcommError, NotFoundError
+from hcomm_proto.v1 import peer_pb2_grpc, rendezvous_pb2_grpc
+from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport, WatchRequest
+from hcomm_service.control import gate, routes
+from hcomm_service.control.listener import BACKLOG, Listener, listen_unix
+from hcomm_service.control.meeting import JOIN_METHOD, Meeting, RendezvousService
+from hcomm_service.control.member import Member
+from hcomm_service.control.seats import Seats
+
+STOP_GRACE_S = 0.5
+_DAEMON_SERVICE_PREFIX = "/hcomm.v1.Daemon/"
+
+# Adds the client-facing service to a server that has yet to start.
+ClientService = Callable[[grpc.aio.Server], None]
+
+
+class Endpoint:
+    def __init__(self, seats: Seats, client_token: bytes | None) -> None:
+        self.users = 0
+        self.address = Address("")
+        self.data_port = 0
+        self.shm_socket = f"@hcomm-{secrets.token_hex(16)}"
+        self.meetings: dict[str, Meeting] = {}
+        self._seats = seats
+        self._client_token = client_token
+        self._resources = AsyncExitStack()
+
+    @property
+    def local_address(self) -> Address:
+        """How this process reaches it."""
+        return Address(routes.LOOPBACK, self.address.port) if self.address.is_wildcard else self.address
+
+    async def open(
+        self, address: Address, data_port: int, client_service: ClientService | None, client_liveness_s: float | None
+    ) -> None:
+        """`address` has an IP address, and perhaps port 0."""
+        challenges = gate.Challenges()
+        server = grpc.aio.server(
+            interceptors=[gate.Gate(challenges, self._find_secret)], options=rpc.server_options(client_liveness_s)
+        )
+        health_pb2_grpc.add_HealthServicer_to_server(gate.Health(challenges), server)
+        rendezvous_pb2_grpc.add_RendezvousServicer_to_server(RendezvousService(self._find_meeting), server)
+        service = _MemberService(self._seats)
+        peer_pb2_grpc.add_PeerServicer_to_server(service, server)
+        handlers: dict[str, Any] = {"Stream": grpc.stream_stream_rpc_method_handler(service.Stream)}
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("hcomm.v1.Link", handlers)])
+        if client_service:
+            client_service(server)
+        async with AsyncExitStack() as resources:
+            if address.port:
+                _listen_tcp(address).close()  # gRPC would not say why it cannot bind.
+            data_socket = _listen_tcp(Address(address.host, data_port))
+            self.data_port = data_socket.getsockname()[1]
+            resources.push_async_callback(Listener(data_socket, self._seats.accept_link).close)
+            resources.push_async_callback(Listener(listen_unix(self.shm_socket), self._seats.accept_link).close)
+            try:
+                self.address = Address(address.host, server.add_insecure_port(str(address)))
+            except RuntimeError:
+                raise ConnectError(f"cannot listen on {address}; choose another port") from None
+            resources.enter_context(forks.parent_only_grpc(self.address.port))
+            await server.start()
+            resources.push_async_callback(server.stop, STOP_GRACE_S)
+            self._resources = resources.pop_all()
+
+    async def close(self) -> None:
+        await self._resources.aclose()
+
+    def _find_meeting(self, rendezvous_id: str) -> Meeting:
+        if rendezvous_id not in self.meetings:
+            raise NotFoundError("no such rendezvous is open")
+        return self.meetings[rendezvous_id]
+
+    def _find_secret(self, method: str, scope: str) -> bytes:
+        if method == JOIN_METHOD:
+            return self._find_meeting(scope).secret
+        if not method.startswith(_DAEMON_SERVICE_PREFIX):
+            return self._seats.secret_of(scope)
+        if self._client_token is None:
+            raise NotFoundError("this port serves no clients; use the address that `hcomm daemon` printed")
+        return self._client_token
+
+
+class _MemberService(peer_pb2_grpc.PeerServicer):
+    def __init__(self, seats: Seats) -> None:
+        self._seats = seats
+
+    async def Watch(self, request: WatchRequest, context: gate.RpcContext) -> None:
+        await self._with_member(context, lambda member: member.liveness.serve(request, context))
+
+    async def Inspect(self, request: InspectRequest, context: gate.RpcContext) -> RankReport:
+        async def inspect(member: Member) -> RankReport:
+            return member.inspect(request)
+
+        report: RankReport = await self._with_member(context, inspect)
+        return report
+
+    async def Stream(self, requests: Any, context: gate.RpcContext) -> None:
+        await self._with_member(context, lambda member: member.broker.accept_stream(context))
+
+    async def _with_member(self, context: gate.RpcContext, act: Callable[[Member], Awaitable[Any]]) -> Any:
+        try:
+            return await act(await self._seats.member(gate.scope_of(context)))
+        except HcommError as error:
+            await gate.abort(context, error)
+
+
+def _listen_tcp(address: Address) -> socket.socket:
+    try:
+        family = routes.family_of(address.host)
+        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=address.host == "::")
+    except OSError as error:
+        reason = (error.strerror or str(error)).partition(" (while")[0]
+        raise ConnectError(f"cannot listen on {address}: {reason}; choose another address or port") from None
+
+
+class Endpoints:
+    """Opened when first needed, shared, and closed when the last user lets go."""
+
+    def __init__(self, seats: Seats) -> None:
+        self._seats = seats
+        self._open: dict[Address, Endpoint] = {}
+        self._lock = asyncio.Lock()
+
+    def __iter__(self) -> Iterator[Endpoint]:
+        return iter(list(self._open.values()))
+
+    async def acquire(
+        self,
+        address: Address,
+        data_port: int = 0,
+        *,
+        client_service: ClientService | None = None,
+        client_token: bytes | None = None,
+        client_liveness_s: float | None = None,
+    ) -> Endpoint:
+        async with self._lock:
+            covering = (
+                endpoint
+                for endpoint in self._open.values()
+                if endpoint.address.port == address.port
+                if endpoint.address.host == address.host or endpoint.address.is_wildcard
+            )
+            endpoint = self._open.get(address) or next(covering, None)
+            if not endpoint:
+                endpoint = Endpoint(self._seats, client_token)
+                await endpoint.open(address, data_port, client_service, client_liveness_s)
+                self._open[address] = endpoint
+            endpoint.users += 1
+            return endpoint
+
+    async def release(self, endpoint: Endpoint) -> None:
+        async with self._lock:
+            endpoint.users -= 1
+            if not endpoint.users:
+                self._open = {address: kept for address, kept in self._open.items() if kept is not endpoint}
+                await endpoint.close()

@@ -1,0 +1,101 @@
+"""Lets in only those calls that prove a secret. v1/common.proto describes the exchange."""
+
+import hmac
+import itertools
+import secrets
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+import grpc
+from grpc_health.v1 import health, health_pb2
+
+from hcomm_proto import auth, rpc
+from hcomm_proto.errors import AuthError, HcommError, error_to_proto
+
+_OPEN_PREFIXES = ("/grpc.health.v1.", "/grpc.reflection.")
+_REDEEMED_MAX = 1 << 14
+
+RpcContext = grpc.aio.ServicerContext[Any, Any]
+
+
+async def abort(context: RpcContext, error: HcommError) -> NoReturn:
+    """Ends a call so that the caller can raise the same error."""
+    message = error_to_proto(error)
+    metadata = ((rpc.ERROR_KEY, message.SerializeToString()),)
+    await context.abort(rpc.status_code(error), message.message[:1000], metadata)
+
+
+class Challenges:
+    """Numbered and signed, so that handing one out stores nothing: strangers cannot crowd members' challenges out."""
+
+    def __init__(self) -> None:
+        self._key = secrets.token_bytes(auth.SECRET_BYTES)
+        self._numbers = itertools.count(1)
+        self._redeemed: set[int] = set()
+        self._expired_through = 0
+
+    def issue(self) -> str:
+        return self._text(next(self._numbers))
+
+    def redeem(self, challenge: str) -> bool:
+        """True once for each challenge that we issued."""
+        digits = challenge.partition("-")[0]
+        number = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
+        if number <= self._expired_through or number in self._redeemed or not _equal(challenge, self._text(number)):
+            return False
+        self._redeemed.add(number)
+        if len(self._redeemed) > _REDEEMED_MAX:
+            self._expired_through = sorted(self._redeemed)[_REDEEMED_MAX // 2]
+            self._redeemed = {kept for kept in self._redeemed if kept > self._expired_through}
+        return True
+
+    def _text(self, number: int) -> str:
+        return f"{number}-{auth.sign(self._key, str(number).encode())[:16].hex()}"
+
+
+class Health(health.aio.HealthServicer):
+    def __init__(self, challenges: Challenges) -> None:
+        super().__init__()
+        self._challenges = challenges
+
+    async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> health_pb2.HealthCheckResponse:
+        context.set_trailing_metadata(((auth.CHALLENGE_KEY, self._challenges.issue()),))
+        return await super().Check(request, context)
+
+
+class Gate(grpc.aio.ServerInterceptor):
+    def __init__(self, challenges: Challenges, find_secret: Callable[[str, str], bytes]) -> None:
+        """`find_secret` takes a method and a scope, and raises if there is nothing by that name."""
+        self._challenges = challenges
+        self._find_secret = find_secret
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        try:
+            if not details.method.startswith(_OPEN_PREFIXES):
+                self._check(details)
+        except HcommError as error:
+            refusal = error
+
+            async def refuse(requests: Any, context: RpcContext) -> None:
+                await abort(context, refusal)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(details)
+
+    def _check(self, details: grpc.HandlerCallDetails) -> None:
+        scope = rpc.metadata_value(details.invocation_metadata, auth.SCOPE_KEY)
+        proof = rpc.metadata_value(details.invocation_metadata, auth.PROOF_KEY)
+        challenge = proof.partition(".")[0]
+        expected = auth.proof(self._find_secret(details.method, scope), challenge, details.method, scope)
+        if not _equal(proof, expected) or not self._challenges.redeem(challenge):
+            raise AuthError("the secret is missing or wrong; use the same root info, or the same token, everywhere")
+
+
+def scope_of(context: RpcContext) -> str:
+    return str(rpc.metadata_value(context.invocation_metadata(), auth.SCOPE_KEY))
+
+
+def _equal(given: str, expected: str) -> bool:
+    return hmac.compare_digest(given.encode(), expected.encode())

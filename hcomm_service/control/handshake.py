@@ -1,0 +1,111 @@
+"""Opens a shm or tcp link: each end proves the secret to the other, in four messages of fixed size.
+
+1. The dialler says whom it wants, who it is, and a nonce.
+2. The acceptor answers with its own nonce, and a proof.
+3. The dialler sends its proof.
+4. The acceptor says whether this attempt stands. Over a Unix socket, the ring's descriptor comes with that.
+"""
+
+import asyncio
+import hmac
+import os
+import secrets
+import socket
+import struct
+from typing import NamedTuple, Self
+
+from hcomm_proto import auth
+from hcomm_proto.regions import Region
+
+_MAGIC = b"hcomm\x00\x00\x01"
+_NONCE_BYTES = 16
+_PROOF_BYTES = 32
+_HELLO = struct.Struct(f"<8s16sIII{_NONCE_BYTES}s")
+_ACCEPTED, _DECLINED = b"Y", b"N"
+
+
+class Hello(NamedTuple):
+    member_id: str
+    rank: int
+    epoch: int
+    lane_id: int
+    nonce: bytes
+
+    @classmethod
+    def new(cls, member_id: str, rank: int, epoch: int, lane_id: int) -> Self:
+        return cls(member_id, rank, epoch, lane_id, secrets.token_bytes(_NONCE_BYTES))
+
+    @classmethod
+    def parse(cls, message: bytes) -> Self:
+        magic, member_id, *rest = _HELLO.unpack(message)
+        if magic != _MAGIC:
+            raise ConnectionError("it does not speak hcomm")
+        return cls(member_id.hex(), *rest)
+
+    def pack(self) -> bytes:
+        return _HELLO.pack(_MAGIC, bytes.fromhex(self.member_id), *self[1:])
+
+    def proof(self, secret: bytes, role: bytes, acceptor_nonce: bytes) -> bytes:
+        return auth.sign(secret, role + self.pack() + acceptor_nonce)
+
+
+async def introduce(connection: socket.socket, hello: Hello, secret: bytes) -> tuple[bool, Region | None]:
+    """The dialler's part. Gives whether the attempt stands, and the ring. Raises OSError."""
+    connection.send(hello.pack(), socket.MSG_NOSIGNAL)
+    answer = await _read(connection, _NONCE_BYTES + _PROOF_BYTES)
+    nonce = answer[:_NONCE_BYTES]
+    _check(answer[_NONCE_BYTES:], hello.proof(secret, b"accept", nonce))
+    connection.send(hello.proof(secret, b"dial", nonce), socket.MSG_NOSIGNAL)
+    await _readable(connection)
+    verdict, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+    ring = Region(descriptors[0], writable=True, lendable=False) if descriptors else None
+    if not verdict:
+        raise ConnectionError("it closed the connection")
+    return verdict == _ACCEPTED, ring
+
+
+async def read_hello(connection: socket.socket) -> Hello:
+    return Hello.parse(await _read(connection, _HELLO.size))
+
+
+async def verify(connection: socket.socket, hello: Hello, secret: bytes) -> None:
+    nonce = secrets.token_bytes(_NONCE_BYTES)
+    connection.send(nonce + hello.proof(secret, b"accept", nonce), socket.MSG_NOSIGNAL)
+    _check(await _read(connection, _PROOF_BYTES), hello.proof(secret, b"dial", nonce))
+
+
+def accept(connection: socket.socket, ring: Region | None) -> Region | None:
+    """Gives the ring again, mapped without holding a descriptor."""
+    if not ring:
+        connection.send(_ACCEPTED, socket.MSG_NOSIGNAL)
+        return None
+    socket.send_fds(connection, [_ACCEPTED], [ring.descriptor])
+    return Region(os.dup(ring.descriptor), writable=True, lendable=False)
+
+
+def decline(connection: socket.socket) -> None:
+    connection.send(_DECLINED, socket.MSG_NOSIGNAL)
+
+
+def _check(proof: bytes, expected: bytes) -> None:
+    if not hmac.compare_digest(proof, expected):
+        raise ConnectionError("it does not know the secret")
+
+
+async def _read(connection: socket.socket, size_bytes: int) -> bytes:
+    message = b""
+    while len(message) < size_bytes:
+        more = await asyncio.get_running_loop().sock_recv(connection, size_bytes - len(message))
+        if not more:
+            raise ConnectionError("it closed the connection")
+        message += more
+    return message
+
+
+async def _readable(connection: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(connection, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(connection)

@@ -1,0 +1,89 @@
+"""Accepts connections on a plain socket."""
+
+import asyncio
+import os
+import socket
+import stat
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from hcomm_proto import forks
+from hcomm_proto.address import socket_address
+from hcomm_proto.errors import ConnectError, HcommError
+from hcomm_service.control.tasks import Tasks
+
+BACKLOG = 4096
+_OUT_OF_DESCRIPTORS_PAUSE_S = 0.1
+
+
+class Listener:
+    def __init__(self, listening: socket.socket, adopt: Callable[[socket.socket], Awaitable[bool]]) -> None:
+        """`adopt` says whether it keeps the connection."""
+        listening.setblocking(False)
+        self._listening = forks.parent_only(listening)
+        self._adopt = adopt
+        self._tasks = Tasks()
+        self._loop = asyncio.get_running_loop()
+        self._resume()
+
+    async def close(self) -> None:
+        self._loop.remove_reader(self._listening)
+        self._listening.close()
+        await self._tasks.cancel()
+
+    def _resume(self) -> None:
+        if self._listening.fileno() >= 0:
+            self._loop.add_reader(self._listening, self._accept)
+
+    def _accept(self) -> None:
+        try:
+            connection, _ = self._listening.accept()
+        except (BlockingIOError, ConnectionError):
+            return
+        except OSError:
+            self._loop.remove_reader(self._listening)
+            self._loop.call_later(_OUT_OF_DESCRIPTORS_PAUSE_S, self._resume)
+            return
+        connection.setblocking(False)
+        self._tasks.spawn(self._serve(forks.parent_only(connection)))
+
+    async def _serve(self, connection: socket.socket) -> None:
+        adopted = False
+        try:
+            with suppress(OSError, HcommError):
+                adopted = await self._adopt(connection)
+        finally:
+            if not adopted:
+                connection.close()
+
+
+def listen_unix(path: str) -> socket.socket:
+    listening = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    try:
+        with socket_address(path) as address:
+            listening.bind(address)
+        listening.listen(BACKLOG)
+    except OSError:
+        listening.close()
+        raise
+    return listening
+
+
+@contextmanager
+def claimed_socket_path(path: str, kind: socket.SocketKind) -> Iterator[None]:
+    """Clears away a socket that a killed daemon left, and ours afterwards."""
+    with suppress(FileNotFoundError):
+        if not stat.S_ISSOCK(os.lstat(path).st_mode):
+            raise ConnectError(f"{path} exists and is not a socket; choose another path")
+        with socket.socket(socket.AF_UNIX, kind) as probe, socket_address(path) as address:
+            try:
+                probe.connect(address)
+            except ConnectionRefusedError:
+                os.unlink(path)
+            else:
+                raise ConnectError(f"{path} is in use by another daemon; stop it, or choose another path")
+    try:
+        yield
+    finally:
+        with suppress(FileNotFoundError):
+            os.unlink(path)

@@ -1,0 +1,133 @@
+"""Keeps watch on O(log n) peers, and floods news over the same streams."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from hcomm_proto.errors import ConnectError, error_to_proto
+from hcomm_proto.v1 import peer_pb2_grpc
+from hcomm_proto.v1.peer_pb2 import Loss, News, Notice, WatchRequest
+from hcomm_service.control import gate
+from hcomm_service.control.dialing import CALL_FAILURES, reason_of
+from hcomm_service.control.peers import Peers
+from hcomm_service.control.roster import Roster
+
+WATCH_METHOD = "/hcomm.v1.Peer/Watch"
+# A rank that does not answer may have left in good order. This is how long its goodbye has to reach us.
+NEWS_GRACE_S = 0.1
+_FAREWELL_S_MAX = 0.5
+_NOTICES_PER_MESSAGE = 256
+
+
+class Liveness:
+    def __init__(self, peers: Peers, heard: Callable[[Notice], None]) -> None:
+        self.roster = Roster(peers.rank, peers.size)
+        self._peers = peers
+        self._heard = heard
+        self._watches: dict[int, asyncio.Task[None]] = {}
+        # Until these are done, a rank that left at once would leave a neighbour with no way to hear of it.
+        self._not_yet_watched = self.roster.to_watch()
+        self._not_yet_watching = self.roster.first_watchers()
+        self._watcher_count = 0
+        self._changed = asyncio.Event()
+        self._closing = False
+
+    async def start(self, timeout_s: float) -> bool:
+        """True once our neighbours and we watch one another, or we have heard why not."""
+        self._rewatch()
+        return await self.until(lambda: not self.missing_neighbours() or self.roster.heard_failure, timeout_s)
+
+    def missing_neighbours(self) -> set[int]:
+        return {rank for rank in self._not_yet_watched | self._not_yet_watching if not self.roster.is_gone(rank)}
+
+    def publish(self, notice: Notice) -> None:
+        if self.roster.hear(notice):
+            self._rewatch()
+            self._heard(notice)
+            self._announce_change()
+
+    def keep_eye_on(self, stream: str | None, peer: int) -> None:
+        self.roster.awaited[stream] = peer
+        self._rewatch()
+
+    async def until(self, condition: Callable[[], bool], timeout_s: float | None = None) -> bool:
+        """For conditions on what has been heard. Gives the condition's last value."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    await self._changed.wait()
+        return condition()
+
+    async def serve(self, request: WatchRequest, context: gate.RpcContext) -> None:
+        self._not_yet_watching.discard(request.rank)
+        self._watcher_count += 1
+        self._announce_change()
+        sent = 0
+        try:
+            while True:
+                batch = self.roster.notices[sent : sent + _NOTICES_PER_MESSAGE]
+                sent += len(batch)
+                await context.write(News(notices=batch))
+                await self.until(lambda: sent < len(self.roster.notices) or self._closing)  # noqa: B023
+                if sent == len(self.roster.notices):
+                    return  # A stream that ends well keeps its last messages for a watcher that reads late.
+        finally:
+            self._watcher_count -= 1
+            self._announce_change()
+
+    async def close(self) -> None:
+        self._closing = True
+        self._announce_change()
+        watches = list(self._watches.values())
+        self._rewatch()
+        await self.until(lambda: not self._watcher_count, _FAREWELL_S_MAX)
+        await asyncio.gather(*watches, return_exceptions=True)
+
+    def _announce_change(self) -> None:
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    def _rewatch(self) -> None:
+        wanted = set() if self._closing else self.roster.to_watch()
+        for peer in self._watches.keys() - wanted:
+            self._watches.pop(peer).cancel()
+        for peer in wanted - self._watches.keys():
+            self._watches[peer] = asyncio.create_task(self._watch(peer))
+
+    async def _watch(self, peer: int) -> None:
+        callee = self._peers.callee(peer)
+        established = False
+        reason = "it stopped reporting"
+        try:
+            async with callee.call(WATCH_METHOD) as (channel, metadata):
+                stub = peer_pb2_grpc.PeerStub(channel)
+                async for news in stub.Watch(WatchRequest(rank=self._peers.rank), metadata=metadata):
+                    established = True
+                    self._not_yet_watched.discard(peer)
+                    self._announce_change()
+                    for notice in news.notices:
+                        self.publish(notice)
+        except CALL_FAILURES as failure:
+            reason = reason_of(failure)
+        if not established:
+            await asyncio.sleep(NEWS_GRACE_S)  # The news cancels this task.
+        if self._watches.get(peer) is not asyncio.current_task():
+            return
+        if established or peer in self.roster.awaited.values():
+            self.publish(Notice(loss=Loss(rank=peer, reason=self._explain(reason))))
+            return
+        if peer in self._not_yet_watched:
+            error = ConnectError(
+                f"rank {self._peers.rank} cannot reach {self._peers.name(peer)} at {callee.address} ({reason}); "
+                "if it is running, open that port, or set `listen` and `advertise` there to an address that works",
+                [peer],
+            )
+            self.publish(Notice(failure=error_to_proto(error)))
+        self.roster.unanswering.add(peer)
+        self._rewatch()
+
+    def _explain(self, reason: str) -> str:
+        if any(word in reason.lower() for word in ("ping", "keepalive", "timed out", "timeout", "deadline")):
+            silence_s = self._peers.settings.liveness_timeout
+            return f"it was silent for {silence_s:g} s (liveness_timeout): it is frozen, or its network is cut"
+        return f"its process exited or was killed ({reason})"

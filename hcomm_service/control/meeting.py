@@ -1,0 +1,145 @@
+"""A rendezvous over gRPC: hosting one, and joining one."""
+
+import asyncio
+import copy
+import hmac
+import math
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
+
+import grpc
+
+from hcomm_proto import auth, rpc
+from hcomm_proto.errors import AuthError, CommTimeoutError, ConnectError, HcommError, NotFoundError, PeerLostError
+from hcomm_proto.root_info import Root
+from hcomm_proto.v1 import rendezvous_pb2_grpc
+from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership
+from hcomm_service.control import gate
+from hcomm_service.control.dialing import CALL_FAILURES, Callee, reason_of
+from hcomm_service.control.rendezvous import Outcome, Rendezvous
+
+JOIN_METHOD = "/hcomm.v1.Rendezvous/Join"
+_FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
+# The host knows who is missing, so a joiner that has reached it lets it call the time.
+_HOST_GRACE_S = 1.0
+
+
+class Meeting:
+    """A rendezvous that this daemon hosts."""
+
+    def __init__(self, secret: bytes, unattended_s: float, decided: Callable[[Outcome], None]) -> None:
+        """It expires if nobody comes within `unattended_s`."""
+        self.secret = secret
+        self.rendezvous = Rendezvous(self._decide)
+        self._decided = decided
+        self._done = asyncio.Event()
+        self._reply = JoinReply()
+        self._loop = asyncio.get_running_loop()
+        self._opened_s = self._loop.time()
+        self._timer = self._loop.call_later(unattended_s, self._expire)
+
+    async def attend(self, request: JoinRequest) -> AsyncGenerator[JoinReply, None]:
+        if self._done.is_set() and request.card.rank in self.rendezvous.requests:
+            raise NotFoundError("the rendezvous is over")
+        self.rendezvous.admit(request)
+        try:
+            deadline_s = self._loop.time() + (request.timeout if request.timeout > 0 else 0)
+            if not self._done.is_set() and (len(self.rendezvous.requests) == 1 or deadline_s < self._timer.when()):
+                self._timer.cancel()
+                self._timer = self._loop.call_at(deadline_s, self._expire)
+            yield JoinReply()
+            await self._done.wait()
+        finally:
+            self.rendezvous.withdraw(request.card.rank)  # Too late, if it is decided.
+        if isinstance(self.rendezvous.outcome, HcommError):
+            raise copy.copy(self.rendezvous.outcome)
+        yield self._reply
+
+    def abandon(self) -> None:
+        """The member that hosts it has given up, unless it is decided."""
+        self.rendezvous.close(PeerLostError("rank 0, which hosts the rendezvous, gave up joining", [0]))
+
+    def _expire(self) -> None:
+        self.rendezvous.expire(self._loop.time() - self._opened_s)
+
+    def _decide(self, outcome: Outcome) -> None:
+        if isinstance(outcome, Membership):
+            membership = outcome.SerializeToString()
+            self._reply = JoinReply(membership=membership, seal=auth.sign(self.secret, membership))
+        self._timer.cancel()
+        self._done.set()
+        self._decided(outcome)
+
+
+class RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
+    def __init__(self, find: Callable[[str], Meeting]) -> None:
+        self._find = find
+
+    async def Join(self, request: JoinRequest, context: gate.RpcContext) -> None:
+        try:
+            async with aclosing(self._find(gate.scope_of(context)).attend(request)) as replies:
+                async for reply in replies:
+                    await context.write(reply)
+        except HcommError as error:
+            await gate.abort(context, error)
+
+
+class Retries:
+    """Paces attempts at something that may not be there yet."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._timeout_s = timeout_s
+        self._deadline_s = self._loop.time() + timeout_s
+        self._pause_s = _FIRST_RETRY_S
+
+    @property
+    def remaining_s(self) -> float:
+        return max(self._deadline_s - self._loop.time(), 0)
+
+    async def pause(self, root: Root, reason: str) -> None:
+        if not self.remaining_s:
+            raise CommTimeoutError(
+                f"rank 0 did not open the rendezvous at {root.address} within {self._timeout_s:g} s "
+                f"({reason}); check that it started, and that this host can reach that address",
+                [0],
+            )
+        await asyncio.sleep(min(self._pause_s, self.remaining_s))
+        self._pause_s = min(self._pause_s * 1.5, _RETRY_S_MAX)
+
+
+async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: Retries) -> Membership:
+    """At a fixed root, which rank 0 hosts, it waits for the rendezvous to open."""
+    while True:
+        accepted = False
+        request.timeout = retries.remaining_s
+        try:
+            async with (
+                asyncio.timeout(None if math.isinf(request.timeout) else request.timeout + _HOST_GRACE_S),
+                host.call(JOIN_METHOD) as (channel, metadata),
+            ):
+                async for reply in rendezvous_pb2_grpc.RendezvousStub(channel).Join(request, metadata=metadata):
+                    accepted = True
+                    if reply.membership:
+                        if not hmac.compare_digest(reply.seal, auth.sign(root.secret, reply.membership)):
+                            break
+                        return Membership.FromString(reply.membership)
+            raise AuthError(f"whatever answers at {root.address} does not know the secret")
+        except CALL_FAILURES as failure:
+            error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None
+            if error and not isinstance(error, NotFoundError):
+                raise error from None
+            reason = reason_of(failure)
+        if accepted:
+            complaint = f"the host of the rendezvous at {root.address} went away while ranks were joining ({reason})"
+            raise PeerLostError(complaint, [0] if root.fixed else [])
+        if not root.fixed:
+            raise ConnectError(unreachable_root(root, reason))
+        await retries.pause(root, reason)
+
+
+def unreachable_root(root: Root, reason: str) -> str:
+    causes = "Root info serves one communicator, so it may be used up or expired, or its maker may have exited"
+    if root.address.is_loopback:
+        causes += ". It names loopback, which other hosts cannot reach: for them, give get_root_info a `listen` address"
+    return f"no rendezvous is open at {root.address} ({reason}). {causes}"

@@ -1,0 +1,193 @@
+"""One rank of one communicator, from when it has joined until it has left."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from hcomm_proto.errors import (
+    ClosedError,
+    ConnectError,
+    HcommError,
+    PeerLostError,
+    error_from_proto,
+    error_to_proto,
+    name_ranks,
+    printable,
+)
+from hcomm_proto.limits import REASON_CHARS_MAX
+from hcomm_proto.staging import Geometry
+from hcomm_proto.v1.peer_pb2 import InspectRequest, Loss, Notice, RankReport
+from hcomm_service.algorithms.choice import Layout
+from hcomm_service.control.broker import Broker, link_kinds
+from hcomm_service.control.diagnosis import Diagnosis
+from hcomm_service.control.liveness import Liveness
+from hcomm_service.control.peers import Peers
+from hcomm_service.control.tasks import Tasks, poll_until
+from hcomm_service.engine.context import Context, Symptom, Trouble
+from hcomm_service.engine.engine import Engine
+
+# Ranks that die together are named together, if we hear of them this close.
+LOSS_SETTLE_S = 0.03
+_GOODBYE_CALLS = 4
+_SHOWN_LOSSES_MAX = 8
+
+
+class Member:
+    """Lives on the control loop, but for `engine`, `describe` and `interrupt`."""
+
+    def __init__(self, peers: Peers, vacate: Callable[[], Awaitable[None]]) -> None:
+        self.peers = peers
+        self.liveness = Liveness(peers, self._hear)
+        self.broker = Broker(peers, lambda lane_id: self.engine.group(lane_id), self.liveness.roster.is_gone)
+        self.engine: Engine = self._make_engine()
+        self.diagnosis = Diagnosis(peers, self.liveness, self.inspect)
+        self.ended = asyncio.Event()
+        self._vacate = vacate
+        self._loop = asyncio.get_running_loop()
+        self._inquiries = Tasks()
+        self._ending: asyncio.Task[None] | None = None
+
+    async def start(self, timeout_s: float) -> None:
+        if not await self.liveness.start(timeout_s):
+            silent = self.liveness.missing_neighbours()
+            raise ConnectError(
+                f"{name_ranks(silent)} joined, but did not answer or call rank {self.peers.rank}", silent
+            )
+        if isinstance(self.engine.failure, ConnectError):
+            raise self.engine.failure
+
+    async def leave(self) -> None:
+        """Finishes transfers, delivers what was sent, and says goodbye."""
+        self._ending = self._ending or asyncio.create_task(self._leave())
+        await asyncio.shield(self._ending)
+
+    def abort(self, reason: str, error: HcommError | None = None) -> None:
+        """`reason` is for the other ranks, and `error` for calls here. `ended` tells when it is over."""
+        reason = printable(reason)[:REASON_CHARS_MAX]
+        broken = bool(self.engine.failure or self.liveness.roster.losses)
+        self.engine.fail(
+            error or ClosedError(f"rank {self.peers.rank} of {self.peers.membership.name} is over: {reason}")
+        )
+        # A rank that gives up on a broken communicator must not take the blame from the one that broke it.
+        if not broken:
+            self.liveness.publish(Notice(loss=Loss(rank=self.peers.rank, reason=reason)))
+        self._ending = self._ending or asyncio.create_task(self._end())
+
+    def inspect(self, request: InspectRequest) -> RankReport:
+        if request.HasField("stream"):
+            reports = [
+                lane.report(sequence=request.sequence) for lane in self.engine.lanes if lane.stream == request.stream
+            ]
+        else:
+            reports = [lane.report(latest_calls=request.latest_calls) for lane in self.engine.lanes]
+        return RankReport(rank=self.peers.rank, streams=reports)
+
+    def describe(self) -> dict[str, Any]:
+        membership, geometry = self.peers.membership, self.engine.context.geometry
+        streams = self.inspect(InspectRequest()).streams
+        return {
+            "name": membership.name,
+            "rank": self.peers.rank,
+            "size": self.peers.size,
+            "epoch": membership.epoch,
+            "local_ranks": self._local_ranks(),
+            "links": {
+                peer: link.kind for group in self.engine.groups for peer, link in sorted(group.links.copy().items())
+            },
+            "buffer_size": self.peers.settings.buffer_size,
+            "segment_bytes": geometry.segment_bytes,
+            "streams": {stream.name: {"started": stream.started, "finished": stream.finished} for stream in streams},
+            "error": str(self.engine.failure) if self.engine.failure else None,
+        }
+
+    def _local_ranks(self) -> list[int]:
+        cards = self.peers.membership.cards
+        own_keys = set(cards[self.peers.rank].host_keys)
+        return [card.rank for card in cards if not own_keys.isdisjoint(card.host_keys)]
+
+    def _make_engine(self) -> Engine:
+        peers, settings, cards = self.peers, self.peers.settings, self.peers.membership.cards
+        on_one_host = bool(set.intersection(*(set(card.host_keys) for card in cards)))
+        shared_memory = on_one_host and link_kinds(*{card.link for card in cards})[0] == "shm"
+        layout = Layout(
+            peers.size, shared_memory, None if settings.algorithm == "auto" else settings.algorithm, settings.strict
+        )
+        geometry = Geometry.for_buffer(peers.rank, peers.size, settings.buffer_size)
+        context = Context(
+            peers.membership.epoch, layout, geometry, settings.timeout, settings.liveness_timeout, self._report
+        )
+        return Engine(context, self.broker.request, crowded=len(self._local_ranks()) > len(os.sched_getaffinity(0)))
+
+    def _report(self, trouble: Trouble) -> None:
+        self._loop.call_soon_threadsafe(self._take_up, trouble)
+
+    def _take_up(self, trouble: Trouble) -> None:
+        if trouble.symptom is Symptom.INTERRUPT:
+            self.abort(f"it was interrupted in {trouble.call} by {trouble.detail}")
+        elif not self.engine.failure:
+            self._inquiries.spawn(self._inquire(trouble))
+
+    async def _inquire(self, trouble: Trouble) -> None:
+        try:
+            verdict = await self.diagnosis.judge(trouble)
+        except Exception as error:  # The lane waits for a verdict, so there must be one.
+            verdict = HcommError(f"rank {self.peers.rank} could not diagnose {trouble}: {error!r}")
+        if verdict and not self.liveness.roster.losses:
+            self.liveness.publish(Notice(failure=error_to_proto(verdict)))
+
+    def _hear(self, notice: Notice) -> None:
+        if notice.HasField("goodbye"):
+            self.broker.peer_gone(notice.goodbye.rank)
+            self.engine.peer_left(notice.goodbye.rank)
+        elif notice.HasField("loss"):
+            self._loop.call_later(LOSS_SETTLE_S, self._break_for_losses)
+        elif not self.liveness.roster.losses:
+            self._break(error_from_proto(notice.failure))
+
+    def _break_for_losses(self) -> None:
+        losses = sorted(self.liveness.roster.losses.items())
+        lines = [f"{self.peers.name(rank)} was lost: {printable(why)}" for rank, why in losses[:_SHOWN_LOSSES_MAX]]
+        if len(losses) > _SHOWN_LOSSES_MAX:
+            lines.append(f"so were {name_ranks(rank for rank, _ in losses[_SHOWN_LOSSES_MAX:])}")
+        self._break(PeerLostError("\n".join(lines), (rank for rank, _ in losses)))
+
+    def _break(self, error: HcommError) -> None:
+        if not self.engine.failure:
+            self.engine.fail(error)
+            self._inquiries.abandon()
+
+    async def _leave(self) -> None:
+        await poll_until(lambda: not any(lane.running.locked() for lane in self.engine.lanes))
+        if mailbox := self.engine.started_mailbox:
+            mailbox.leave()
+            await poll_until(mailbox.finished.is_set)
+        self.broker.stop_accepting()
+        if not self.engine.failure:
+            self._say_goodbye()
+            await self._deliver()
+        self.engine.fail(ClosedError(f"communicator {self.peers.membership.name} was destroyed"))
+        await self._end()
+
+    def _say_goodbye(self) -> None:
+        self.liveness.publish(Notice(goodbye=self.inspect(InspectRequest(latest_calls=_GOODBYE_CALLS))))
+
+    async def _deliver(self) -> None:
+        links = [link for group in self.engine.groups for link in group.links.values()]
+        deadline_s = self._loop.time() + self.peers.settings.timeout
+
+        def delivered() -> bool:
+            links[:] = [link for link in links if not link.finish() and not self.liveness.roster.is_gone(link.peer)]
+            return not links or bool(self.engine.failure) or self._loop.time() > deadline_s
+
+        await poll_until(delivered)
+
+    async def _end(self) -> None:
+        self._say_goodbye()  # Unless we have said that we are lost.
+        await self._inquiries.cancel()
+        await self.liveness.close()
+        await poll_until(self.engine.is_idle)
+        await self.broker.close()
+        self.engine.close()
+        await self._vacate()
+        self.ended.set()

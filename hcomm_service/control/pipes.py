@@ -1,0 +1,71 @@
+"""The two ways a client's messages reach the thread that serves them: the memory socket, and a gRPC stream."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+import grpc
+import numpy as np
+from google.protobuf.message import Message
+
+from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.packets import PacketSocket
+from hcomm_proto.v1.daemon_pb2 import Placement
+from hcomm_service.control.gate import RpcContext
+
+M = TypeVar("M", bound=Message)
+
+
+class Pipe(Protocol):
+    def receive(self, message_type: type[M]) -> M | None: ...
+
+    def send(self, message: Message) -> None: ...
+
+    def find(self, placement: Placement, size_bytes: int) -> Array: ...
+
+    def stop_receiving(self) -> None:
+        """On the control loop."""
+
+
+class MemoryPipe(PacketSocket):
+    def find(self, placement: Placement, size_bytes: int) -> Array:
+        if not size_bytes:
+            return np.empty(0, BYTE)
+        array = self.importer.find(placement.region_id, placement.offset_bytes, size_bytes)
+        if array is None:
+            raise InvalidArgumentError("the daemon could not map the client's shared memory (see `ulimit -n` there)")
+        return array
+
+
+class StreamPipe:
+    def __init__(self, context: RpcContext) -> None:
+        self._context = context
+        self._loop = asyncio.get_running_loop()
+        self._stopped = False
+        self._reading: asyncio.Task[Any] | None = None
+
+    def receive(self, message_type: type[M]) -> M | None:
+        message = self._on_loop(self._read())
+        return message if isinstance(message, message_type) else None
+
+    def send(self, message: Message) -> None:
+        self._on_loop(self._context.write(message))
+
+    def find(self, placement: Placement, size_bytes: int) -> Array:
+        raise InvalidArgumentError("placements need the memory socket; over gRPC, send the data")
+
+    def stop_receiving(self) -> None:
+        self._stopped = True
+        if self._reading:
+            self._reading.cancel()
+
+    async def _read(self) -> Any:
+        self._reading = asyncio.current_task()
+        return None if self._stopped else await self._context.read()
+
+    def _on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
+        with suppress(concurrent.futures.CancelledError, grpc.aio.BaseError):  # The client has gone.
+            return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()

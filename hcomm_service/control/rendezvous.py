@@ -1,0 +1,112 @@
+"""The rules of a rendezvous, with no network and no clock."""
+
+import secrets
+from collections.abc import Callable
+
+from hcomm_proto.config import Settings
+from hcomm_proto.errors import (
+    CommTimeoutError,
+    HcommError,
+    InvalidArgumentError,
+    MismatchError,
+    PeerLostError,
+    name_ranks,
+    printable,
+)
+from hcomm_proto.limits import PROTOCOL_VERSION, check_place
+from hcomm_proto.v1 import common_pb2
+from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership
+
+SHARED_SETTINGS = ("name", "algorithm", "strict", "buffer_size")
+
+Outcome = Membership | HcommError
+
+
+def shared_settings(settings: Settings) -> common_pb2.Config:
+    return common_pb2.Config(**{name: getattr(settings, name) for name in SHARED_SETTINGS})
+
+
+def check_protocol(version: int, who: str) -> None:
+    if version != PROTOCOL_VERSION:
+        raise MismatchError(
+            f"{who} speaks protocol version {version}, and this daemon {PROTOCOL_VERSION}; use one release everywhere"
+        )
+
+
+def name_member(card: Card) -> str:
+    return f"rank {card.rank} (host {printable(card.host_name)}, pid {card.pid})"
+
+
+class Rendezvous:
+    def __init__(self, decided: Callable[[Outcome], None]) -> None:
+        self.outcome: Outcome | None = None
+        self.requests: dict[int, JoinRequest] = {}
+        self._decided = decided
+
+    def admit(self, request: JoinRequest) -> None:
+        """Raises if the newcomer alone is at fault. If it is anyone's guess who is, the rendezvous fails for all."""
+        rank = request.card.rank
+        check_protocol(request.protocol_version, name_member(request.card))
+        check_place(rank, request.size)
+        if rank in self.requests:
+            raise InvalidArgumentError(
+                f"rank={rank} is claimed twice: {name_member(self.requests[rank].card)} came first; "
+                "give each process a rank of its own",
+                [rank],
+            )
+        self.requests[rank] = request
+        first = next(iter(self.requests.values()))
+        if request.size != first.size:
+            self._decide(_disagreement("n_ranks", {r.card.rank: r.size for r in (first, request)}))
+        elif len(self.requests) == first.size:
+            self._decide(self._compare_settings() or self._membership())
+
+    def withdraw(self, rank: int) -> None:
+        self._decide(PeerLostError(f"{name_member(self.requests[rank].card)} went away while joining", [rank]))
+
+    def expire(self, waited_s: float) -> None:
+        size = next((request.size for request in self.requests.values()), 0)
+        missing = set(range(size)) - self.requests.keys()
+        who = f"{name_ranks(missing)} of {size} did not join" if missing else "nobody joined"
+        advice = "check that every rank started with this root, or raise connect_timeout"
+        self._decide(CommTimeoutError(f"{who} within {waited_s:.3g} s; {advice}", missing))
+
+    def close(self, error: HcommError) -> None:
+        self._decide(error)
+
+    def _decide(self, outcome: Outcome) -> None:
+        if self.outcome is None:
+            self.outcome = outcome
+            self._decided(outcome)
+
+    def _compare_settings(self) -> MismatchError | None:
+        for name in SHARED_SETTINGS:
+            values = {rank: getattr(request.config, name) for rank, request in self.requests.items()}
+            if len(set(values.values())) > 1:
+                return _disagreement(name, values)
+        return None
+
+    def _membership(self) -> Membership:
+        comm_id = secrets.token_hex(16)
+        cards = [self.requests[rank].card for rank in range(len(self.requests))]
+        return Membership(comm_id=comm_id, name=self.requests[0].config.name or f"comm-{comm_id[:8]}", cards=cards)
+
+
+def group_ranks(values: dict[int, object]) -> list[list[int]]:
+    """The ranks that share each value, largest group first."""
+    groups: dict[object, list[int]] = {}
+    for rank in sorted(values):
+        groups.setdefault(values[rank], []).append(rank)
+    return sorted(groups.values(), key=len, reverse=True)
+
+
+def odd_ones_out(groups: list[list[int]]) -> list[int]:
+    """All but the largest group; or everyone, if no group is the largest."""
+    has_largest = len(groups) < 2 or len(groups[0]) > len(groups[1])
+    return [rank for group in groups[has_largest:] for rank in group]
+
+
+def _disagreement(name: str, values: dict[int, object]) -> MismatchError:
+    groups = group_ranks(values)
+    views = "; ".join(f"{name_ranks(group)} gave {values[group[0]]!r}" for group in groups[:8])
+    return MismatchError(f"ranks disagree on {name}: {views}. It must be the same on every rank", odd_ones_out(groups))

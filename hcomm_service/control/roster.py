@@ -1,0 +1,52 @@
+"""Who is gone, and whom to watch: the rules of liveness, with no network and no clock."""
+
+from hcomm_proto.v1.peer_pb2 import Notice, RankReport
+
+
+class Roster:
+    def __init__(self, rank: int, size: int) -> None:
+        # Everything heard, in order. Those who watch us are sent all of it.
+        self.notices: list[Notice] = []
+        self.losses: dict[int, str] = {}
+        self.goodbyes: dict[int, RankReport] = {}
+        # Ranks that did not answer when we came to watch them. They may have left, with the news still on its way.
+        self.unanswering: set[int] = set()
+        # For each lane, the rank that it last stalled on.
+        self.awaited: dict[str | None, int] = {}
+        self._rank = rank
+        self._size = size
+        self.heard_failure = False
+
+    def is_gone(self, rank: int) -> bool:
+        return rank in self.losses or rank in self.goodbyes
+
+    def hear(self, notice: Notice) -> bool:
+        """Whether it is news. The first word on a rank stands, and so does the first failure."""
+        match notice.WhichOneof("kind"):
+            case "loss" if notice.loss.rank < self._size and not self.is_gone(notice.loss.rank):
+                self.losses[notice.loss.rank] = notice.loss.reason
+            case "goodbye" if notice.goodbye.rank < self._size and not self.is_gone(notice.goodbye.rank):
+                self.goodbyes[notice.goodbye.rank] = notice.goodbye
+            case "failure" if not self.heard_failure:
+                self.heard_failure = True
+            case _:
+                return False
+        self.notices.append(notice)
+        return True
+
+    def to_watch(self) -> set[int]:
+        """The first rank that is still there, from each power of two ahead. So news reaches all in log n hops."""
+        ranks = {rank for rank in self.awaited.values() if not self.is_gone(rank)}
+        for distance in self._distances():
+            for further in range(distance, min(2 * distance, self._size)):
+                rank = (self._rank + further) % self._size
+                if not self.is_gone(rank) and rank not in self.unanswering:
+                    ranks.add(rank)
+                    break
+        return ranks - {self._rank}
+
+    def first_watchers(self) -> set[int]:
+        return {(self._rank - distance) % self._size for distance in self._distances()}
+
+    def _distances(self) -> list[int]:
+        return [1 << power for power in range((self._size - 1).bit_length())]

@@ -1,0 +1,67 @@
+"""Which of this machine's addresses to use. Nothing here sends a packet, name look-ups aside."""
+
+import asyncio
+import contextlib
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+from hcomm_proto.address import ip_of
+
+LOOPBACK = "127.0.0.1"
+
+
+def wildcard() -> str:
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
+def family_of(ip: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in ip else socket.AF_INET
+
+
+async def resolve(host: str) -> str:
+    """An IP address, IPv4 if there is a choice. Raises OSError."""
+    if host == "localhost":
+        return LOOPBACK
+    if ip_of(host):
+        return host
+    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+
+
+def local_address_towards(ip: str) -> str:
+    """Raises OSError if there is no route."""
+    with socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
+        probe.connect((ip, 9))  # Only consults the routing table.
+        return str(probe.getsockname()[0])
+
+
+def is_local(ip: str) -> bool:
+    with contextlib.suppress(OSError), socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
+        probe.bind((ip, 0))
+        return True
+    return False
+
+
+def default_address() -> str:
+    """That of the default route's interface; else the first beyond loopback, as on a container's internal network."""
+    rows = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
+    default_metrics = {row[0]: int(row[6]) for row in rows if int(row[1], 16) == int(row[7], 16) == 0}
+    states = psutil.net_if_stats()
+    candidates = [
+        (name not in default_metrics, default_metrics.get(name, 0), entry.family != socket.AF_INET, entry.address)
+        for name, entries in psutil.net_if_addrs().items()
+        for entry in entries
+        if name in states and states[name].isup
+        if (ip := ip_of(entry.address)) and not ip.is_loopback and not ip.is_link_local
+    ]
+    return min(candidates, key=lambda candidate: candidate[:3])[3] if candidates else LOOPBACK
+
+
+def host_keys(socket_directory: str | None) -> list[str]:
+    """`Card.host_keys`: the kernel, with the namespace of abstract sockets or the directory of a named one."""
+    boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    places = [os.stat(path) for path in ("/proc/self/ns/net", socket_directory) if path]
+    return [f"{boot_id}/{place.st_dev}/{place.st_ino}" for place in places]

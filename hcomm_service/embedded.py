@@ -1,0 +1,88 @@
+"""A daemon inside the caller's process. Control has a thread of its own; calls run on the threads that make them."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Sequence
+from typing import Any, TypeVar
+
+from hcomm_proto.call import Call
+from hcomm_proto.config import Settings
+from hcomm_proto.parts import Transfer
+from hcomm_proto.root_info import Root
+from hcomm_proto.session import Explanation, Lane, Session
+from hcomm_service.control.member import Member
+from hcomm_service.daemon import Client, Daemon
+
+T = TypeVar("T")
+
+# An abort from a signal handler cannot wait for the call that the handler interrupted.
+_ABORT_WAIT_S = 1.5
+_STOP_WAIT_S = 3.0
+
+
+class EmbeddedDaemon:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.daemon = Daemon()
+        threading.Thread(target=self.loop.run_forever, name="hcomm-control", daemon=True).start()
+
+    def get_root_info(self, settings: Settings) -> Root:
+        return self.call(self.daemon.get_root_info(settings))
+
+    def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session:
+        return EmbeddedSession(self, self.call(self.daemon.join(root, rank, size, settings, Client.this_process())))
+
+    def stop(self) -> None:
+        self.call(_at_most(self.daemon.stop("its process exited"), _STOP_WAIT_S))
+
+    def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # After Ctrl-C.
+
+
+class EmbeddedSession:
+    def __init__(self, host: EmbeddedDaemon, member: Member) -> None:
+        self.name = member.peers.membership.name
+        self.rank = member.peers.rank
+        self.size = member.peers.size
+        self._host = host
+        self._member = member
+        self._engine = member.engine
+
+    def lane(self, stream: str) -> Lane:
+        return self._engine.lane(stream)
+
+    def post(self, transfers: Sequence[Transfer]) -> None:
+        self._engine.mailbox().post(transfers)
+
+    def transfer(self, transfers: Sequence[Transfer]) -> None:
+        self._engine.mailbox().transfer(transfers)
+
+    def create_sub(self, ranks: Sequence[int], settings: Settings) -> Session:
+        return EmbeddedSession(self._host, self._host.call(self._host.daemon.create_sub(self._member, ranks, settings)))
+
+    def describe(self) -> dict[str, Any]:
+        return self._member.describe()
+
+    def explain(self, call: Call) -> Explanation:
+        return self._engine.explain(call)
+
+    def destroy(self) -> None:
+        self._host.call(self._member.leave())
+
+    def abort(self, reason: str) -> None:
+        async def abort() -> None:
+            self._member.abort(reason)
+            await _at_most(self._member.ended.wait(), _ABORT_WAIT_S)
+
+        self._host.call(abort())
+
+
+async def _at_most(coroutine: Coroutine[Any, Any, Any], timeout_s: float) -> None:
+    try:
+        await asyncio.wait_for(coroutine, timeout_s)
+    except TimeoutError:
+        return

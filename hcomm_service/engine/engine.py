@@ -1,0 +1,116 @@
+"""One rank's lanes in one communicator and epoch."""
+
+import copy
+import threading
+from collections.abc import Callable
+
+import numpy as np
+
+from hcomm_proto.call import Call
+from hcomm_proto.dtypes import BYTE
+from hcomm_proto.errors import HcommError, InvalidArgumentError
+from hcomm_proto.limits import PIECE_BYTES, STREAMS_MAX
+from hcomm_proto.session import Explanation
+from hcomm_service.engine.context import Context
+from hcomm_service.engine.lane import Lane
+from hcomm_service.engine.mailbox import Mailbox
+from hcomm_service.engine.plan import Plan, chunk_bytes, scratch_bytes
+from hcomm_service.links.frames import TRANSFER_LANE_ID, lane_id_of
+from hcomm_service.links.group import LinkGroup
+
+
+class Engine:
+    """Safe for any thread. Everything is made on first use, by us or by a peer that dials."""
+
+    def __init__(self, context: Context, dial: Callable[[LinkGroup, int], None], *, crowded: bool) -> None:
+        self.context = context
+        self.failure: HcommError | None = None
+        self._dial = dial
+        self._crowded = crowded
+        self._lock = threading.RLock()
+        self._groups: dict[int, LinkGroup] = {}
+        self._lanes: dict[int, Lane] = {}
+        self._mailbox: Mailbox | None = None
+        self._departed: list[int] = []
+        self._closed = False
+
+    @property
+    def lanes(self) -> list[Lane]:
+        return list(self._lanes.values())
+
+    @property
+    def groups(self) -> list[LinkGroup]:
+        return list(self._groups.values())
+
+    @property
+    def started_mailbox(self) -> Mailbox | None:
+        return self._mailbox
+
+    def lane(self, stream: str) -> Lane:
+        lane_id = lane_id_of(stream)
+        with self._lock:
+            if lane_id not in self._lanes:
+                lane = self._lanes[lane_id] = Lane(stream, self.context, self.group(lane_id))
+                if self.failure:
+                    lane.fail(self.failure)
+            if (other := self._lanes[lane_id].stream) != stream:
+                raise InvalidArgumentError(f"streams {stream!r} and {other!r} have the same hash; rename one")
+            return self._lanes[lane_id]
+
+    def mailbox(self) -> Mailbox:
+        if not self._mailbox:
+            self.group(TRANSFER_LANE_ID)
+        assert self._mailbox
+        return self._mailbox
+
+    def group(self, lane_id: int) -> LinkGroup:
+        with self._lock:
+            if lane_id in self._groups:
+                return self._groups[lane_id]
+            if self._closed and self.failure:
+                raise copy.copy(self.failure)
+            if lane_id != TRANSFER_LANE_ID and len(self._groups.keys() - {TRANSFER_LANE_ID}) >= STREAMS_MAX:
+                raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
+            frame_bytes = PIECE_BYTES if lane_id == TRANSFER_LANE_ID else chunk_bytes(self.context.geometry)
+            group = LinkGroup(lane_id, self.context.layout.size, frame_bytes, crowded=self._crowded, dial=self._dial)
+            self._groups[lane_id] = group
+            if lane_id == TRANSFER_LANE_ID:
+                self._mailbox = Mailbox(self.context, group)
+                for peer in self._departed:
+                    self._mailbox.peer_left(peer)
+                if self.failure:
+                    self._mailbox.fail(self.failure)
+            return group
+
+    def explain(self, call: Call) -> Explanation:
+        geometry = self.context.geometry
+        return Plan(call, self.context.layout, geometry, np.empty(scratch_bytes(geometry), BYTE)).explain()
+
+    def peer_left(self, peer: int) -> None:
+        with self._lock:
+            self._departed.append(peer)
+            if self._mailbox:
+                self._mailbox.peer_left(peer)
+
+    def fail(self, error: HcommError) -> None:
+        """Ends running calls with `error`, and refuses later ones."""
+        with self._lock:
+            self.failure = error
+            for lane in self._lanes.values():
+                lane.fail(error)
+            if self._mailbox:
+                self._mailbox.fail(error)
+
+    def is_idle(self) -> bool:
+        """After `fail`: no thread touches a link or a caller's memory, nor will again."""
+        lanes_idle = not any(lane.running.locked() for lane in self.lanes)
+        return lanes_idle and (not self._mailbox or self._mailbox.finished.is_set())
+
+    def close(self) -> None:
+        """Once idle."""
+        with self._lock:
+            self._closed = True
+            for group in self._groups.values():
+                group.close()
+            for lane in self._lanes.values():
+                lane.free_buffers()

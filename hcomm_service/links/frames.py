@@ -1,0 +1,47 @@
+"""The header that every frame has on every link. `Chunk` in v1/link.proto describes it for other languages."""
+
+import hashlib
+import struct
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+# A collective packs the prefix once for each call, and has a tail ready for each step.
+PREFIX = struct.Struct("<IIQ16s")
+TAIL = struct.Struct("<QqII")
+HEADER = struct.Struct(PREFIX.format + TAIL.format[1:])
+HEADER_BYTES = HEADER.size
+# A link that buffers a frame puts its header here, so that the payload is aligned for any dtype.
+PAYLOAD_OFFSET = 64
+HEADER_OFFSET = PAYLOAD_OFFSET - HEADER_BYTES
+
+TRANSFER_LANE_ID = 0
+
+
+class Kind(IntEnum):
+    COLLECTIVE = 0
+    EAGER = 1  # A whole small message.
+    OFFER = 2  # A message that waits for its receive. `sequence` numbers it.
+    ACCEPT = 3
+    DECLINE = 4
+    DATA = 5  # The next piece of an accepted message.
+    CREDIT = 6  # `whole_bytes` of eager messages were received.
+    LEAVING = 7  # No more messages will be sent.
+
+
+class Header(NamedTuple):
+    epoch: int
+    lane_id: int
+    sequence: int
+    signature: bytes
+    whole_bytes: int
+    tag: int
+    payload_bytes: int
+    kind: int
+
+    @classmethod
+    def parse(cls, header: bytes) -> Self:
+        return cls._make(HEADER.unpack(header))
+
+
+def lane_id_of(stream: str) -> int:
+    return int.from_bytes(hashlib.blake2b(stream.encode(), digest_size=4).digest()) | 1

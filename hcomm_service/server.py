@@ -1,0 +1,98 @@
+"""A daemon in a process of its own, serving clients on a Unix socket, on TCP, or on both."""
+
+import asyncio
+import dataclasses
+import os
+import signal
+import socket
+from collections.abc import Callable
+from contextlib import AsyncExitStack
+from types import ModuleType
+
+import grpc
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from hcomm_proto import rpc
+from hcomm_proto.address import CLIENT_SOCKET_SUFFIX, LINK_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
+from hcomm_proto.config import Settings
+from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError
+from hcomm_proto.v1 import daemon_pb2, daemon_pb2_grpc, link_pb2, peer_pb2, rendezvous_pb2
+from hcomm_service.control import routes
+from hcomm_service.control.dialing import reason_of
+from hcomm_service.control.endpoint import STOP_GRACE_S
+from hcomm_service.control.listener import Listener, claimed_socket_path, listen_unix
+from hcomm_service.control.service import DaemonService, Lease
+from hcomm_service.daemon import Daemon
+
+_OWN_USER_ONLY_UMASK = 0o077
+
+
+async def serve(settings: Settings, socket_path: str | None, ready: Callable[[list[str]], None]) -> None:
+    """Until SIGTERM or SIGINT. `ready` gets the addresses that clients can use."""
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    os.umask(_OWN_USER_ONLY_UMASK)
+    daemon = Daemon(socket_path)
+    leases: dict[bytes, Lease] = {}
+    addresses = []
+    async with AsyncExitStack() as held:
+        try:
+            if settings.listen:
+                settings = await _serve_tcp(daemon, settings, settings.listen, leases, held)
+                addresses.append(str(settings.listen))
+            if socket_path:
+                await _serve_unix(daemon, DaemonService(daemon, settings, leases, b""), socket_path, held)
+                addresses.insert(0, UNIX_SCHEME + socket_path)
+        except OSError as error:
+            raise ConnectError(f"cannot listen on {socket_path or settings.listen}: {reason_of(error)}") from None
+        ready(addresses)
+        await stop.wait()
+        reason, error_here = "its daemon was stopped", DaemonLostError("the daemon was stopped")
+        for lease in leases.values():
+            lease.abort(reason, error_here)
+        await daemon.stop(reason, error_here)
+
+
+async def _serve_tcp(
+    daemon: Daemon, settings: Settings, listen: Address, leases: dict[bytes, Lease], held: AsyncExitStack
+) -> Settings:
+    """Gives the settings again, with the address that was bound."""
+    if not settings.token:
+        raise AuthError("--listen needs a secret for clients to prove: give --token-file, or set HCOMM_TOKEN")
+    token = settings.token.encode()
+    service = DaemonService(daemon, settings, leases, token)
+    endpoint = await daemon.endpoints.acquire(
+        Address(await routes.resolve(listen.host), listen.port),
+        settings.data_port,
+        client_service=lambda server: _add_client_service(server, service, rendezvous_pb2, peer_pb2, link_pb2),
+        client_token=token,
+        client_liveness_s=settings.liveness_timeout,
+    )
+    held.push_async_callback(daemon.endpoints.release, endpoint)
+    service.settings = dataclasses.replace(settings, listen=endpoint.address)
+    return service.settings
+
+
+async def _serve_unix(daemon: Daemon, service: DaemonService, path: str, held: AsyncExitStack) -> None:
+    held.enter_context(claimed_socket_path(path, socket.SOCK_STREAM))
+    for suffix, adopt in (
+        (CLIENT_SOCKET_SUFFIX, service.adopt_memory_socket),
+        (LINK_SOCKET_SUFFIX, daemon.seats.accept_link),
+    ):
+        held.enter_context(claimed_socket_path(path + suffix, socket.SOCK_SEQPACKET))
+        held.push_async_callback(Listener(listen_unix(path + suffix), adopt).close)
+    server = grpc.aio.server(options=rpc.server_options(None))
+    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+    _add_client_service(server, service)
+    server.add_insecure_port(UNIX_SCHEME + held.enter_context(socket_address(path)))
+    await server.start()
+    held.push_async_callback(server.stop, STOP_GRACE_S)
+
+
+def _add_client_service(server: grpc.aio.Server, service: DaemonService, *other_modules: ModuleType) -> None:
+    daemon_pb2_grpc.add_DaemonServicer_to_server(service, server)
+    files = [module.DESCRIPTOR for module in (daemon_pb2, *other_modules)]
+    names = [described.full_name for file in files for described in file.services_by_name.values()]
+    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)

@@ -1,0 +1,122 @@
+"""The call descriptor: everything about a collective but its data."""
+
+import hashlib
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Self
+
+from hcomm_proto.dtypes import BYTE, DType, reducible_dtype
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.limits import LABEL_CHARS_MAX
+from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, Op, part_counts
+from hcomm_proto.v1 import common_pb2
+
+SIGNATURE_BYTES = 16
+_SHOWN_COUNTS_MAX = 16
+
+
+@dataclass(eq=False)
+class Call:
+    """`Call` of v1/common.proto, checked. Never changed once made: clients and daemons cache it."""
+
+    op: Op
+    dtype: str = ""
+    item_bytes: int = 1
+    count: int = 0
+    reduction: str = ""
+    root: int = 0
+    label: str = ""
+    counts: tuple[int, ...] = ()
+    send_counts: tuple[int, ...] = ()
+    recv_counts: tuple[int, ...] = ()
+    preamble_of: str = ""
+
+    # What the engine sees the parts as: data that only moves is bytes.
+    wire_dtype: DType = field(init=False)
+    # Equal on all ranks exactly if their calls match.
+    signature: bytes = field(init=False)
+    # Calls with equal keys run the same plan.
+    plan_key: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.label, str) or len(self.label) > LABEL_CHARS_MAX:
+            raise InvalidArgumentError(
+                f"label={self.label!r:.300} must be text of at most {LABEL_CHARS_MAX} characters"
+            )
+        self.wire_dtype = BYTE
+        if self.op in REDUCING_OPS:
+            self.wire_dtype = reducible_dtype(self.dtype, self.reduction)
+            self.item_bytes = self.wire_dtype.itemsize
+        shared = (self.op.value, self.dtype, self.item_bytes, self.count, self.reduction, self.root, self.counts)
+        self.plan_key = repr((shared, self.send_counts, self.recv_counts))
+        compared = ascii((shared, bool(self.send_counts), self.label, self.preamble_of))
+        self.signature = hashlib.blake2b(compared.encode(), digest_size=SIGNATURE_BYTES).digest()
+
+    def part_bytes(self, rank: int, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """The sizes of `rank`'s input parts and of its output parts."""
+        if self.send_counts:
+            rows = self.send_counts, self.recv_counts
+        elif self.counts:
+            own = (self.counts[rank],)
+            rows = (own, self.counts) if self.op is Op.ALL_GATHER else (self.counts, own)
+        else:
+            inputs, outputs = part_counts(self.op, rank, size, self.root)
+            rows = (1,) * inputs, (1,) * outputs
+        row_bytes = self.count * self.item_bytes
+        return tuple(n * row_bytes for n in rows[0]), tuple(n * row_bytes for n in rows[1])
+
+    def check_fits(self, size: int) -> None:
+        """Refuses a call that makes no sense among `size` ranks."""
+        if not 0 <= self.root < size:
+            raise InvalidArgumentError(f"root={self.root} is out of range: ranks run from 0 to {size - 1}")
+        takes_counts = self.op in (Op.ALL_GATHER, Op.REDUCE_SCATTER)
+        pair_lengths = {len(self.send_counts), len(self.recv_counts)}
+        if len(self.counts) not in (0, size * takes_counts) or pair_lengths not in (
+            {0},
+            {size * (self.op is Op.ALL_TO_ALL)},
+        ):
+            raise InvalidArgumentError(f"{self} needs one count for each of the {size} ranks, or none")
+
+    def __str__(self) -> str:
+        uneven = bool(self.counts or self.send_counts)
+        details = []
+        if self.op is not Op.BARRIER and not self.preamble_of:
+            details += [self.dtype, f"{'row' if uneven else 'count'}={self.count}"]
+        if self.counts:
+            more = ", ..." if len(self.counts) > _SHOWN_COUNTS_MAX else ""
+            details.append(f"counts=[{', '.join(map(str, self.counts[:_SHOWN_COUNTS_MAX]))}{more}]")
+        if self.reduction:
+            details.append(f"op={self.reduction}")
+        if self.op in ROOTED_OPS:
+            details.append(f"root={self.root}")
+        if self.label:
+            details.append(f"label={self.label!r}")
+        return f"{self.preamble_of or self.op + '_v' * uneven}({', '.join(details)})"
+
+    @cached_property
+    def proto(self) -> common_pb2.Call:
+        fields = {name: getattr(self, name) for name in common_pb2.Call.DESCRIPTOR.fields_by_name}
+        return common_pb2.Call(**fields)
+
+    @classmethod
+    def from_proto(cls, message: common_pb2.Call) -> Self:
+        return cls(
+            find_op(message.op),
+            message.dtype,
+            message.item_bytes,
+            message.count,
+            message.reduction,
+            message.root,
+            message.label,
+            tuple(message.counts),
+            tuple(message.send_counts),
+            tuple(message.recv_counts),
+            message.preamble_of,
+        )
+
+
+def find_op(name: str) -> Op:
+    try:
+        return Op(name)
+    except ValueError:
+        raise InvalidArgumentError(f"{name!r} is not a collective; use one of {', '.join(Op)}") from None

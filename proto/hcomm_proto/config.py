@@ -1,0 +1,205 @@
+"""`Config` as users write it, and `Settings`: the same with the environment and the defaults filled in."""
+
+import dataclasses
+import math
+import numbers
+import operator
+import os
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from hcomm_proto.address import UNIX_SCHEME, Address
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.limits import BUFFER_BYTES_MIN, NAME_CHARS_MAX
+from hcomm_proto.ops import ALGORITHMS, LINKS
+from hcomm_proto.v1 import common_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config:
+    """A communicator's settings. A field left `None` comes from `HCOMM_<FIELD>`, or else has its default."""
+
+    name: str | None = None
+    daemon: str | None = None
+    link: str | None = None
+    algorithm: str | None = None
+    strict: bool | None = None
+    buffer_size: int | None = None
+    connect_timeout: float | None = None
+    timeout: float | None = None
+    liveness_timeout: float | None = None
+    token: str | None = field(default=None, repr=False)
+    listen: str | None = None
+    advertise: str | None = None
+    data_port: int | None = None
+
+    def __post_init__(self) -> None:
+        _given_fields(self)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Checked and complete. Empty text and port 0 mean "none"."""
+
+    name: str = ""
+    daemon: str = ""
+    link: str = "auto"
+    algorithm: str = "auto"
+    strict: bool = False
+    buffer_size: int = 32 << 20
+    connect_timeout: float = 120.0
+    timeout: float = 1800.0
+    liveness_timeout: float = 10.0
+    token: str = field(default="", repr=False)
+    listen: Address | None = None
+    advertise: Address | None = None
+    data_port: int = 0
+
+    @classmethod
+    def resolve(cls, config: Config | None, environment: Mapping[str, str] = os.environ) -> Self:
+        given = _given_fields(config)
+        for name in _FIELD_RULES.keys() - given.keys() - {"name"}:
+            variable = f"HCOMM_{name.upper()}"
+            if text := environment.get(variable, "").strip():
+                given[name] = _checked(name, text, source=variable, from_text=True)
+        return cls(**given)
+
+    def updated(self, config: Config | None) -> Self:
+        return dataclasses.replace(self, **_given_fields(config))
+
+    def to_proto(self) -> common_pb2.Config:
+        """The fields that belong to a communicator rather than to its daemon."""
+        return common_pb2.Config(**{name: getattr(self, name) for name in common_pb2.Config.DESCRIPTOR.fields_by_name})
+
+    def updated_from_proto(self, message: common_pb2.Config) -> Self:
+        return self.updated(Config(**{spec.name: value for spec, value in message.ListFields() if value != ""}))
+
+
+def parse_size(text: str) -> int:
+    """Bytes from such text as "4096", "8K" or "32 MiB". K is 1024."""
+    match = re.fullmatch(r"\s*(\d+)\s*(?:([KMGT])i?)?B?\s*", text, re.IGNORECASE)
+    if not match:
+        raise ValueError("must be a whole number of bytes, with K, M or G if you like")
+    return int(match[1]) << 10 * " KMGT".index((match[2] or " ").upper())
+
+
+def _seconds(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+        raise ValueError("must be a positive number of seconds, or inf for never")
+    return float(value)
+
+
+def _short_text(value: Any) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= NAME_CHARS_MAX or not value.isprintable():
+        raise ValueError(f"must be text of 1 to {NAME_CHARS_MAX} printable characters")
+    return value
+
+
+def checked_timeout(value: Any) -> float | None:
+    return None if value is None else float(_checked("timeout", value, source="timeout"))
+
+
+def checked_stream_name(value: Any) -> str:
+    return str(_checked("name", value, source="stream name"))
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError("must be text")
+    value.encode()
+    return value
+
+
+def _daemon(value: Any) -> str:
+    if _text(value) and not (value.startswith(UNIX_SCHEME) and value != UNIX_SCHEME):
+        try:
+            Address.parse(value, needs_port=True)
+        except ValueError:
+            raise ValueError("must be unix:PATH or HOST:PORT") from None
+    return str(value)
+
+
+def _address(value: Any) -> Address | None:
+    return Address.parse(value) if _text(value) else None
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def check(value: Any) -> str:
+        if value not in choices:
+            raise ValueError(f"must be one of {', '.join(choices)}")
+        return str(value)
+
+    return check
+
+
+def _whole_number(least: int, most: int) -> Callable[[Any], int]:
+    def check(value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
+            raise ValueError(f"must be a whole number from {least} to {most}")
+        return operator.index(value)
+
+    return check
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be true or false")
+    return value
+
+
+def _flag_from_text(text: str) -> bool | None:
+    return {
+        "1": True,
+        "true": True,
+        "yes": True,
+        "on": True,
+        "0": False,
+        "false": False,
+        "no": False,
+        "off": False,
+    }.get(text.lower())
+
+
+def _number_from_text(text: str) -> float:
+    try:
+        return int(text) if text.isdecimal() else float(text)
+    except ValueError:
+        return math.nan
+
+
+# For each field: how to read a variable's text, and how to check a value.
+_FIELD_RULES: dict[str, tuple[Callable[[str], Any], Callable[[Any], Any]]] = {
+    "name": (str, _short_text),
+    "daemon": (str, _daemon),
+    "link": (str.lower, _one_of("auto", *LINKS)),
+    "algorithm": (str.lower, _one_of("auto", *ALGORITHMS)),
+    "strict": (_flag_from_text, _flag),
+    "buffer_size": (parse_size, _whole_number(BUFFER_BYTES_MIN, 1 << 40)),
+    "connect_timeout": (_number_from_text, _seconds),
+    "timeout": (_number_from_text, _seconds),
+    "liveness_timeout": (_number_from_text, _seconds),
+    "token": (str, _text),
+    "listen": (str, _address),
+    "advertise": (str, _address),
+    "data_port": (_number_from_text, _whole_number(0, 65535)),
+}
+
+
+def _checked(name: str, value: Any, *, source: str, from_text: bool = False) -> Any:
+    read, check = _FIELD_RULES[name]
+    try:
+        return check(read(value) if from_text else value)
+    except ValueError as error:
+        complaint = f"{source} must be UTF-8 text" if name == "token" else f"{source}={value!r} {error}"
+        raise InvalidArgumentError(complaint) from None
+
+
+def _given_fields(config: Config | None) -> dict[str, Any]:
+    if config is None:
+        return {}
+    if not isinstance(config, Config):
+        raise InvalidArgumentError(f"config must be an hcomm.Config, not {type(config).__name__}")
+    given = {name: value for name in _FIELD_RULES if (value := getattr(config, name)) is not None}
+    return {name: _checked(name, value, source=f"Config {name}") for name, value in given.items()}

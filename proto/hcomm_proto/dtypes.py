@@ -1,0 +1,52 @@
+"""Which element types can be reduced, and how."""
+
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+
+from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
+from hcomm_proto.ops import REDUCTIONS
+
+Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
+DType: TypeAlias = np.dtype[Any]
+
+BYTE: DType = np.dtype(np.uint8)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_FLOATS = ["float16", BFLOAT16.name, "float32", "float64"]
+_COMPLEXES = ["complex64", "complex128"]
+FLOATING_DTYPES = frozenset(_FLOATS + _COMPLEXES)
+
+_REDUCTIONS_BY_DTYPE = {
+    **dict.fromkeys(_INTEGERS, ("sum", "prod", "min", "max", "band", "bor", "bxor")),
+    **dict.fromkeys(_FLOATS, ("sum", "prod", "min", "max", "avg")),
+    **dict.fromkeys(_COMPLEXES, ("sum", "avg")),
+    "bool": ("min", "max", "band", "bor", "bxor"),
+}
+
+
+def reducible_dtype(name: str, reduction: str) -> DType:
+    """The dtype called `name`, if `reduction` applies to it."""
+    if reduction not in REDUCTIONS:
+        raise InvalidArgumentError(f"op={reduction!r} is not a reduction; use one of {', '.join(REDUCTIONS)}")
+    if name not in _REDUCTIONS_BY_DTYPE:
+        raise NotSupportedError(
+            f"dtype {name} cannot be reduced; convert the array to one of {', '.join(_REDUCTIONS_BY_DTYPE)}, "
+            "in this machine's byte order"
+        )
+    if reduction not in (allowed := _REDUCTIONS_BY_DTYPE[name]):
+        raise NotSupportedError(f"op={reduction!r} does not apply to dtype {name}, which takes {', '.join(allowed)}")
+    return np.dtype(name)
+
+
+@lru_cache(maxsize=256)
+def dtype_name(dtype: DType) -> str:
+    """The name that ranks compare. It includes the byte order where that is not the machine's."""
+    if dtype.hasobject:
+        raise NotSupportedError(
+            f"dtype {dtype} holds Python objects, which have no fixed bytes; use broadcast_object or all_gather_object"
+        )
+    return str(dtype)

@@ -1,0 +1,69 @@
+"""Keeps forked children out of their parent's connections.
+
+A child that held them open would hide its parent's death from every peer. gRPC does not say which descriptors are its
+own, so the child finds them by address.
+"""
+
+import collections
+import contextlib
+import os
+import socket
+import stat
+import weakref
+from collections.abc import Iterator
+
+# gRPC's own fork handlers crash one child in twenty, and we use none of gRPC in a child. It reads this when imported.
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+# TCP ports and Unix socket paths at either end of gRPC's connections.
+_grpc_ends: collections.Counter[int | str] = collections.Counter()
+
+
+def parent_only(connection: socket.socket) -> socket.socket:
+    _sockets.add(connection)
+    return connection
+
+
+@contextlib.contextmanager
+def parent_only_grpc(port_or_socket_name: int | str) -> Iterator[None]:
+    _grpc_ends[port_or_socket_name] += 1
+    try:
+        yield
+    finally:
+        _grpc_ends[port_or_socket_name] -= 1
+        if not _grpc_ends[port_or_socket_name]:
+            del _grpc_ends[port_or_socket_name]
+
+
+def _is_grpc_socket(descriptor: int) -> bool:
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        return False
+    connection = socket.socket(fileno=descriptor)
+    try:
+        if connection.family == socket.AF_UNIX:
+            return os.path.basename(connection.getpeername()) in _grpc_ends
+        is_tcp = connection.type == socket.SOCK_STREAM and connection.family in (socket.AF_INET, socket.AF_INET6)
+        return is_tcp and (connection.getsockname()[1] in _grpc_ends or connection.getpeername()[1] in _grpc_ends)
+    finally:
+        connection.detach()
+
+
+def _close_inherited() -> None:
+    doomed = {connection.fileno() for connection in _sockets} - {-1}
+    if _grpc_ends:
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with contextlib.suppress(OSError):
+                if _is_grpc_socket(descriptor):
+                    doomed.add(descriptor)
+    if doomed:
+        # Replaced, not closed: objects in the child still hold the numbers, and would close whatever reused them.
+        placeholder = os.open(os.devnull, os.O_RDONLY)
+        for descriptor in doomed:
+            os.dup2(placeholder, descriptor, inheritable=False)
+        os.close(placeholder)
+    _sockets.clear()
+    _grpc_ends.clear()
+
+
+os.register_at_fork(after_in_child=_close_inherited)

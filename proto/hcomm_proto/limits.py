@@ -1,0 +1,25 @@
+"""Bounds that both sides enforce. docs/configuration.md lists them for users."""
+
+from hcomm_proto.errors import InvalidArgumentError
+
+PROTOCOL_VERSION = 1
+
+RANKS_MAX = 4096
+STREAMS_MAX = 64
+NAME_CHARS_MAX = 127
+LABEL_CHARS_MAX = 191
+REASON_CHARS_MAX = 1000
+BUFFER_BYTES_MIN = 64 << 10
+SEGMENT_BYTES_MAX = 16 << 20
+GRPC_MESSAGE_BYTES_MAX = SEGMENT_BYTES_MAX + (1 << 20)
+EAGER_BYTES_MAX = 64 << 10
+PIECE_BYTES = 256 << 10  # Larger messages move in pieces of this size.
+PENDING_TRANSFERS_MAX = 1 << 16
+TAG_MAX = 2**63 - 1
+
+
+def check_place(rank: int, size: int) -> None:
+    if not 1 <= size <= RANKS_MAX:
+        raise InvalidArgumentError(f"n_ranks={size} is out of range: a communicator has 1 to {RANKS_MAX} ranks")
+    if not 0 <= rank < size:
+        raise InvalidArgumentError(f"rank={rank} is out of range: with n_ranks={size}, ranks run from 0 to {size - 1}")

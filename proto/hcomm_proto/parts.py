@@ -1,0 +1,102 @@
+"""The data of a call, as runs of bytes in index order, whatever the arrays' strides."""
+
+import math
+from collections.abc import Iterator
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Protocol, TypeAlias
+
+import numpy as np
+
+from hcomm_proto.dtypes import BYTE, Array
+
+
+class IndirectPart(Protocol):
+    """A part that can be reached only by copying. `into` and `data` are byte arrays."""
+
+    def read(self, offset_bytes: int, into: Array) -> None: ...
+
+    def write(self, offset_bytes: int, data: Array) -> None: ...
+
+
+# An array here is contiguous and has one dimension.
+Part: TypeAlias = Array | IndirectPart
+
+
+def read_part(part: Part, offset_bytes: int, into: Array) -> None:
+    if isinstance(part, np.ndarray):
+        into[:] = part.view(BYTE)[offset_bytes : offset_bytes + len(into)]
+    else:
+        part.read(offset_bytes, into)
+
+
+def write_part(part: Part, offset_bytes: int, data: Array) -> None:
+    if isinstance(part, np.ndarray):
+        part.view(BYTE)[offset_bytes : offset_bytes + len(data)] = data
+    else:
+        part.write(offset_bytes, data)
+
+
+class StridedPart:
+    """The elements of any array from `start_bytes` on, in C order."""
+
+    def __init__(self, array: Array, start_bytes: int = 0) -> None:
+        # Windows are powers of two, which can split an element of, say, 12 bytes but never one of these words.
+        self._word = np.dtype(f"u{math.gcd(array.itemsize, 8)}")
+        self._words = array[..., np.newaxis].view(self._word)
+        self._start_bytes = start_bytes
+
+    def read(self, offset_bytes: int, into: Array) -> None:
+        for box, run in self._pairs(offset_bytes, into):
+            run[...] = box
+
+    def write(self, offset_bytes: int, data: Array) -> None:
+        for box, run in self._pairs(offset_bytes, data):
+            box[...] = run
+
+    def _pairs(self, offset_bytes: int, flat: Array) -> Iterator[tuple[Array, Array]]:
+        words = flat.view(self._word)
+        start = (self._start_bytes + offset_bytes) // self._word.itemsize
+        for box in _boxes(self._words, start, start + len(words)):
+            yield box, words[: box.size].reshape(box.shape)
+            words = words[box.size :]
+
+
+def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
+    """The fewest plain slices of `array` that cover flat indices [start, stop), in order."""
+    if start == stop:
+        return
+    if array.ndim == 1:
+        yield array[start:stop]
+        return
+    row_size = array.size // len(array)
+    (first, head), (last, tail) = divmod(start, row_size), divmod(stop, row_size)
+    if first == last:
+        yield from _boxes(array[first], head, tail)
+        return
+    if head:
+        yield from _boxes(array[first], head, row_size)
+        first += 1
+    if first < last:
+        yield array[first:last]
+    if tail:
+        yield from _boxes(array[last], 0, tail)
+
+
+@dataclass(eq=False, slots=True)
+class Transfer:
+    """One send or receive. An array `part` is of bytes. `outcome` gets the other rank."""
+
+    sending: bool
+    peer: int | None
+    tag: int
+    dtype: str
+    size_bytes: int
+    part: Part
+    timeout_s: float | None
+    outcome: Future[int] = field(default_factory=Future)
+
+    def __str__(self) -> str:
+        peer = "any rank" if self.peer is None else f"rank {self.peer}"
+        call = f"send to {peer}" if self.sending else f"recv from {peer}"
+        return f"{call} ({self.size_bytes} bytes of {self.dtype}, tag={self.tag})"

@@ -1,0 +1,165 @@
+"""Shared memory: anonymous files that are passed by descriptor, so that nothing outlives the processes that use it."""
+
+import bisect
+import ctypes
+import fcntl
+import itertools
+import mmap
+import os
+import socket
+import struct
+import threading
+import weakref
+from typing import Self
+
+import numpy as np
+
+from hcomm_proto.dtypes import Array
+from hcomm_proto.errors import HcommError
+
+# Python's own mmap would hold a second descriptor for every mapping.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+_region_ids = itertools.count(1)
+
+
+class Region:
+    """A mapping of shared memory. It lasts as long as any array made from it."""
+
+    def __init__(self, descriptor: int, *, writable: bool, lendable: bool, discard: bool = False) -> None:
+        """Takes over `descriptor`. A lendable region keeps it, and is found by `locate`, to be passed on."""
+        try:
+            # A file that could shrink would let its sender crash us with SIGBUS.
+            if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+                raise OSError("shared memory is not sealed")
+            size_bytes = os.fstat(descriptor).st_size
+            protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
+            address = _libc.mmap(None, size_bytes, protection, mmap.MAP_SHARED, descriptor, 0)
+            if address == _MAP_FAILED:
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        except OSError:
+            os.close(descriptor)
+            raise
+        if not lendable:
+            os.close(descriptor)
+        self.id = next(_region_ids)
+        self.address: int = address
+        self.size_bytes = size_bytes
+        self.descriptor = descriptor if lendable else -1
+        self.__array_interface__ = {"data": (address, not writable), "shape": (size_bytes,), "typestr": "|u1"}
+        finalizer = weakref.finalize(self, _unmap, address, size_bytes, self.descriptor, discard * os.getpid())
+        finalizer.atexit = False
+        if lendable:
+            _lendable.add(self)
+
+    @classmethod
+    def create(cls, size_bytes: int, *, discard: bool = False) -> Self:
+        """Zeroed memory. With `discard`, dropping the region frees its pages even while others still map it."""
+        try:
+            descriptor = os.memfd_create("hcomm", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            os.ftruncate(descriptor, max(size_bytes, 1))
+            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            return cls(descriptor, writable=True, lendable=True, discard=discard)
+        except OSError as error:
+            raise HcommError(
+                f"cannot make {size_bytes} bytes of shared memory: {error.strerror}; "
+                "each shared array takes one file descriptor (see `ulimit -n`)"
+            ) from error
+
+    def as_array(self) -> Array:
+        return np.asarray(self)
+
+
+def _unmap(address: int, size_bytes: int, descriptor: int, discarding_pid: int) -> None:
+    if discarding_pid == os.getpid():  # A forked child must not empty its parent's arrays.
+        _libc.madvise(address, size_bytes, mmap.MADV_REMOVE)
+    _libc.munmap(address, size_bytes)
+    if descriptor >= 0:
+        os.close(descriptor)
+
+
+class _RegionIndex:
+    """Lendable regions by address. Look-ups take no lock: `add` swaps in new lists."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self.entries: tuple[list[int], list[weakref.ref[Region]]] = ([], [])
+
+    def add(self, region: Region) -> None:
+        with self._lock:
+            live = [known for reference in self.entries[1] if (known := reference())]
+            bisect.insort(live, region, key=lambda known: known.address)
+            self.entries = [known.address for known in live], [weakref.ref(known) for known in live]
+
+
+_lendable = _RegionIndex()
+
+
+def locate(array: Array) -> tuple[Region, int] | None:
+    """The lendable region that holds a contiguous array, and the array's offset in it."""
+    address = array.ctypes.data
+    addresses, references = _lendable.entries
+    index = bisect.bisect_right(addresses, address) - 1
+    if index >= 0 and (region := references[index]()) and address + array.nbytes <= region.address + region.size_bytes:
+        return region, address - region.address
+    return None
+
+
+# Packets that start with 0 are about regions; no protobuf message does. With a descriptor: map it. Without: drop it.
+_REGION_PACKET = struct.Struct("<xQ")
+
+
+class RegionExporter:
+    """Tells the other end of a Unix packet socket about our regions, each once."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+        self._exported: dict[int, weakref.ref[Region]] = {}
+
+    def export(self, region: Region) -> None:
+        if region.id in self._exported:
+            return
+        for region_id in [known for known, reference in self._exported.items() if reference() is None]:
+            self._connection.send(_REGION_PACKET.pack(region_id), socket.MSG_NOSIGNAL)
+            del self._exported[region_id]
+        rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", region.descriptor))
+        self._connection.sendmsg([_REGION_PACKET.pack(region.id)], [rights], socket.MSG_NOSIGNAL)
+        self._exported[region.id] = weakref.ref(region)
+
+
+class RegionImporter:
+    """Reads a Unix packet socket, and maps the regions that come down it."""
+
+    _RIGHTS_BYTES = socket.CMSG_SPACE(struct.calcsize("i"))
+
+    def __init__(self, connection: socket.socket, *, packet_bytes_max: int, own: bool) -> None:
+        """With `own`, the regions are our client's: writable, and ours to lend on."""
+        self._connection = connection
+        self._own = own
+        self._packet = memoryview(bytearray(packet_bytes_max))
+        self.arrays: dict[int, Array] = {}
+
+    def receive(self, flags: int = 0) -> bytes:
+        """The next packet that is not about a region; empty at the end."""
+        while True:
+            size, rights, _, _ = self._connection.recvmsg_into(
+                [self._packet], self._RIGHTS_BYTES, socket.MSG_CMSG_CLOEXEC | flags
+            )
+            if size != _REGION_PACKET.size or self._packet[0]:
+                return self._packet[:size].tobytes()
+            (region_id,) = _REGION_PACKET.unpack_from(self._packet)
+            self.arrays.pop(region_id, None)
+            for _, _, data in rights:
+                (descriptor,) = struct.unpack_from("i", data)
+                self.arrays[region_id] = Region(descriptor, writable=self._own, lendable=self._own).as_array()
+
+    def find(self, region_id: int, offset_bytes: int, size_bytes: int) -> Array | None:
+        array = self.arrays.get(region_id)
+        if array is None or offset_bytes + size_bytes > len(array):
+            return None
+        return array[offset_bytes : offset_bytes + size_bytes]

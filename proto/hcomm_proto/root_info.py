@@ -1,0 +1,109 @@
+"""Root info: all that a rank needs to join one communicator."""
+
+import base64
+import secrets
+import struct
+import zlib
+from dataclasses import dataclass, field
+from typing import Self
+
+from hcomm_proto import auth
+from hcomm_proto.address import Address
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.v1 import daemon_pb2
+
+_PREFIX = "hcomm1-"
+_FIELDS = struct.Struct(f"<16s{auth.SECRET_BYTES}sH")  # Rendezvous id, secret, port. The host and a CRC follow.
+_CRC_BYTES = 4
+_TEXT_CHARS_MAX = 1024
+
+
+@dataclass(frozen=True)
+class Root:
+    """Where to meet, and the secret. Either one-off, from `get_root_info`, or a fixed address."""
+
+    address: Address
+    rendezvous_id: str
+    secret: bytes = field(repr=False)
+    fixed: bool = False
+
+    def to_proto(self, key: bytes) -> daemon_pb2.RootInfo:
+        nonce = secrets.token_bytes(16)
+        return daemon_pb2.RootInfo(
+            host=self.address.host,
+            port=self.address.port,
+            rendezvous_id=self.rendezvous_id,
+            fixed=self.fixed,
+            masked_secret=auth.mask(self.secret, key, nonce),
+            mask_nonce=nonce,
+        )
+
+    @classmethod
+    def from_proto(cls, message: daemon_pb2.RootInfo, key: bytes) -> Self:
+        address = _parse_address(str(Address(message.host, message.port)))
+        secret = auth.mask(message.masked_secret, key, message.mask_nonce)
+        return cls(address, message.rendezvous_id, secret, message.fixed)
+
+
+class RootInfo:
+    """An open rendezvous. `str()` gives one line of text that stands for it anywhere, and holds its secret."""
+
+    __slots__ = ("_root",)
+
+    def __init__(self, text: str) -> None:
+        self._root = _decode(text)
+
+    def __str__(self) -> str:
+        return encode(self._root)
+
+    def __repr__(self) -> str:
+        return f"<RootInfo at {self._root.address}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RootInfo) and self._root == other._root
+
+    def __hash__(self) -> int:
+        return hash(self._root)
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        return type(self), (str(self),)
+
+
+def find_root(root_info: RootInfo | str, token: str) -> Root:
+    """From root info, its text, or a fixed `HOST:PORT`."""
+    if not isinstance(root_info, RootInfo | str):
+        raise InvalidArgumentError(f"root info must be a RootInfo or text, not {type(root_info).__name__}")
+    text = str(root_info).strip()
+    # Root info has no colon, and damaged root info must not be echoed as a bad address: most of its secret is in it.
+    if ":" in text and _PREFIX not in text:
+        return Root(_parse_address(text), "", auth.secret_from_token(token), fixed=True)
+    return _decode(text)
+
+
+def encode(root: Root) -> str:
+    body = _FIELDS.pack(bytes.fromhex(root.rendezvous_id), root.secret, root.address.port) + root.address.host.encode()
+    return _PREFIX + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(_CRC_BYTES)).decode().rstrip("=")
+
+
+def _decode(text: str) -> Root:
+    text = text.strip()
+    try:
+        body = base64.urlsafe_b64decode(text[len(_PREFIX) : _TEXT_CHARS_MAX] + "==")[:-_CRC_BYTES]
+        rendezvous_id, secret, port = _FIELDS.unpack_from(body)
+        address = Address.parse(str(Address(body[_FIELDS.size :].decode(), port)), needs_port=True)
+        root = Root(address, rendezvous_id.hex(), secret)
+        if encode(root) == text:  # Checks the prefix and the CRC.
+            return root
+    except (ValueError, struct.error):
+        pass
+    shown = repr(text) if len(text) <= 24 else f"{text[:16]!r}... ({len(text)} characters)"
+    raise InvalidArgumentError(
+        f"root info {shown} is damaged or cut short; pass the whole of str(hcomm.get_root_info()), or HOST:PORT"
+    )
+
+
+def _parse_address(text: str) -> Address:
+    try:
+        return Address.parse(text, needs_port=True)
+    except ValueError as error:
+        raise InvalidArgumentError(f"root address {text[:300]!r} {error}") from None

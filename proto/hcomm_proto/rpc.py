@@ -1,0 +1,106 @@
+"""How hcomm uses gRPC at both ends: options, proofs and errors."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import grpc
+
+from hcomm_proto import auth
+from hcomm_proto.errors import (
+    AuthError,
+    CommTimeoutError,
+    HcommError,
+    InvalidArgumentError,
+    NotFoundError,
+    NotSupportedError,
+    error_from_proto,
+    printable,
+)
+from hcomm_proto.limits import GRPC_MESSAGE_BYTES_MAX
+from hcomm_proto.v1 import common_pb2
+
+ERROR_KEY = "hcomm-error-bin"
+HEALTH_METHOD = "/grpc.health.v1.Health/Check"
+Metadata = tuple[tuple[str, str], ...]
+
+_MILLISECONDS_MAX = 2**31 - 1
+_PING_INTERVAL_S_MAX = 0.5
+_STATUS_CODES: dict[type[HcommError], grpc.StatusCode] = {
+    InvalidArgumentError: grpc.StatusCode.INVALID_ARGUMENT,
+    NotSupportedError: grpc.StatusCode.UNIMPLEMENTED,
+    NotFoundError: grpc.StatusCode.NOT_FOUND,
+    AuthError: grpc.StatusCode.UNAUTHENTICATED,
+    CommTimeoutError: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+_COMMON_OPTIONS = [
+    ("grpc.max_receive_message_length", GRPC_MESSAGE_BYTES_MAX),
+    ("grpc.max_send_message_length", GRPC_MESSAGE_BYTES_MAX),
+    ("grpc.max_metadata_size", 1 << 17),  # An error may list thousands of ranks.
+    ("grpc.absolute_max_metadata_size", 1 << 18),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+def _milliseconds(duration_s: float) -> int:
+    return int(min(duration_s * 1000, _MILLISECONDS_MAX))
+
+
+def _keepalive_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
+    """Pings are sent and answered by gRPC's own threads, so a process that holds its GIL still counts as alive."""
+    timeout_ms = _milliseconds(liveness_timeout_s)
+    return [
+        ("grpc.keepalive_time_ms", int(min(liveness_timeout_s / 2, _PING_INTERVAL_S_MAX) * 1000) + 1),
+        ("grpc.keepalive_timeout_ms", timeout_ms),
+        ("grpc.http2.ping_timeout_ms", timeout_ms),  # Without this one, a stopped peer goes unnoticed.
+    ]
+
+
+def channel_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
+    return [
+        *_COMMON_OPTIONS,
+        *_keepalive_options(liveness_timeout_s),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.enable_retries", 0),
+        ("grpc.service_config_disable_resolution", 1),
+        ("grpc.use_local_subchannel_pool", 1),  # Or bulk data would share a connection with pings.
+        # In spite of its name, how long one attempt to connect may take.
+        ("grpc.min_reconnect_backoff_ms", _milliseconds(max(liveness_timeout_s, 1))),
+        ("grpc.initial_reconnect_backoff_ms", 100),
+        ("grpc.max_reconnect_backoff_ms", 500),
+    ]
+
+
+def server_options(client_liveness_timeout_s: float | None) -> list[tuple[str, Any]]:
+    return [
+        *_COMMON_OPTIONS,
+        *(_keepalive_options(client_liveness_timeout_s) if client_liveness_timeout_s else []),
+        ("grpc.so_reuseport", 0),  # Or two jobs on one port would each get half of the other's ranks.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 1),
+        ("grpc.http2.max_ping_strikes", 0),
+    ]
+
+
+def metadata_value(metadata: Iterable[Any] | None, key: str) -> Any:
+    return next((value for name, value in metadata or () if name == key), "")
+
+
+def proof_metadata(health_metadata: Iterable[Any] | None, secret: bytes, method: str, scope: str) -> Metadata:
+    """The metadata for one call, given the trailing metadata of a health check."""
+    challenge = metadata_value(health_metadata, auth.CHALLENGE_KEY)
+    return (auth.SCOPE_KEY, scope), (auth.PROOF_KEY, auth.proof(secret, challenge, method, scope))
+
+
+def status_code(error: HcommError) -> grpc.StatusCode:
+    return _STATUS_CODES.get(type(error), grpc.StatusCode.ABORTED)
+
+
+def failure_reason(failure: Any) -> str:
+    """The part of gRPC's message that tells a user something."""
+    return printable((failure.details() or failure.code().name).rpartition(": ")[2])
+
+
+def carried_error(failure: Any) -> HcommError | None:
+    """The error that the callee raised, if that is why an RPC failed."""
+    encoded = metadata_value(failure.trailing_metadata(), ERROR_KEY)
+    return error_from_proto(common_pb2.Error.FromString(encoded)) if encoded else None

@@ -1,0 +1,68 @@
+"""What the client needs from its daemon. There are two implementations: embedded and remote."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from hcomm_proto.call import Call
+from hcomm_proto.config import Settings
+from hcomm_proto.dtypes import Array
+from hcomm_proto.parts import Part, Transfer
+from hcomm_proto.root_info import Root
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """What a call would run on this rank. `steps` are those of one round."""
+
+    algorithm: str
+    steps: int
+    rounds: int
+    sent_bytes: int
+    scratch_bytes: int
+
+
+class Lane(Protocol):
+    """One stream's collectives, for one thread at a time. `parts` are a call's inputs and then its outputs."""
+
+    def run(self, call: Call, parts: list[Array], timeout_s: float | None) -> None:
+        """For aligned arrays of the call's wire dtype."""
+
+    def run_indirect(self, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None: ...
+
+    def refuse(self, description: str) -> None:
+        """Uses up a sequence number, so that ranks which made the call are not matched with our next one."""
+
+
+class Session(Protocol):
+    """One rank of one communicator."""
+
+    name: str
+    rank: int
+    size: int
+
+    def lane(self, stream: str) -> Lane: ...
+
+    def post(self, transfers: Sequence[Transfer]) -> None:
+        """Starts sends and receives."""
+
+    def transfer(self, transfers: Sequence[Transfer]) -> None:
+        """The same, but returns once all have their outcome."""
+
+    def create_sub(self, ranks: Sequence[int], settings: Settings) -> "Session": ...
+
+    def describe(self) -> dict[str, Any]: ...
+
+    def explain(self, call: Call) -> Explanation: ...
+
+    def destroy(self) -> None: ...
+
+    def abort(self, reason: str) -> None: ...
+
+
+class Backend(Protocol):
+    """A rank daemon."""
+
+    def get_root_info(self, settings: Settings) -> Root: ...
+
+    def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session: ...

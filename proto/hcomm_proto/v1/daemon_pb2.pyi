@@ -1,0 +1,218 @@
+from hcomm_proto.v1 import common_pb2 as _common_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Empty(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetRootInfoRequest(_message.Message):
+    __slots__ = ("config",)
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    config: _common_pb2.Config
+    def __init__(self, config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ...) -> None: ...
+
+class RootInfo(_message.Message):
+    __slots__ = ("host", "port", "rendezvous_id", "fixed", "masked_secret", "mask_nonce")
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    RENDEZVOUS_ID_FIELD_NUMBER: _ClassVar[int]
+    FIXED_FIELD_NUMBER: _ClassVar[int]
+    MASKED_SECRET_FIELD_NUMBER: _ClassVar[int]
+    MASK_NONCE_FIELD_NUMBER: _ClassVar[int]
+    host: str
+    port: int
+    rendezvous_id: str
+    fixed: bool
+    masked_secret: bytes
+    mask_nonce: bytes
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., rendezvous_id: _Optional[str] = ..., fixed: _Optional[bool] = ..., masked_secret: _Optional[bytes] = ..., mask_nonce: _Optional[bytes] = ...) -> None: ...
+
+class CommInitRootInfoRequest(_message.Message):
+    __slots__ = ("protocol_version", "n_ranks", "root_info", "rank", "config", "host_name", "pid")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    N_RANKS_FIELD_NUMBER: _ClassVar[int]
+    ROOT_INFO_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    HOST_NAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    n_ranks: int
+    root_info: RootInfo
+    rank: int
+    config: _common_pb2.Config
+    host_name: str
+    pid: int
+    def __init__(self, protocol_version: _Optional[int] = ..., n_ranks: _Optional[int] = ..., root_info: _Optional[_Union[RootInfo, _Mapping]] = ..., rank: _Optional[int] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+
+class CreateSubCommRequest(_message.Message):
+    __slots__ = ("handle", "ranks", "config")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    ranks: _containers.RepeatedScalarFieldContainer[int]
+    config: _common_pb2.Config
+    def __init__(self, handle: _Optional[bytes] = ..., ranks: _Optional[_Iterable[int]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ...) -> None: ...
+
+class CommInfo(_message.Message):
+    __slots__ = ("handle", "name", "rank", "size", "segment_bytes", "split_segment_bytes")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SPLIT_SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    name: str
+    rank: int
+    size: int
+    segment_bytes: int
+    split_segment_bytes: int
+    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ...) -> None: ...
+
+class CommRequest(_message.Message):
+    __slots__ = ("handle",)
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    def __init__(self, handle: _Optional[bytes] = ...) -> None: ...
+
+class CommAbortRequest(_message.Message):
+    __slots__ = ("handle", "reason")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    reason: str
+    def __init__(self, handle: _Optional[bytes] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Description(_message.Message):
+    __slots__ = ("json",)
+    JSON_FIELD_NUMBER: _ClassVar[int]
+    json: str
+    def __init__(self, json: _Optional[str] = ...) -> None: ...
+
+class ExplainRequest(_message.Message):
+    __slots__ = ("handle", "call")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    call: _common_pb2.Call
+    def __init__(self, handle: _Optional[bytes] = ..., call: _Optional[_Union[_common_pb2.Call, _Mapping]] = ...) -> None: ...
+
+class Explanation(_message.Message):
+    __slots__ = ("algorithm", "steps", "rounds", "sent_bytes", "scratch_bytes")
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    ROUNDS_FIELD_NUMBER: _ClassVar[int]
+    SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
+    algorithm: str
+    steps: int
+    rounds: int
+    sent_bytes: int
+    scratch_bytes: int
+    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., rounds: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., scratch_bytes: _Optional[int] = ...) -> None: ...
+
+class CollectiveRequest(_message.Message):
+    __slots__ = ("attachment", "call", "timeout", "data", "refused", "placements")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    REFUSED_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    attachment: Attachment
+    call: _common_pb2.Call
+    timeout: float
+    data: bytes
+    refused: str
+    placements: _containers.RepeatedCompositeFieldContainer[Placement]
+    def __init__(self, attachment: _Optional[_Union[Attachment, _Mapping]] = ..., call: _Optional[_Union[_common_pb2.Call, _Mapping]] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., refused: _Optional[str] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
+
+class CollectiveReply(_message.Message):
+    __slots__ = ("data", "error")
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    error: _common_pb2.Error
+    def __init__(self, data: _Optional[bytes] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
+
+class Attachment(_message.Message):
+    __slots__ = ("handle", "stream", "staging_region_id")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    STAGING_REGION_ID_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    stream: str
+    staging_region_id: int
+    def __init__(self, handle: _Optional[bytes] = ..., stream: _Optional[str] = ..., staging_region_id: _Optional[int] = ...) -> None: ...
+
+class TransferRequest(_message.Message):
+    __slots__ = ("attachment", "transfer", "answer")
+    ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    ANSWER_FIELD_NUMBER: _ClassVar[int]
+    attachment: Attachment
+    transfer: Transfer
+    answer: bytes
+    def __init__(self, attachment: _Optional[_Union[Attachment, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., answer: _Optional[bytes] = ...) -> None: ...
+
+class Transfer(_message.Message):
+    __slots__ = ("id", "sending", "peer", "tag", "dtype", "size_bytes", "timeout", "data", "placement")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SENDING_FIELD_NUMBER: _ClassVar[int]
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    sending: bool
+    peer: int
+    tag: int
+    dtype: str
+    size_bytes: int
+    timeout: float
+    data: bytes
+    placement: Placement
+    def __init__(self, id: _Optional[int] = ..., sending: _Optional[bool] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., dtype: _Optional[str] = ..., size_bytes: _Optional[int] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ...) -> None: ...
+
+class TransferReply(_message.Message):
+    __slots__ = ("id", "fetch", "store", "done", "error", "data")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FETCH_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    fetch: Span
+    store: Span
+    done: int
+    error: _common_pb2.Error
+    data: bytes
+    def __init__(self, id: _Optional[int] = ..., fetch: _Optional[_Union[Span, _Mapping]] = ..., store: _Optional[_Union[Span, _Mapping]] = ..., done: _Optional[int] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("offset_bytes", "size_bytes")
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    offset_bytes: int
+    size_bytes: int
+    def __init__(self, offset_bytes: _Optional[int] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("region_id", "offset_bytes")
+    REGION_ID_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_BYTES_FIELD_NUMBER: _ClassVar[int]
+    region_id: int
+    offset_bytes: int
+    def __init__(self, region_id: _Optional[int] = ..., offset_bytes: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,90 @@
+from hcomm_proto.v1 import common_pb2 as _common_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class WatchRequest(_message.Message):
+    __slots__ = ("rank",)
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    def __init__(self, rank: _Optional[int] = ...) -> None: ...
+
+class News(_message.Message):
+    __slots__ = ("notices",)
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    notices: _containers.RepeatedCompositeFieldContainer[Notice]
+    def __init__(self, notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
+
+class Notice(_message.Message):
+    __slots__ = ("loss", "goodbye", "failure")
+    LOSS_FIELD_NUMBER: _ClassVar[int]
+    GOODBYE_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_FIELD_NUMBER: _ClassVar[int]
+    loss: Loss
+    goodbye: RankReport
+    failure: _common_pb2.Error
+    def __init__(self, loss: _Optional[_Union[Loss, _Mapping]] = ..., goodbye: _Optional[_Union[RankReport, _Mapping]] = ..., failure: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
+
+class Loss(_message.Message):
+    __slots__ = ("rank", "reason")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    reason: str
+    def __init__(self, rank: _Optional[int] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class InspectRequest(_message.Message):
+    __slots__ = ("stream", "sequence", "latest_calls")
+    STREAM_FIELD_NUMBER: _ClassVar[int]
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    LATEST_CALLS_FIELD_NUMBER: _ClassVar[int]
+    stream: str
+    sequence: int
+    latest_calls: int
+    def __init__(self, stream: _Optional[str] = ..., sequence: _Optional[int] = ..., latest_calls: _Optional[int] = ...) -> None: ...
+
+class RankReport(_message.Message):
+    __slots__ = ("rank", "streams")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    streams: _containers.RepeatedCompositeFieldContainer[StreamReport]
+    def __init__(self, rank: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamReport, _Mapping]]] = ...) -> None: ...
+
+class StreamReport(_message.Message):
+    __slots__ = ("name", "started", "finished", "waiting_for", "waited", "calls")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    FINISHED_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    CALLS_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    started: int
+    finished: int
+    waiting_for: _containers.RepeatedScalarFieldContainer[int]
+    waited: float
+    calls: _containers.RepeatedCompositeFieldContainer[CallRecord]
+    def __init__(self, name: _Optional[str] = ..., started: _Optional[int] = ..., finished: _Optional[int] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waited: _Optional[float] = ..., calls: _Optional[_Iterable[_Union[CallRecord, _Mapping]]] = ...) -> None: ...
+
+class CallRecord(_message.Message):
+    __slots__ = ("sequence", "signature", "description", "algorithm", "size_bytes", "start_ns", "end_ns")
+    SEQUENCE_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    START_NS_FIELD_NUMBER: _ClassVar[int]
+    END_NS_FIELD_NUMBER: _ClassVar[int]
+    sequence: int
+    signature: bytes
+    description: str
+    algorithm: str
+    size_bytes: int
+    start_ns: int
+    end_ns: int
+    def __init__(self, sequence: _Optional[int] = ..., signature: _Optional[bytes] = ..., description: _Optional[str] = ..., algorithm: _Optional[str] = ..., size_bytes: _Optional[int] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ...) -> None: ...
