@@ -18,7 +18,7 @@ from hcomm_service.control.dialing import CALL_FAILURES, reason_of
 from hcomm_service.control.peers import Peers
 from hcomm_service.control.tasks import Tasks
 from hcomm_service.links.group import LinkGroup
-from hcomm_service.links.grpc_link import EMPTY_CHUNK, ChunkStream, GrpcLink
+from hcomm_service.links.grpc_link import EMPTY_CHUNK, GrpcLink
 from hcomm_service.links.shm import ShmLink, create_ring
 from hcomm_service.links.tcp import TcpLink
 
@@ -177,7 +177,8 @@ class Broker:
             try:
                 async with self._peers.callee(peer).call(STREAM_METHOD) as (channel, metadata):
                     metadata += ((RANK_KEY, str(self._peers.rank)), (LANE_KEY, str(group.lane_id)))
-                    stream: ChunkStream = channel.stream_stream(STREAM_METHOD)(metadata=metadata)
+                    open_stream: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(STREAM_METHOD)
+                    stream = open_stream(metadata=metadata)
                     if await stream.read() != EMPTY_CHUNK:
                         raise ConnectionError("it ended the stream")
                     link = GrpcLink(peer, group.backlog, group.wake)

@@ -28,7 +28,8 @@ class Callee:
         target = f"{'ipv6' if ':' in address.host else 'ipv4'}:{address}"
         with forks.parent_only_grpc(address.port):
             async with grpc.aio.insecure_channel(target, rpc.channel_options(self.liveness_timeout_s)) as channel:
-                check: grpc.aio.UnaryUnaryCall[bytes, bytes] = channel.unary_unary(rpc.HEALTH_METHOD)(b"")
+                health: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(rpc.HEALTH_METHOD)
+                check = health(b"")
                 await check
                 yield channel, rpc.proof_metadata(await check.trailing_metadata(), self.secret, method, self.scope)
 

@@ -27,8 +27,10 @@ class ChunkStream(Protocol):
     async def write(self, chunk: bytes, /) -> None: ...
 
 
-def _payload_field(size_bytes: int) -> bytes:
-    return bytes([0x12, *(size_bytes >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size_bytes >> 28])
+def encode_chunk(header: bytes, payload: Array | None) -> bytes:
+    data = b"" if payload is None else payload.view(BYTE).data
+    payload_field = bytes([0x12, *(len(data) >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), len(data) >> 28])
+    return b"".join((_HEADER_FIELD, header, payload_field, data))
 
 
 class GrpcLink(Link):
@@ -89,10 +91,8 @@ class GrpcLink(Link):
             raise LinkClosedError(self.peer, self.broken)
         if self._queued - self._written >= QUEUED_FRAMES_MAX:
             return False
-        data = b"" if payload is None else payload.view(BYTE).data
         self._queued += 1
-        chunk = b"".join((_HEADER_FIELD, header, _payload_field(len(data)), data))
-        self._loop.call_soon_threadsafe(self._outgoing.put_nowait, chunk)
+        self._loop.call_soon_threadsafe(self._outgoing.put_nowait, encode_chunk(header, payload))
         # Our caller could otherwise keep the GIL from the loop, and so keep the peer waiting.
         self._backlog.add(self)
         return True

@@ -1,0 +1,221 @@
+"""One contract for all three links. Each pair is made as the engine makes it: by two daemons, over real sockets."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import numpy as np
+import pytest
+
+from hcomm_proto.config import Settings
+from hcomm_proto.dtypes import BYTE
+from hcomm_proto.ops import LINKS
+from hcomm_proto.regions import Region
+from hcomm_proto.v1.link_pb2 import Chunk
+from hcomm_service.algorithms.schedule import LINK_WINDOW_FRAMES
+from hcomm_service.daemon import Client
+from hcomm_service.embedded import EmbeddedDaemon
+from hcomm_service.links import grpc_link, shm, tcp
+from hcomm_service.links.frames import HEADER, Header
+from hcomm_service.links.link import CAPTURE, LEND, LinkClosedError
+
+LANE_ID = 7
+FRAME_BYTES_MAX = 512 << 10
+EDGES = (shm.INLINE_BYTES_MAX, tcp.JOINED_BYTES_MAX)
+SIZES = [0, 1, 8, *(edge + step for edge in EDGES for step in (-1, 0, 1)), 100_003, FRAME_BYTES_MAX]
+
+
+class End:
+    """One end of a link, with blocking calls."""
+
+    def __init__(self, group, peer):
+        self.group = group
+        self.deadline_s = time.monotonic() + 20
+        self.link = group.wait(partial(group.link, peer), (), self.check)
+
+    def check(self):
+        assert time.monotonic() < self.deadline_s, "never woken"
+        return self.deadline_s - time.monotonic()  # No polling: only the link can wake us in time.
+
+    def wait(self, attempt, *, reading=True):
+        return self.group.wait(attempt, (self.link,), self.check, reading=reading)
+
+    def send(self, number, payload, mode=CAPTURE):
+        self.wait(partial(self.link.try_send, header_of(number, payload), payload, mode), reading=False)
+
+    def flush(self):
+        self.wait(self.link.flush, reading=False)
+
+    def receive(self, *, in_place=False):
+        header = Header.parse(self.wait(self.link.peek))
+        payload = np.empty(header.payload_bytes, BYTE)
+        if not header.payload_bytes:
+            self.link.release()
+        elif in_place:
+            payload[:] = self.wait(partial(self.link.view, BYTE, len(payload)))
+            self.link.release()
+        else:
+            self.wait(partial(self.link.read_into, payload))
+        return header.sequence, payload.tobytes()
+
+
+def header_of(number, payload):
+    return HEADER.pack(0, LANE_ID, number, b"", 0, 0, 0 if payload is None else payload.nbytes, 0)
+
+
+def payload_of(number, size_bytes):
+    return np.random.default_rng(number).integers(0, 256, size_bytes, np.uint8)
+
+
+@pytest.fixture(scope="module")
+def daemons():
+    hosts = [EmbeddedDaemon(), EmbeddedDaemon()]
+    yield hosts
+    for host in hosts:
+        host.stop()
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(2) as threads:
+        yield threads
+
+
+@pytest.fixture(params=LINKS)
+def ends(request, daemons, pool):
+    settings = Settings(link=request.param, connect_timeout=20)
+    root = daemons[0].get_root_info(settings)
+
+    def join(rank):
+        member = daemons[rank].call(daemons[rank].daemon.join(root, rank, 2, settings, Client.this_process()))
+        return member, End(member.engine.group(LANE_ID), 1 - rank)  # Both dial at once.
+
+    members, pair = zip(*pool.map(join, range(2)), strict=True)
+    assert [end.link.kind for end in pair] == [request.param] * 2
+    yield pair
+    for host, member in zip(daemons, members, strict=True):
+        host.loop.call_soon_threadsafe(member.abort, "the test is over")
+        host.call(member.ended.wait())
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_frames_arrive_whole_and_in_order(ends, pool, direction, in_place):
+    sender, receiver = ends[::direction]
+    frames = [(number, payload_of(number, size)) for number, size in enumerate(SIZES * 6)]
+
+    def send_all():
+        for number, payload in frames:
+            sender.send(number, payload if len(payload) else None)
+        sender.flush()
+
+    sending = pool.submit(send_all)
+    assert [receiver.receive(in_place=in_place) for _ in frames] == [(n, data.tobytes()) for n, data in frames]
+    sending.result()
+
+
+def test_a_window_of_frames_needs_no_reader_and_is_captured(ends, pool):
+    for end in ends:
+        for number in range(LINK_WINDOW_FRAMES):
+            payload = payload_of(number, FRAME_BYTES_MAX)
+            assert end.link.try_send(header_of(number, payload), payload, CAPTURE)
+            payload[:] = 0
+
+    def receive_all(end):
+        frames = [end.receive() for _ in range(LINK_WINDOW_FRAMES)]
+        end.flush()
+        return frames
+
+    expected = [(number, payload_of(number, FRAME_BYTES_MAX).tobytes()) for number in range(LINK_WINDOW_FRAMES)]
+    assert list(pool.map(receive_all, ends)) == [expected, expected]
+
+
+def test_unread_frames_are_bounded(ends):
+    sender, payload = ends[0], payload_of(0, FRAME_BYTES_MAX)
+    sent, quiet_since_s = 0, time.monotonic()
+    while time.monotonic() - quiet_since_s < 0.3:
+        if sender.link.try_send(header_of(sent, payload), payload, CAPTURE):
+            sent, quiet_since_s = sent + 1, time.monotonic()
+            assert sent * FRAME_BYTES_MAX < 64 << 20
+        time.sleep(0.001)
+    assert sent >= LINK_WINDOW_FRAMES
+
+
+def test_a_sleeping_reader_is_woken_and_sees_an_aligned_payload(ends, pool):
+    sender, receiver = ends
+    values = np.arange(100, dtype=np.complex128) * (1 + 2j)
+    assert receiver.link.peek() is None
+    peeking = pool.submit(receiver.wait, partial(receiver.link.peek, values.nbytes))
+    time.sleep(0.1)
+    sender.send(5, values)
+    assert peeking.result() == header_of(5, values)
+    seen = receiver.wait(partial(receiver.link.view, values.dtype, values.nbytes))
+    assert seen.flags.aligned
+    np.testing.assert_array_equal(seen, values)
+
+
+def test_lent_memory_is_free_once_flushed(ends, pool):
+    sender, receiver = ends
+    payload = Region.create(FRAME_BYTES_MAX).as_array()
+    payload[:] = payload_of(1, FRAME_BYTES_MAX)
+
+    def lend():
+        sender.send(1, payload, LEND)
+        sender.flush()
+        payload[:] = 0
+
+    lending = pool.submit(lend)
+    time.sleep(0.1)
+    assert receiver.receive() == (1, payload_of(1, FRAME_BYTES_MAX).tobytes())
+    lending.result()
+
+
+def test_withdrawn_memory_is_never_taken_for_the_payload(ends):
+    sender, receiver = ends
+    payload = Region.create(FRAME_BYTES_MAX).as_array()
+    payload[:] = 1
+    sender.send(1, payload, LEND)
+    sender.link.poison()
+    payload[:] = 2
+    try:
+        outcome = set(receiver.receive()[1])
+    except LinkClosedError:
+        outcome = "closed"
+    assert outcome in ({1}, "closed")
+
+
+def test_what_was_sent_outlives_its_sender(ends):
+    sender, receiver = ends
+    receiver.send(0, payload_of(0, 8))  # Unread data makes a closing socket reset the connection.
+    frames = [(1, payload_of(1, 8)), (2, payload_of(2, 30_000))]
+    for number, payload in frames:
+        sender.send(number, payload)
+    while not sender.link.finish():
+        sender.check()
+        time.sleep(0.001)
+    sender.link.close()
+    time.sleep(0.05)
+    assert [receiver.receive() for _ in frames] == [(number, payload.tobytes()) for number, payload in frames]
+    with pytest.raises(LinkClosedError) as raised:
+        receiver.receive()
+    assert raised.value.peer == 0
+
+
+def test_a_blocked_sender_learns_that_the_reader_has_gone(ends, pool):
+    sender, receiver = ends
+
+    def send_for_ever():
+        while True:
+            sender.send(0, payload_of(0, FRAME_BYTES_MAX))
+
+    sending = pool.submit(send_for_ever)
+    time.sleep(0.2)
+    receiver.link.close()
+    assert isinstance(sending.exception(), LinkClosedError)
+
+
+@pytest.mark.parametrize("size_bytes", [0, 1, 127, 128, 20_000, FRAME_BYTES_MAX])
+def test_a_hand_made_chunk_is_valid_protobuf(size_bytes):
+    payload = payload_of(3, size_bytes)
+    chunk = Chunk.FromString(grpc_link.encode_chunk(header_of(3, payload), payload))
+    assert (chunk.header, chunk.payload) == (header_of(3, payload), payload.tobytes())
