@@ -24,6 +24,10 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+# conda-forge's Python is built without `os.memfd_create` and its constants.
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
+_F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
 
 _region_ids = itertools.count(1)
 
@@ -35,13 +39,13 @@ class Region:
         """Takes over `descriptor`. A lendable region keeps it, and is found by `locate`, to be passed on."""
         try:
             # A file that could shrink would let its sender crash us with SIGBUS.
-            if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+            if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
                 raise OSError("shared memory is not sealed")
             size_bytes = os.fstat(descriptor).st_size
             protection = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
             address = _libc.mmap(None, size_bytes, protection, mmap.MAP_SHARED, descriptor, 0)
             if address == _MAP_FAILED:
-                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+                raise _libc_error()
         except OSError:
             os.close(descriptor)
             raise
@@ -61,9 +65,11 @@ class Region:
     def create(cls, size_bytes: int, *, discard: bool = False) -> Self:
         """Zeroed memory. With `discard`, dropping the region frees its pages even while others still map it."""
         try:
-            descriptor = os.memfd_create("hcomm", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            descriptor = _libc.memfd_create(b"hcomm", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+            if descriptor < 0:
+                raise _libc_error()
             os.ftruncate(descriptor, max(size_bytes, 1))
-            fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
             return cls(descriptor, writable=True, lendable=True, discard=discard)
         except OSError as error:
             raise HcommError(
@@ -73,6 +79,10 @@ class Region:
 
     def as_array(self) -> Array:
         return np.asarray(self)
+
+
+def _libc_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 def _unmap(address: int, size_bytes: int, descriptor: int, discarding_pid: int) -> None:
