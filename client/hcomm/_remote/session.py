@@ -130,6 +130,7 @@ class RemoteSession:
             if not self._ended.is_set():
                 self._connection.start(method, request)
         self._failure = self._failure or ClosedError(f"communicator {self.name} was destroyed")
+        self._ended.set()  # The mailbox may be waiting to learn why its pipe closed.
         if self._mailbox:
             self._mailbox.join(_LEASE_END_WAIT_S)  # Its last replies may still be on their way.
         self._stop_pipes()
