@@ -127,6 +127,8 @@ async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: 
             raise AuthError(f"whatever answers at {root.address} does not know the secret")
         except CALL_FAILURES as failure:
             error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None
+            if isinstance(error, AuthError):
+                raise AuthError(f"the rendezvous at {root.address} refused this rank: {error}") from None
             if error and not isinstance(error, NotFoundError):
                 raise error from None
             reason = reason_of(failure)

@@ -107,7 +107,10 @@ class Connection:
         try:
             yield
         except grpc.RpcError as failure:
-            raise rpc.carried_error(failure) or self.unreachable(rpc.failure_reason(failure)) from None
+            carried = rpc.carried_error(failure)
+            if isinstance(carried, AuthError) and not self.is_local:
+                raise AuthError(f"the daemon at {self.address} answered: {carried}") from None
+            raise carried or self.unreachable(rpc.failure_reason(failure)) from None
         except HcommError:
             raise
         except OSError as error:
