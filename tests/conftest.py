@@ -12,7 +12,7 @@ def pytest_runtest_makereport(item):
     report = yield
     if report.when == "call" and report.failed and (cluster := item.funcargs.get("cluster")):
         item.stash[_FAILED] = True
-        report.sections.append(("Output of ranks and daemons", cluster.output()))
+        report.sections.append(("Output of ranks and daemons", cluster.output() or "None."))
     return report
 
 

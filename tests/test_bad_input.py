@@ -211,11 +211,12 @@ def set_bad_variables(address):
         ("HCOMM_LISTEN", "two words"),
         ("HCOMM_DATA_PORT", "70000"),
         ("HCOMM_RANK", "first"),
-        ("HCOMM_RANK", "-1"),
         ("HCOMM_SIZE", "2.5"),
     ]:
         with environment(job | {name: value}), raises(InvalidArgumentError, name, value):
             hcomm.init()
+    with environment(job | {"HCOMM_RANK": "-1"}), raises(InvalidArgumentError, "rank=-1"):
+        hcomm.init()
     with environment({"HCOMM_RANK": "1"}), raises(InvalidArgumentError, "HCOMM_SIZE", "HCOMM_ROOT"):
         hcomm.init()
     with environment({"HCOMM_RANK": "1", "HCOMM_SIZE": "2"}), raises(InvalidArgumentError, "HCOMM_ROOT"):
@@ -281,7 +282,9 @@ def pass_bad_arguments(comm):
         (lambda: comm.all_reduce(x, out=wrong(6, np.int32)), InvalidArgumentError, "out", "int32"),
         (lambda: comm.all_reduce(x, out=read_only), InvalidArgumentError, "out", "read-only"),
         (lambda: comm.all_reduce(x, out=[0.0] * 6), InvalidArgumentError, "out", "list"),
-        (lambda: comm.all_reduce(x[1:], out=x[:-1]), InvalidArgumentError, "out", "overlap"),
+        (lambda: comm.all_reduce(np.ma.array(x)), NotSupportedError, "masked"),
+        (lambda: comm.all_gather_object(lambda: 0), InvalidArgumentError, "pickle"),
+        (lambda: comm.split("red"), InvalidArgumentError, "color", "red"),
         (lambda: comm.all_gather(x, out=wrong(17)), InvalidArgumentError, "out", 17),
         (lambda: comm.reduce_scatter(x, out=wrong(6)), InvalidArgumentError, "out", 6),
         (lambda: comm.all_to_all(x, out=wrong(5)), InvalidArgumentError, "out", 5),
@@ -302,7 +305,7 @@ def pass_bad_arguments(comm):
         (lambda: comm.recv(x, -1), InvalidArgumentError, "src", -1),
         (lambda: comm.send(x, 0, tag=2**63), InvalidArgumentError, "tag", 2**63),
         (lambda: comm.recv(read_only, 0), InvalidArgumentError, "read-only"),
-        (lambda: comm.batch_send_recv([(x, 0)]), InvalidArgumentError, "tuple"),
+        (lambda: comm.batch_send_recv([(x, 0)]), InvalidArgumentError, "hcomm.Send"),
         (lambda: comm.empty(-1, np.float32), InvalidArgumentError, -1),
         (lambda: comm.stream(""), InvalidArgumentError, "name"),
         (lambda: comm.create_sub_comm([0, 1, 2, 7]), InvalidArgumentError, 7),

@@ -163,10 +163,14 @@ def alias_input_and_output(comm):
         assert_same(comm.all_gather(x[rank], out=x), np.stack([xs[peer][peer] for peer in range(size)]))
         x = xs[rank].copy()
         assert_same(comm.reduce_scatter(x, out=x[rank]), total[rank])
+        x = xs[rank].copy()
+        assert_same(comm.all_to_all(x, out=x), np.stack([sent[rank] for sent in xs]))
+        x = xs[rank].ravel().copy()
+        assert_same(comm.all_reduce(x[:-1], out=x[1:]), total.ravel()[:-1])
 
 
 @each_hosting
-def test_out_may_be_the_input_or_this_ranks_block_of_it(cluster, setup):
+def test_out_may_overlap_the_input(cluster, setup):
     cluster.run(alias_input_and_output, setup, config=SMALLEST_BUFFER)
 
 

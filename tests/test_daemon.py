@@ -13,8 +13,10 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import hcomm
 from harness import TOKEN, Checker, Setup, hear, raises, setups, tell, wait_until
+from hcomm_proto import rpc
+from hcomm_proto.limits import PROTOCOL_VERSION
 from hcomm_proto.root_info import find_root
-from hcomm_proto.v1 import daemon_pb2, link_pb2, peer_pb2, rendezvous_pb2
+from hcomm_proto.v1 import daemon_pb2, link_pb2, peer_pb2, rendezvous_pb2, rendezvous_pb2_grpc
 
 
 def connect(address):
@@ -49,11 +51,11 @@ def test_reflection_describes_the_service(cluster):
     assert methods >= {"GetRootInfo", "CommInitRootInfo", "CommDestroy", "Collectives"}
 
 
-def call_without_proof(address, methods):
+def call_without_proof(address, methods, scope=""):
     codes = {}
     with connect(address) as channel:
         for method in methods:
-            for metadata in [(), (("hcomm-scope", ""), ("hcomm-proof", "made.up"))]:
+            for metadata in [[("hcomm-scope", scope)], [("hcomm-scope", scope), ("hcomm-proof", "1-made.up")]]:
                 with pytest.raises(grpc.RpcError) as refusal:
                     next(channel.stream_stream(method)(iter([b""]), metadata=metadata, timeout=30))
                 codes.setdefault(refusal.value.code().name, set()).add(method)
@@ -70,18 +72,39 @@ def test_every_call_to_a_daemons_port_needs_proof(cluster):
     assert cluster.call(call_without_proof, cluster.daemon().address("remote"), methods) == {"UNAUTHENTICATED": methods}
 
 
-def call_own_control_port(config, methods):
+def call_own_control_port(config):
     root_info = hcomm.get_root_info(config)
+    root = find_root(root_info, "")
+    joining = call_without_proof(str(root.address), methods_of(rendezvous_pb2), root.rendezvous_id)
     with hcomm.comm_init_root_info(1, root_info, 0, config) as comm:
-        codes = call_without_proof(str(find_root(root_info, "").address), methods)
+        # Calls to a member are addressed by an id that only other members are told.
+        joined = call_without_proof(str(root.address), methods_of(peer_pb2, link_pb2), root.rendezvous_id)
         assert comm.all_reduce(1) == 1
-    return codes
+    return joining, joined
 
 
 @setups(Setup(1), Setup(1, hosting="unix"))
-def test_every_call_between_ranks_needs_proof(cluster, setup):
-    methods = methods_of(rendezvous_pb2, peer_pb2, link_pb2)
-    assert cluster.call(call_own_control_port, *cluster.configs(setup), methods) == {"UNAUTHENTICATED": methods}
+def test_a_stranger_can_make_no_call_meant_for_ranks(cluster, setup):
+    joining, joined = cluster.call(call_own_control_port, *cluster.configs(setup))
+    assert joining == {"UNAUTHENTICATED": methods_of(rendezvous_pb2)}
+    assert joined == {"NOT_FOUND": methods_of(peer_pb2, link_pb2)}
+
+
+def join_with_the_next_protocol():
+    root, join = find_root(hcomm.get_root_info(), ""), "/hcomm.v1.Rendezvous/Join"
+    card = rendezvous_pb2.Card(rank=1, member_id="by hand", host="127.0.0.1", control_port=root.address.port)
+    request = rendezvous_pb2.JoinRequest(protocol_version=PROTOCOL_VERSION + 1, size=2, card=card, timeout=30)
+    with connect(str(root.address)) as channel:
+        _, check = health_pb2_grpc.HealthStub(channel).Check.with_call(health_pb2.HealthCheckRequest())
+        proof = rpc.proof_metadata(check.trailing_metadata(), root.secret, join, root.rendezvous_id)
+        with pytest.raises(grpc.RpcError) as refusal:
+            next(rendezvous_pb2_grpc.RendezvousStub(channel).Join(request, metadata=proof, timeout=30))
+    return rpc.carried_error(refusal.value)
+
+
+def test_a_rank_of_another_protocol_version_is_refused(cluster):
+    with raises(hcomm.MismatchError, "protocol", PROTOCOL_VERSION + 1):
+        raise cluster.call(join_with_the_next_protocol)
 
 
 def bring_tokens(address):

@@ -136,8 +136,11 @@ def test_a_frozen_rank_is_lost_after_the_liveness_timeout(cluster):
 def give_up(comm, how):
     comm.barrier()
     if comm.rank != 1:
+        works = [comm.stream().all_reduce(1), comm.stream().recv(np.zeros(1), 1)]
         tell()
-        return comm.all_reduce(1) if comm.rank else comm.recv(np.zeros(1), 1)
+        with pytest.raises(hcomm.PeerLostError):
+            comm.stream().synchronize()
+        return [work.exception() for work in works]
     hear()
     if how == "raise":
         raise KeyError("out of data")
@@ -159,4 +162,4 @@ def test_a_rank_that_gives_up_is_named_with_its_reason(cluster, setup, how):
     job.tell(ranks=[1])
     first, own, last = job.outcomes()
     assert type(own) is KeyError if how == "raise" else own is None, own
-    assert_lost([first, last], 1, *["out of data"] * (how != "leave"))
+    assert_lost(first + last, 1, *["out of data"] * (how != "leave"))

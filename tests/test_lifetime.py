@@ -1,5 +1,6 @@
 """hcomm as a guest in a process: leaks, forks, exits and odd environments."""
 
+import contextlib
 import gc
 import os
 import socket
@@ -52,11 +53,20 @@ def test_communicators_made_and_destroyed_leave_nothing(cluster, hostings, count
         job.tell()
         job.hear()
 
-    # The slack is for pools of threads, and for connections that are still closing.
+    # The slack is for gRPC's pool of threads, and for connections that it is still closing.
     slack = {"descriptors": 8, "threads": 8, "memory_bytes": 16 << 20}
-    for process, start in zip(processes, before, strict=True):
-        growth = {kind: amount - start[kind] for kind, amount in process.usage().items()}
-        assert all(growth[kind] <= slack[kind] for kind in slack), f"{process.name} grew by {growth}"
+
+    def excess():
+        return [
+            (process.name, kind, amount - start[kind])
+            for process, start in zip(processes, before, strict=True)
+            for kind, amount in process.usage().items()
+            if amount - start[kind] > slack[kind]
+        ]
+
+    with contextlib.suppress(AssertionError):
+        wait_until(lambda: not excess(), 10)
+    assert excess() == []
     job.tell()
     job.results()
 

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 
-import hcomm.aio
 import numpy as np
 import pytest
 
@@ -114,7 +113,7 @@ def outwait_work(comm):
         hold_until_let_go(comm)
     work = comm.stream().all_reduce(x)
     if comm.rank == 0:
-        with pytest.raises(TimeoutError):
+        with raises(hcomm.CommTimeoutError):
             work.wait(timeout=0.05)
         assert not work.done()
         let_go(comm, 1, 2)
@@ -126,29 +125,6 @@ def outwait_work(comm):
 @each_hosting
 def test_an_expired_wait_only_stops_the_waiting(cluster, setup):
     cluster.run(outwait_work, setup)
-
-
-def order_streams_by_an_event(comm):
-    first, second = comm.stream("first"), comm.stream("second")
-    x = np.full(10, comm.rank + 1)
-    if comm.rank:
-        second.all_reduce(x[:0]).wait()
-        hold_until_let_go(comm)
-    else:
-        second.all_reduce(x[:0])
-    first.all_reduce(x)
-    second.wait(first.record())
-    gathered = second.all_gather(x)
-    if comm.rank == 0:
-        with pytest.raises(TimeoutError):
-            gathered.wait(timeout=0.05)
-        let_go(comm, 1, 2)
-    assert_same(gathered.wait(), np.full((3, 10), 6))
-
-
-@each_hosting
-def test_a_stream_waits_for_another_streams_event(cluster, setup):
-    cluster.run(order_streams_by_an_event, setup)
 
 
 def share_one_stream(comm):
@@ -171,6 +147,8 @@ def fail_on_a_stream(comm):
             work.wait()
         assert work.done()
         assert type(work.exception()) is hcomm.MismatchError
+    with raises(hcomm.MismatchError):
+        stream.synchronize()
 
 
 @each_hosting

@@ -138,7 +138,10 @@ class Checker:
                 assert_same(part, expected_part)
         elif self._coin(1):
             packed = self._output(_join(expected))
-            self._call(name, *args, out=packed.array, **keywords)
+            for part, expected_part in zip(
+                self._call(name, *args, out=packed.array, **keywords), expected, strict=True
+            ):
+                assert_same(part, expected_part)
             packed.assert_holds(_join(expected))
         else:
             outs = list(map(self._output, expected))

@@ -12,8 +12,6 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import hcomm.aio
-
 import hcomm
 
 TESTS = Path(__file__).parents[1]
