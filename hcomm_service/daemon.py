@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import copy
+import itertools
 import os
 import secrets
 import socket
@@ -40,6 +41,9 @@ from hcomm_service.control.tasks import Tasks
 _MISMATCH_LINGER_S = 2.0
 
 
+_Group = tuple[tuple[int, ...], str]  # Ranks, and a name.
+
+
 class Client(NamedTuple):
     """The process that a rank's calls come from."""
 
@@ -57,7 +61,8 @@ class _Home:
 
     endpoint: Endpoint
     card: Card
-    groups_made: collections.Counter[tuple[tuple[int, ...], str]] = field(default_factory=collections.Counter)
+    groups_made: collections.Counter[_Group] = field(default_factory=collections.Counter)
+    forming: set[tuple[_Group, int]] = field(default_factory=set)
 
 
 class Daemon:
@@ -112,7 +117,11 @@ class Daemon:
         if parent.engine.failure:
             raise copy.copy(parent.engine.failure)
         home, group = self._homes[parent], (tuple(ranks), settings.name)
-        identity = ascii((peers.membership.comm_id, peers.membership.epoch, group, home.groups_made[group])).encode()
+        # The lowest that is free: ranks agree on it even if one of them has failed at this before.
+        number = next(
+            number for number in itertools.count(home.groups_made[group]) if (group, number) not in home.forming
+        )
+        identity = ascii((peers.membership.comm_id, peers.membership.epoch, group, number)).encode()
         secret = auth.sign(peers.secret, b"secret" + identity)
         hosts_it = ranks[0] == peers.rank
         address = home.endpoint.local_address if hosts_it else peers.callee(ranks[0]).address
@@ -120,6 +129,8 @@ class Daemon:
         roster, rank = parent.liveness.roster, ranks.index(peers.rank)
 
         async with AsyncExitStack() as held:
+            home.forming.add((group, number))
+            held.callback(home.forming.discard, (group, number))
             if hosts_it:
                 held.callback(self._open_meeting(home.endpoint, root, settings).abandon)
             retries = Retries(settings.connect_timeout)
@@ -140,7 +151,7 @@ class Daemon:
                     f"{name_ranks(gone)} of {peers.membership.name} went before joining the group", gone
                 )
             member = meeting.result()
-        home.groups_made[group] += 1
+        home.groups_made[group] = max(home.groups_made[group], number + 1)
         return member
 
     async def stop(self, reason: str, error: HcommError | None = None) -> None:

@@ -141,8 +141,12 @@ class Communicator:
         """Finishes queued work, delivers what was sent, and leaves. Safe to repeat."""
         if self._ended:
             return
+        queues = self._close(f"communicator {self.name} was destroyed")
+        if any(queue.is_on_our_stack() for queue in queues):
+            self.abort("a signal handler destroyed it in the middle of a call")
+            return
         try:
-            for queue in self._close(f"communicator {self.name} was destroyed"):
+            for queue in queues:
                 queue.join()
             self._session.destroy()
         except BaseException as error:

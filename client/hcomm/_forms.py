@@ -8,7 +8,6 @@ from hcomm._jobs import Job, Place
 from hcomm._queue import CallQueue
 from hcomm._transfers import Batch
 from hcomm._work import Work
-from hcomm_proto.errors import HcommError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -24,7 +23,7 @@ def blocking(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Conca
     def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
         try:
             job = prepare(self._place, *args, **kwargs)
-        except (HcommError, TypeError, MemoryError) as error:
+        except Exception as error:
             self._queue.refuse(prepare.__name__, error)
             raise
         return self._queue.run(job)
@@ -35,8 +34,9 @@ def blocking(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Conca
 def queued(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:
     def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
         try:
+            self._queue.check_room()
             job = prepare(self._place, *args, **kwargs)
-        except (HcommError, TypeError, MemoryError) as error:
+        except Exception as error:
             self._queue.refuse(prepare.__name__, error)
             raise
         return Work(self._queue.submit(job))

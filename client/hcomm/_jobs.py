@@ -60,6 +60,17 @@ def apart(inputs: Sequence[Array], outputs: Sequence[Array], make_job: Callable[
     overlapping = [any(np.may_share_memory(source, target) for target in outputs) for source in inputs]
     if not any(overlapping):
         return make_job(*inputs)
-    return lambda lane: make_job(*(x.copy() if copied else x for x, copied in zip(inputs, overlapping, strict=True)))(
-        lane
-    )
+
+    def copy_inputs() -> Job[T]:
+        return make_job(*(x.copy() if copied else x for x, copied in zip(inputs, overlapping, strict=True)))
+
+    return lambda lane: or_refuse(lane, copy_inputs)(lane)
+
+
+def or_refuse(lane: Lane, prepare: Callable[[], T]) -> T:
+    """For a step that a job takes before its call: if it fails, the call's sequence number must still be used up."""
+    try:
+        return prepare()
+    except Exception as error:
+        lane.refuse(f"refused: {error!r}")
+        raise

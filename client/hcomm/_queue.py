@@ -2,7 +2,9 @@
 
 import concurrent.futures
 import queue
+import sys
 import threading
+import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -10,7 +12,8 @@ from typing import Any, TypeVar
 from hcomm._jobs import Job
 from hcomm._transfers import Batch
 from hcomm._work import running_future
-from hcomm_proto.errors import ClosedError
+from hcomm_proto.errors import ClosedError, InvalidArgumentError
+from hcomm_proto.limits import QUEUED_CALLS_MAX
 from hcomm_proto.session import Session
 
 T = TypeVar("T")
@@ -65,6 +68,12 @@ class CallQueue:
             self._jobs.put((job, future))
         return future
 
+    def check_room(self) -> None:
+        if len(self._queued) >= QUEUED_CALLS_MAX:
+            raise InvalidArgumentError(
+                f"stream {self._name!r} has {QUEUED_CALLS_MAX} calls queued; wait for some first"
+            )
+
     def refuse(self, name: str, error: Exception) -> None:
         """A collective that was refused for its arguments still takes its place in the order."""
         description = f"{name}, refused: {error}"
@@ -104,6 +113,12 @@ class CallQueue:
         error, self._unseen_error = self._unseen_error, None
         if error:
             raise error
+
+    def is_on_our_stack(self) -> bool:
+        """Whether this thread is in a signal handler that interrupted one of our blocking calls."""
+        blocking = (CallQueue.run.__code__, CallQueue.transfer.__code__)
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+        return any(frame.f_code in blocking and frame.f_locals["self"] is self for frame in frames)
 
     def close(self, reason: str) -> None:
         """What is queued still runs."""

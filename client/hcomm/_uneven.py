@@ -13,10 +13,10 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hcomm._arrays import as_array, as_output, checked_integer, checked_output, checked_rank, cut, whole
-from hcomm._jobs import Job, Place, apart, job, make_call, run
+from hcomm._jobs import Job, Place, apart, job, make_call, or_refuse, run
 from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name
-from hcomm_proto.errors import HcommError, InvalidArgumentError
+from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ops import Op
 from hcomm_proto.parts import Part
 from hcomm_proto.session import Lane
@@ -24,6 +24,7 @@ from hcomm_proto.session import Lane
 T = TypeVar("T")
 Counts = tuple[int, ...]
 
+_ROWS_MAX = 1 << 48
 _COUNT: DType = np.dtype(np.int64)
 
 
@@ -114,7 +115,7 @@ def broadcast_object(
     def run_both(lane: Lane) -> Any:
         size_bytes = np.array([len(pickled)], _COUNT)
         run(lane, preamble, [size_bytes.view(BYTE)], timeout_s)
-        data = pickled if place.rank == root else np.empty(size_bytes.item(), BYTE)
+        data = pickled if place.rank == root else or_refuse(lane, lambda: np.empty(size_bytes.item(), BYTE))
         run(lane, make_call(Op.BROADCAST, BYTE, len(data), label, "", root), [data], timeout_s)
         return obj if place.rank == root else pickle.loads(data.data)
 
@@ -164,12 +165,7 @@ def _after(preamble: Job[Counts], given: Counts | None, prepare: Callable[[Count
 
     def run_both(lane: Lane) -> T:
         found = preamble(lane)
-        try:
-            ready = prepared or prepare(found)
-        except (HcommError, MemoryError) as error:
-            lane.refuse(f"refused: {error}")
-            raise
-        return ready(lane)
+        return (prepared or or_refuse(lane, lambda: prepare(found)))(lane)
 
     return run_both
 
@@ -216,8 +212,8 @@ def _one_for_each(values: Any, name: str, place: Place) -> list[Any]:
 
 def _checked_counts(values: Any, name: str, place: Place) -> Counts:
     counts = tuple(checked_integer(value, name) for value in _one_for_each(values, name, place))
-    if min(counts) < 0:
-        raise InvalidArgumentError(f"{name} has {min(counts)}, but a count of rows cannot be negative")
+    if wrong := [count for count in counts if not 0 <= count <= _ROWS_MAX]:
+        raise InvalidArgumentError(f"{name} has {wrong[0]}, but a count of rows runs from 0 to {_ROWS_MAX}")
     return counts
 
 

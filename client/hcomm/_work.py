@@ -2,11 +2,12 @@
 
 import asyncio
 import concurrent.futures
+import numbers
 import threading
 from collections.abc import Generator
 from typing import Any, Generic, TypeVar
 
-from hcomm_proto.errors import CommTimeoutError
+from hcomm_proto.errors import CommTimeoutError, InvalidArgumentError
 
 T = TypeVar("T")
 
@@ -26,6 +27,8 @@ class Work(Generic[T]):
 
     def wait(self, timeout: float | None = None) -> T:
         """Gives what the blocking call would. If `timeout` seconds pass first, raises CommTimeoutError."""
+        if timeout is not None and not isinstance(timeout, numbers.Real):
+            raise InvalidArgumentError(f"timeout={timeout!r:.100} must be a number of seconds")
         if timeout is not None and timeout < threading.TIMEOUT_MAX:
             concurrent.futures.wait([self._future], timeout)
             if not self._future.done():

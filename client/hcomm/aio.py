@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
 
@@ -29,6 +30,7 @@ class Communicator(QueuedOperations):
     def __init__(self, blocking: _communicator.Communicator) -> None:
         super().__init__(blocking._place, blocking._queue)
         self._blocking = blocking
+        self._latest_joins: dict[str, Work[Any]] = {}
 
     @property
     def rank(self) -> int:
@@ -65,13 +67,16 @@ class Communicator(QueuedOperations):
     def create_sub_comm(
         self, ranks: Iterable[int], *, name: str | None = None, config: Config | None = None
     ) -> "_Joining[Communicator]":
-        return _Joining(lambda: self._blocking.create_sub_comm(ranks, name=name, config=config))
+        members = list(ranks) if isinstance(ranks, Iterable) else ranks
+        return self._in_order(
+            repr((members, name)), lambda: self._blocking.create_sub_comm(members, name=name, config=config)
+        )
 
     def split(
         self, color: int | None, *, key: int | None = None, config: Config | None = None
     ) -> "_Joining[Communicator | None]":
         choices = self._queue.submit(self._blocking._split_job(color, key, config))
-        return _Joining(lambda: self._blocking._split_by(choices.result(), config))
+        return self._in_order("split", lambda: self._blocking._split_by(choices.result(), config))
 
     def destroy(self) -> Work[None]:
         return Work(_in_thread(self._blocking.destroy))
@@ -89,6 +94,21 @@ class Communicator(QueuedOperations):
 
     def __repr__(self) -> str:
         return repr(self._blocking).replace("hcomm.", "hcomm.aio.", 1)
+
+    def _in_order(self, kind: str, join: Callable[[], _communicator.Communicator | None]) -> "_Joining[Any]":
+        """Groups with the same ranks and name are told apart only by the order in which they were asked for."""
+        self._latest_joins = {key: work for key, work in self._latest_joins.items() if not work.done()}
+        earlier = self._latest_joins.get(kind)
+
+        def join_after_earlier() -> _communicator.Communicator | None:
+            if earlier:
+                with suppress(Exception):
+                    earlier.wait()
+            return join()
+
+        joining: _Joining[Any] = _Joining(join_after_earlier)
+        self._latest_joins[kind] = joining._work
+        return joining
 
 
 class _Joining(Generic[_C]):

@@ -34,7 +34,7 @@ _SHOWN_LOSSES_MAX = 8
 
 
 class Member:
-    """Lives on the control loop, but for `engine`, `describe` and `interrupt`."""
+    """Lives on the control loop, but for `engine` and `describe`."""
 
     def __init__(self, peers: Peers, vacate: Callable[[], Awaitable[None]]) -> None:
         self.peers = peers

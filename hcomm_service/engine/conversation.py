@@ -24,7 +24,7 @@ from hcomm_service.links.frames import HEADER, TRANSFER_LANE_ID, Header, Kind
 from hcomm_service.links.link import CAPTURE, LEND, Link, LinkClosedError
 
 CREDIT_BYTES = 1 << 20
-_MESSAGE_OVERHEAD_BYTES = 256  # Counted against the credit, so that empty messages are bounded too.
+MESSAGE_OVERHEAD_BYTES = 256  # Counted against the credit, so that empty messages are bounded too.
 _FRAMES_PER_TURN = 16
 _NO_DATA = np.empty(0, BYTE)
 
@@ -95,12 +95,12 @@ class Conversation:
             self._unlinked.append(transfer)
             return
         size_bytes, signature = transfer.size_bytes, dtype_signature(transfer.dtype)
-        if size_bytes > EAGER_BYTES_MAX or size_bytes + _MESSAGE_OVERHEAD_BYTES > self._credit_bytes:
+        if size_bytes > EAGER_BYTES_MAX or size_bytes + MESSAGE_OVERHEAD_BYTES > self._credit_bytes:
             number = next(self._numbers)
             self._offered[number] = transfer
             self._queue(Kind.OFFER, number, size_bytes, signature, transfer.tag)
             return
-        self._credit_bytes -= size_bytes + _MESSAGE_OVERHEAD_BYTES
+        self._credit_bytes -= size_bytes + MESSAGE_OVERHEAD_BYTES
         header = HEADER.pack(
             self._epoch, TRANSFER_LANE_ID, 0, signature, size_bytes, transfer.tag, size_bytes, Kind.EAGER
         )
@@ -121,7 +121,7 @@ class Conversation:
             return
         write_part(transfer.part, 0, arrival.data)
         self._settle(transfer, self.peer)
-        self._owed_bytes += len(arrival.data) + _MESSAGE_OVERHEAD_BYTES
+        self._owed_bytes += len(arrival.data) + MESSAGE_OVERHEAD_BYTES
         if self._owed_bytes >= CREDIT_BYTES // 4:
             self._queue(Kind.CREDIT, whole_bytes=self._owed_bytes)
             self._owed_bytes = 0
@@ -177,13 +177,7 @@ class Conversation:
                 break
             self._frames.popleft()
             progressed = True
-            if (
-                self._outflows
-                and not self._frames
-                and (flow := self._outflows[0]).moved_bytes == flow.transfer.size_bytes
-            ):
-                self._flushing.append(self._outflows.popleft().transfer)
-        if self._flushing and link.flush() and not link.broken:
+        if self._flushing and not self._frames and link.flush() and not link.broken:
             for transfer in self._flushing:
                 self._settle(transfer, self.peer)
             self._flushing.clear()
@@ -191,12 +185,12 @@ class Conversation:
         return progressed
 
     def _queue_piece(self, flow: _Flow) -> None:
-        if flow.moved_bytes == flow.transfer.size_bytes > 0:
-            return
         payload = _piece(flow.transfer, flow.moved_bytes, min(PIECE_BYTES, flow.transfer.size_bytes - flow.moved_bytes))
         flow.moved_bytes += len(payload)
         header = HEADER.pack(self._epoch, TRANSFER_LANE_ID, flow.number, b"", 0, 0, len(payload), Kind.DATA)
         self._frames.append((header, payload, LEND))
+        if flow.moved_bytes == flow.transfer.size_bytes:
+            self._flushing.append(self._outflows.popleft().transfer)
 
     def _take(self, link: Link, header: Header) -> bool:
         """Acts on a frame, unless its payload has yet to come."""

@@ -104,7 +104,7 @@ class Engine:
     def is_idle(self) -> bool:
         """After `fail`: no thread touches a link or a caller's memory, nor will again."""
         lanes_idle = not any(lane.running.locked() for lane in self.lanes)
-        return lanes_idle and (not self._mailbox or self._mailbox.finished.is_set())
+        return lanes_idle and (not self._mailbox or self._mailbox.is_idle())
 
     def close(self) -> None:
         """Once idle."""

@@ -1,5 +1,6 @@
 """The state of all of a rank's sends and receives. One thread at a time advances it; `Mailbox` says which."""
 
+import dataclasses
 import math
 import time
 
@@ -10,7 +11,14 @@ from hcomm_proto.errors import CommTimeoutError, HcommError, InvalidArgumentErro
 from hcomm_proto.limits import EAGER_BYTES_MAX, PENDING_TRANSFERS_MAX
 from hcomm_proto.parts import Transfer, read_part
 from hcomm_service.engine.context import FIRST_STALL_REPORT_S, Context, Symptom, Trouble
-from hcomm_service.engine.conversation import Arrival, Conversation, copy_transfer, dtype_signature
+from hcomm_service.engine.conversation import (
+    CREDIT_BYTES,
+    MESSAGE_OVERHEAD_BYTES,
+    Arrival,
+    Conversation,
+    copy_transfer,
+    dtype_signature,
+)
 from hcomm_service.engine.matching import Matcher
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.link import Link, LinkClosedError
@@ -33,6 +41,7 @@ class Exchange:
         self._news_seen = (0, 0, 0)
         self._some_peer_is_silent = False
         self._closures_reported: set[int] = set()
+        self._own_copies_bytes = 0
         self._doomed = False
         self._next_deadline_s = math.inf
         self._reported: tuple[Transfer | None, float] = None, 0.0
@@ -58,6 +67,8 @@ class Exchange:
                 self._conversation(peer)  # Its link tells us when the peer has gone.
         elif peer == self._rank:
             self._send_to_self(transfer)
+        elif peer is not None and peer in self.departed:
+            self._settle(transfer, PeerLostError(f"rank {peer} left before {transfer}", [peer]))
         elif peer is not None:
             self._conversation(peer).send(transfer)
         if self._some_peer_is_silent:
@@ -70,7 +81,9 @@ class Exchange:
         if changed:
             self._news_seen = news
             self._meet_links()
-        progressed = False
+        progressed = bool(self.pending) and time.monotonic() >= self._next_deadline_s
+        if progressed:
+            self._expire_overdue()
         for talk, link in self._open:
             if talk.advance(link):
                 progressed = True
@@ -94,15 +107,8 @@ class Exchange:
         self._review_silent_peers()
 
     def check_waiting(self) -> float:
-        """Times transfers out, reports a stall, and gives the seconds until either is next due."""
+        """Reports a stall, and gives the seconds until the next report or timeout is due."""
         now_s = time.monotonic()
-        if now_s >= self._next_deadline_s:
-            for transfer, started_s in list(self.pending.items()):
-                if now_s >= started_s + self._timeout_s(transfer):
-                    self._expire(transfer)
-            deadlines = (started_s + self._timeout_s(transfer) for transfer, started_s in self.pending.items())
-            self._next_deadline_s = math.inf if self._doomed else min(deadlines, default=math.inf)
-            return 0
         if not self.pending:
             return math.inf
         oldest, started_s = next(iter(self.pending.items()))
@@ -169,11 +175,12 @@ class Exchange:
         if receive := self._matcher.take_receive(self._rank, send.tag):
             self._deliver(send, receive)
             return
-        if send.size_bytes <= EAGER_BYTES_MAX:
+        if send.size_bytes <= EAGER_BYTES_MAX and self._own_copies_bytes < CREDIT_BYTES:
+            self._own_copies_bytes += send.size_bytes + MESSAGE_OVERHEAD_BYTES
             data = np.empty(send.size_bytes, BYTE)
             read_part(send.part, 0, data)
             self._settle(send, self._rank)
-            send = Transfer(True, send.peer, send.tag, send.dtype, send.size_bytes, data, None)
+            send = dataclasses.replace(send, part=data)
         self._matcher.keep_message(self._rank, send.tag, send)
 
     def _deliver(self, message: Arrival | Transfer, receive: Transfer) -> None:
@@ -189,8 +196,18 @@ class Exchange:
             self._conversations[peer].receive(receive, message)
         else:
             copy_transfer(message, receive)
+            if message.outcome.done():
+                self._own_copies_bytes -= message.size_bytes + MESSAGE_OVERHEAD_BYTES
             self._settle(message, peer)
             self._settle(receive, peer)
+
+    def _expire_overdue(self) -> None:
+        now_s = time.monotonic()
+        for transfer, started_s in list(self.pending.items()):
+            if now_s >= started_s + self._timeout_s(transfer):
+                self._expire(transfer)
+        deadlines = (started_s + self._timeout_s(transfer) for transfer, started_s in self.pending.items())
+        self._next_deadline_s = math.inf if self._doomed else min(deadlines, default=math.inf)
 
     def _expire(self, transfer: Transfer) -> None:
         timeout_s = self._timeout_s(transfer)
@@ -208,7 +225,9 @@ class Exchange:
     def _review_silent_peers(self) -> None:
         """Fails the transfers that need a rank which will send no more."""
         silent = {self._rank} if self.leaving else set()
-        silent.update(peer for peer in tuple(self.departed) if peer not in self._group.links)
+        silent.update(
+            peer for peer in tuple(self.departed) if peer not in self._conversations and peer not in self._group.links
+        )
         for peer, talk in self._conversations.items():
             gone = bool(talk.ended) and peer in self.departed
             if gone or talk.peer_is_leaving:

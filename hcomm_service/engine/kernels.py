@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from hcomm_proto.dtypes import Array, DType
+from hcomm_proto.dtypes import Array
 
 Kernel = Callable[..., Any]  # (left, right, out=target). The target may be either operand.
 
@@ -22,7 +22,7 @@ _KERNELS: dict[str, Kernel] = {
 }
 
 
-def kernel_for(reduction: str, dtype: DType) -> Kernel:
+def kernel_for(reduction: str) -> Kernel:
     return _KERNELS.get(reduction, np.add)
 
 

@@ -40,7 +40,7 @@ class Mailbox:
     def transfer(self, transfers: Sequence[Transfer]) -> None:
         self._caller_came = True
         try:
-            if self._turn.acquire(blocking=False):
+            if not self._leaving and not self._failure and self._turn.acquire(blocking=False):
                 try:
                     self._posted.extend(transfers)
                     pending = self._exchange.pending
@@ -58,6 +58,9 @@ class Mailbox:
             self.finished.wait()
             raise
 
+    def is_idle(self) -> bool:
+        return self.finished.is_set() and not self._turn.locked()
+
     def peer_left(self, peer: int) -> None:
         self._exchange.departed.add(peer)
         self._group.wake()
@@ -69,7 +72,7 @@ class Mailbox:
     def fail(self, error: HcommError) -> None:
         self._failure = error
         self._failed.set()
-        self._summon()
+        self.post([])  # If the thread has ended, this refuses what came after.
 
     def oldest_pending(self) -> tuple[Transfer, float] | None:
         """With when it started. From any thread."""

@@ -1,6 +1,7 @@
 """The call descriptor: everything about a collective but its data."""
 
 import hashlib
+import re
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -13,6 +14,7 @@ from hcomm_proto.v1 import common_pb2
 
 SIGNATURE_BYTES = 16
 _SHOWN_COUNTS_MAX = 16
+_SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 cannot carry one.
 
 
 @dataclass(eq=False)
@@ -39,7 +41,7 @@ class Call:
     plan_key: str = field(init=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.label, str) or len(self.label) > LABEL_CHARS_MAX:
+        if not isinstance(self.label, str) or len(self.label) > LABEL_CHARS_MAX or _SURROGATE.search(self.label):
             raise InvalidArgumentError(
                 f"label={self.label!r:.300} must be text of at most {LABEL_CHARS_MAX} characters"
             )

@@ -6,6 +6,7 @@ import numbers
 import operator
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -86,9 +87,10 @@ def parse_size(text: str) -> int:
 
 
 def _seconds(value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not float(value) > 0:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not value > 0:
         raise ValueError("must be a positive number of seconds, or inf for never")
-    return float(value)
+    return math.inf if value > sys.float_info.max else float(value)
 
 
 def _short_text(value: Any) -> str:

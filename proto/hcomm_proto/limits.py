@@ -14,6 +14,7 @@ SEGMENT_BYTES_MAX = 16 << 20
 GRPC_MESSAGE_BYTES_MAX = SEGMENT_BYTES_MAX + (1 << 20)
 EAGER_BYTES_MAX = 64 << 10
 PIECE_BYTES = 256 << 10  # Larger messages move in pieces of this size.
+QUEUED_CALLS_MAX = 1 << 16
 PENDING_TRANSFERS_MAX = 1 << 16
 TAG_MAX = 2**63 - 1
 

@@ -1,5 +1,6 @@
 """A connection to a daemon, and pipes over it."""
 
+import errno
 import os
 import queue
 import socket
@@ -114,6 +115,10 @@ class Connection:
         except HcommError:
             raise
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise ConnectError(
+                    f"cannot reach the daemon at {self.address}: {error.strerror}; see `ulimit -n`"
+                ) from None
             raise self.unreachable(error.strerror or str(error)) from None
 
     def unreachable(self, reason: str) -> HcommError:

@@ -68,7 +68,11 @@ class RemoteLane:
             self._running.release()
 
     def _open(self) -> Pipe:
-        self._pipe, staging = self._attach()
+        try:
+            self._pipe, staging = self._attach()
+        except HcommError as error:
+            self._abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
+            raise
         self._staging = np.empty(self._geometry.staging_bytes, BYTE) if staging is None else staging
         return self._pipe
 
