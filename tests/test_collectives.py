@@ -183,6 +183,7 @@ def reduce_scalars(comm):
         comm.all_reduce(complex(rank, 1)),
         comm.all_reduce(np.float32(rank), op="avg"),
         comm.all_reduce(np.uint8(100)),
+        comm.broadcast(rank * 1.5, root=2),
         comm.reduce(rank + 2, root=1, op="prod"),
     ]
     return [(type(result), result) for result in results]
@@ -190,7 +191,7 @@ def reduce_scalars(comm):
 
 @each_hosting
 def test_a_scalar_gives_a_scalar_of_its_type(cluster, setup):
-    shared = [(int, 6), (float, 2.5), (bool, True), (complex, 3 + 3j), (np.float32, 1), (np.uint8, 44)]
+    shared = [(int, 6), (float, 2.5), (bool, True), (complex, 3 + 3j), (np.float32, 1), (np.uint8, 44), (float, 3.0)]
     nothing = (type(None), None)
     assert cluster.run(reduce_scalars, setup) == [[*shared, nothing], [*shared, (int, 24)], [*shared, nothing]]
 

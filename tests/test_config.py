@@ -1,4 +1,4 @@
-"""Config, its variables, and the error types."""
+"""Config and its variables, what a communicator reports of them, and the error types."""
 
 import dataclasses
 import pickle
@@ -85,3 +85,23 @@ def wait_in_vain(comm):
 def test_the_configs_timeout_applies_to_a_call_that_has_none(cluster, hosting):
     (message,) = cluster.run(wait_in_vain, Setup(1, hosting=hosting), config={"timeout": 0.125})
     assert "0.125" in message
+
+
+def look_inside(comm):
+    comm.barrier()
+    comm.stream("side").all_gather_v(np.ones(3)).wait()
+    comm.stream("side").all_reduce(1).wait()
+    return comm.describe(), comm.explain("all_reduce", 8, "float64"), comm.explain("all_reduce", 1 << 30)
+
+
+@pytest.mark.parametrize("hosting", ["embedded", "unix", "remote"])
+def test_describe_and_explain_report_the_settings_and_the_calls(cluster, hosting):
+    config = {"name": "inside", "buffer_size": 1 << 20}
+    description, small, large = cluster.run(look_inside, Setup(2, "tcp", hosting), config=config)[1]
+    assert description.items() >= {**config, "rank": 1, "size": 2, "links": {0: "tcp"}, "error": None}.items()
+    assert description["local_ranks"] == [0, 1]
+    assert description["streams"] == {"default": {"started": 1, "finished": 1}, "side": {"started": 2, "finished": 2}}
+    assert (small.algorithm, small.rounds, small.sent_bytes) == ("one_shot", 1, 8)
+    assert (large.algorithm, large.sent_bytes) == ("ring", 1 << 30)
+    assert large.rounds >= 1024
+    assert large.scratch_bytes <= 1 << 20

@@ -176,3 +176,21 @@ def test_a_receive_of_another_dtype_or_size_is_an_error(cluster, setup):
         sent, received = cluster.start(receive_something_else, setup, out).outcomes()
         assert received is None
         assert sent is None or isinstance(sent, hcomm.MismatchError)
+
+
+def leave_with_transfers_open(comm):
+    stream, after, before = comm.stream(), (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    out = np.zeros(LARGE, np.float32)
+    matched = [stream.recv(out, before), stream.send(values(comm.rank, LARGE), after)]
+    unmatched = [stream.recv(np.zeros(1), before, tag=1), stream.recv(np.zeros(1), tag=2)]
+    unmatched.append(stream.send(np.zeros(LARGE), after, tag=3))
+    comm.destroy()
+    assert all(work.done() for work in matched + unmatched)
+    assert [work.wait() for work in matched] == [before, None]
+    assert_same(out, values(before, LARGE))
+    assert [type(work.exception()) for work in unmatched] == [hcomm.PeerLostError] * 3
+
+
+@each_path
+def test_destroy_finishes_matched_transfers_and_fails_those_that_never_can_be(cluster, setup):
+    cluster.run(leave_with_transfers_open, setup)

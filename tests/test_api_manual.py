@@ -1,0 +1,40 @@
+"""docs/api.md is true to the API: its programs run, and it lists every public name as the code has it."""
+
+import inspect
+import re
+from pathlib import Path
+
+import pytest
+
+import hcomm
+from harness import Setup
+
+MANUAL = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+PROGRAMS = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+CLASSES = [hcomm.Communicator, hcomm.aio.Communicator, hcomm.Stream, hcomm.Work]
+
+
+@pytest.mark.parametrize("source", PROGRAMS, ids=range(len(PROGRAMS)))
+def test_a_program_runs(cluster, source):
+    assert [(process.wait(), process.stderr) for process in cluster.scripts(source, Setup(2))] == [(0, "")] * 2
+
+
+def test_every_public_name_is_there():
+    names = {*hcomm.__all__, *hcomm.aio.__all__, *(name for kind in CLASSES for name in dir(kind) if name[0] != "_")}
+    assert names - set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", MANUAL)))) == set()
+
+
+def test_signatures_have_the_codes_parameters():
+    signatures = re.findall(r"^\| `(?:comm\.)?(\w+)\((.*?)\)`", MANUAL, re.MULTILINE)
+    assert len(signatures) > 20
+    for name, listed in signatures:
+        function = getattr(hcomm, name, None) or getattr(hcomm.Communicator, name)
+        parameters = [parameter for parameter in inspect.signature(function).parameters if parameter != "self"]
+        if parameters[-2:] == ["timeout", "label"]:  # The manual gives these once, for all collectives.
+            del parameters[-2:]
+        assert [text.partition("=")[0] for text in listed.split(", ") if text not in ("", "*")] == parameters, name
+
+
+def test_error_codes_are_the_codes():
+    listed = {name: int(code) for name, code in re.findall(r"^\| `(\w+Error)`[^|]*\| (\d+) \|", MANUAL, re.MULTILINE)}
+    assert listed == {kind.__name__: kind.code for kind in hcomm.HcommError.__subclasses__()}
