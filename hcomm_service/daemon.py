@@ -3,7 +3,9 @@
 import asyncio
 import collections
 import copy
+import functools
 import itertools
+import logging
 import os
 import secrets
 import socket
@@ -12,7 +14,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hcomm_proto import auth
+from hcomm_proto import auth, monitors
 from hcomm_proto.address import LINK_SOCKET_SUFFIX, Address, ip_of
 from hcomm_proto.config import Settings
 from hcomm_proto.errors import (
@@ -23,13 +25,15 @@ from hcomm_proto.errors import (
     MismatchError,
     PeerLostError,
     name_ranks,
+    printable,
 )
 from hcomm_proto.limits import PROTOCOL_VERSION, check_place
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest
-from hcomm_service.control import routes
+from hcomm_service.control import monitor, routes
 from hcomm_service.control.dialing import Callee, reason_of
 from hcomm_service.control.endpoint import Endpoint, Endpoints
+from hcomm_service.control.listener import Listener, listen_unix
 from hcomm_service.control.meeting import Meeting, Retries, join_meeting, unreachable_root
 from hcomm_service.control.member import Member
 from hcomm_service.control.peers import Peers
@@ -39,6 +43,8 @@ from hcomm_service.control.tasks import Tasks
 
 # Ranks that come just after a rendezvous has failed should hear why, not that their root info is used up.
 _MISMATCH_LINGER_S = 2.0
+
+logger = logging.getLogger("hcomm")
 
 
 _Group = tuple[tuple[int, ...], str]  # Ranks, and a name.
@@ -71,6 +77,8 @@ class Daemon:
     def __init__(self, socket_path: str | None = None) -> None:
         self.seats = Seats()
         self.endpoints = Endpoints(self.seats)
+        self.failure_counts: collections.Counter[str] = collections.Counter()
+        self._monitor: Listener | None = None
         self._socket_path = socket_path and os.path.abspath(socket_path)
         self._homes: dict[Member, _Home] = {}
         self._tasks = Tasks()
@@ -166,6 +174,8 @@ class Daemon:
         for member in members:
             await member.ended.wait()
         await self._tasks.join()
+        if self._monitor:
+            await self._monitor.close()
 
     async def _meet(
         self,
@@ -196,11 +206,15 @@ class Daemon:
             callee = Callee(root_address, root.rendezvous_id, root.secret, settings.liveness_timeout)
             membership = await join_meeting(root, callee, request, retries)
             hosts = hosts or [card.host or root_address.host for card in membership.cards]
-            seat.member = member = Member(Peers(rank, membership, hosts, root.secret, settings), vacate)
+            seat.member = member = Member(
+                Peers(rank, membership, hosts, root.secret, settings), vacate, self._note_failure
+            )
         except BaseException:
             await vacate()
             raise
         self._homes[member] = home
+        self._monitor = self._monitor or self._open_monitor()
+        logger.info("rank %d of %d joined %s", rank, size, membership.name)
         seat.settled.set()
         try:
             await member.start(max(retries.remaining_s, settings.liveness_timeout))
@@ -209,6 +223,14 @@ class Daemon:
             await member.ended.wait()
             raise
         return member
+
+    def _open_monitor(self) -> Listener:
+        listening = listen_unix(monitors.new_socket_name(), socket.SOCK_STREAM)
+        return Listener(listening, functools.partial(monitor.answer, self.seats))
+
+    def _note_failure(self, error: HcommError) -> None:
+        self.failure_counts[type(error).__name__] += 1
+        logger.warning("%s: %s", type(error).__name__, printable(str(error)))
 
     def _open_meeting(self, endpoint: Endpoint, root: Root, settings: Settings) -> Meeting:
         if root.rendezvous_id in endpoint.meetings:

@@ -28,7 +28,9 @@ from hcomm_service.daemon import Daemon
 _OWN_USER_ONLY_UMASK = 0o077
 
 
-async def serve(settings: Settings, socket_path: str | None, ready: Callable[[list[str]], None]) -> None:
+async def serve(
+    settings: Settings, socket_path: str | None, metrics_address: Address | None, ready: Callable[[list[str]], None]
+) -> None:
     """Until SIGTERM or SIGINT. `ready` gets the addresses that clients can use."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
@@ -47,6 +49,10 @@ async def serve(settings: Settings, socket_path: str | None, ready: Callable[[li
                 addresses.insert(0, UNIX_SCHEME + socket_path)
         except OSError as error:
             raise ConnectError(f"cannot listen on {socket_path or settings.listen}: {reason_of(error)}") from None
+        if metrics_address:
+            from hcomm_service import metrics  # Ranks and other daemons need not load an HTTP server.
+
+            addresses.append(f"http://{held.enter_context(metrics.serving(daemon, metrics_address))}/metrics")
         ready(addresses)
         await stop.wait()
         reason, error_here = "its daemon was stopped", DaemonLostError("the daemon was stopped")

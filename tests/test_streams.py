@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import hcomm
+import hcomm.aio
 from harness import (
     Checker,
     Setup,

@@ -11,6 +11,7 @@ import grpc
 from hcomm_proto import forks, rpc
 from hcomm_proto.address import Address, socket_address
 from hcomm_proto.errors import HcommError
+from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.ops import LINKS
 from hcomm_proto.regions import Region
 from hcomm_service.control import gate, handshake, routes
@@ -26,6 +27,8 @@ STREAM_METHOD = "/hcomm.v1.Link/Stream"
 RANK_KEY, LANE_KEY = "hcomm-rank", "hcomm-lane"
 # A firewall that drops packets shows only as silence. The kernel times it, since our own loop may be the one held up.
 _CONNECT_TIMEOUT_MS = 3000
+_QUICK_REFUSALS_MAX = 5
+_REDIAL_PAUSE_S = 0.02
 
 logger = logging.getLogger("hcomm")
 
@@ -143,6 +146,21 @@ class Broker:
         await self._dial_socket(group, peer, routes.family_of(ip), socket.SOCK_STREAM, (ip, port))
 
     async def _dial_socket(
+        self, group: LinkGroup, peer: int, family: int, kind: int, address: str | tuple[str, int]
+    ) -> None:
+        """The acceptor hangs up when it is crowded, or when either of us held its GIL through the handshake."""
+        quick_refusals = 0
+        while True:
+            start_s = self._loop.time()
+            try:
+                return await self._dial_socket_once(group, peer, family, kind, address)
+            except (ConnectionResetError, BrokenPipeError):
+                quick_refusals += self._loop.time() - start_s < HANDSHAKE_S
+                if quick_refusals == _QUICK_REFUSALS_MAX or self._is_gone(peer):
+                    raise
+            await asyncio.sleep(_REDIAL_PAUSE_S * quick_refusals)
+
+    async def _dial_socket_once(
         self, group: LinkGroup, peer: int, family: int, kind: int, address: str | tuple[str, int]
     ) -> None:
         membership = self._peers.membership

@@ -8,7 +8,6 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 import grpc
-from grpc_health.v1 import health_pb2_grpc
 
 from hcomm_proto import forks, rpc
 from hcomm_proto.address import Address
@@ -48,11 +47,9 @@ class Endpoint:
         self, address: Address, data_port: int, client_service: ClientService | None, client_liveness_s: float | None
     ) -> None:
         """`address` has an IP address, and perhaps port 0."""
-        challenges = gate.Challenges()
         server = grpc.aio.server(
-            interceptors=[gate.Gate(challenges, self._find_secret)], options=rpc.server_options(client_liveness_s)
+            interceptors=[gate.Gate(self._find_secret)], options=rpc.server_options(client_liveness_s)
         )
-        health_pb2_grpc.add_HealthServicer_to_server(gate.Health(challenges), server)
         rendezvous_pb2_grpc.add_RendezvousServicer_to_server(RendezvousService(self._find_meeting), server)
         service = _MemberService(self._seats)
         peer_pb2_grpc.add_PeerServicer_to_server(service, server)

@@ -1,18 +1,23 @@
 """Lets in only those calls that prove a secret. v1/common.proto describes the exchange."""
 
+import asyncio
 import hmac
 import itertools
 import secrets
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import Any, NoReturn
 
 import grpc
-from grpc_health.v1 import health, health_pb2
+from grpc_health.v1 import health_pb2
 
 from hcomm_proto import auth, rpc
 from hcomm_proto.errors import AuthError, HcommError, error_to_proto
+from hcomm_proto.limits import HANDSHAKE_S
 
-_OPEN_PREFIXES = ("/grpc.health.v1.", "/grpc.reflection.")
+_REFLECTION_PREFIX = "/grpc.reflection."
+_REFLECTIONS_MAX = 2
+_SERVING = health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.SERVING).SerializeToString()
 _REDEEMED_MAX = 1 << 14
 
 RpcContext = grpc.aio.ServicerContext[Any, Any]
@@ -53,28 +58,25 @@ class Challenges:
         return f"{number}-{auth.sign(self._key, str(number).encode())[:16].hex()}"
 
 
-class Health(health.aio.HealthServicer):
-    def __init__(self, challenges: Challenges) -> None:
-        super().__init__()
-        self._challenges = challenges
-
-    async def Check(self, request: health_pb2.HealthCheckRequest, context: Any) -> health_pb2.HealthCheckResponse:
-        context.set_trailing_metadata(((auth.CHALLENGE_KEY, self._challenges.issue()),))
-        return await super().Check(request, context)
-
-
 class Gate(grpc.aio.ServerInterceptor):
-    def __init__(self, challenges: Challenges, find_secret: Callable[[str, str], bytes]) -> None:
+    """Also answers the health check. What a stranger sends is never read, but for reflection, which is rationed."""
+
+    def __init__(self, find_secret: Callable[[str, str], bytes]) -> None:
         """`find_secret` takes a method and a scope, and raises if there is nothing by that name."""
-        self._challenges = challenges
+        self._challenges = Challenges()
         self._find_secret = find_secret
+        self._reflections = asyncio.Semaphore(_REFLECTIONS_MAX)
 
     async def intercept_service(
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
+        if details.method == rpc.HEALTH_METHOD:
+            return grpc.stream_unary_rpc_method_handler(self._answer_health_check)
+        if details.method.startswith(_REFLECTION_PREFIX):
+            handler = await continuation(details)
+            return handler and handler._replace(stream_stream=self._rationed(handler.stream_stream))
         try:
-            if not details.method.startswith(_OPEN_PREFIXES):
-                self._check(details)
+            self._check(details)
         except HcommError as error:
             refusal = error
 
@@ -83,6 +85,19 @@ class Gate(grpc.aio.ServerInterceptor):
 
             return grpc.stream_stream_rpc_method_handler(refuse)
         return await continuation(details)
+
+    async def _answer_health_check(self, requests: Any, context: RpcContext) -> bytes:
+        context.set_trailing_metadata(((auth.CHALLENGE_KEY, self._challenges.issue()),))
+        return _SERVING
+
+    def _rationed(self, reflect: Callable[[Any, RpcContext], AsyncIterator[Any]]) -> Callable[..., Awaitable[None]]:
+        async def serve(requests: Any, context: RpcContext) -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(HANDSHAKE_S), self._reflections:
+                    async for reply in reflect(requests, context):
+                        await context.write(reply)
+
+        return serve
 
     def _check(self, details: grpc.HandlerCallDetails) -> None:
         scope = rpc.metadata_value(details.invocation_metadata, auth.SCOPE_KEY)

@@ -60,7 +60,7 @@ async def introduce(connection: socket.socket, hello: Hello, secret: bytes) -> t
     verdict, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
     ring = Region(descriptors[0], writable=True, lendable=False) if descriptors else None
     if not verdict:
-        raise ConnectionError("it closed the connection")
+        raise ConnectionResetError("it closed the connection")
     return verdict == _ACCEPTED, ring
 
 
@@ -97,7 +97,7 @@ async def _read(connection: socket.socket, size_bytes: int) -> bytes:
     while len(message) < size_bytes:
         more = await asyncio.get_running_loop().sock_recv(connection, size_bytes - len(message))
         if not more:
-            raise ConnectionError("it closed the connection")
+            raise ConnectionResetError("it closed the connection")
         message += more
     return message
 

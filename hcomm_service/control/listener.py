@@ -6,6 +6,7 @@ import socket
 import stat
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 from hcomm_proto import forks
 from hcomm_proto.address import socket_address
@@ -13,6 +14,7 @@ from hcomm_proto.errors import ConnectError, HcommError
 from hcomm_service.control.tasks import Tasks
 
 BACKLOG = 4096
+UNPROVEN_CONNECTIONS_MAX = 128
 _OUT_OF_DESCRIPTORS_PAUSE_S = 0.1
 
 
@@ -45,20 +47,28 @@ class Listener:
             self._loop.call_later(_OUT_OF_DESCRIPTORS_PAUSE_S, self._resume)
             return
         connection.setblocking(False)
-        self._tasks.spawn(self._serve(forks.parent_only(connection)))
+        if len(self._tasks) >= UNPROVEN_CONNECTIONS_MAX:
+            self._tasks.abandon_oldest()  # Or strangers could keep members out. A member dials again.
+        task = self._tasks.spawn(self._serve(forks.parent_only(connection)))
+        task.add_done_callback(partial(_close_unless_adopted, connection))
 
-    async def _serve(self, connection: socket.socket) -> None:
-        adopted = False
-        try:
-            with suppress(OSError, HcommError):
-                adopted = await self._adopt(connection)
-        finally:
-            if not adopted:
-                connection.close()
+    async def _serve(self, connection: socket.socket) -> bool:
+        with suppress(OSError, HcommError):
+            return await self._adopt(connection)
+        return False
 
 
-def listen_unix(path: str) -> socket.socket:
-    listening = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+def _close_unless_adopted(connection: socket.socket, serving: asyncio.Task[bool]) -> None:
+    adopted = False
+    try:
+        adopted = not serving.cancelled() and serving.result()
+    finally:
+        if not adopted:
+            connection.close()
+
+
+def listen_unix(path: str, kind: socket.SocketKind = socket.SOCK_SEQPACKET) -> socket.socket:
+    listening = socket.socket(socket.AF_UNIX, kind)
     try:
         with socket_address(path) as address:
             listening.bind(address)

@@ -36,7 +36,9 @@ _SHOWN_LOSSES_MAX = 8
 class Member:
     """Lives on the control loop, but for `engine` and `describe`."""
 
-    def __init__(self, peers: Peers, vacate: Callable[[], Awaitable[None]]) -> None:
+    def __init__(
+        self, peers: Peers, vacate: Callable[[], Awaitable[None]], broke: Callable[[HcommError], None]
+    ) -> None:
         self.peers = peers
         self.liveness = Liveness(peers, self._hear)
         self.broker = Broker(peers, lambda lane_id: self.engine.group(lane_id), self.liveness.roster.is_gone)
@@ -44,6 +46,7 @@ class Member:
         self.diagnosis = Diagnosis(peers, self.liveness, self.inspect)
         self.ended = asyncio.Event()
         self._vacate = vacate
+        self._broke = broke
         self._loop = asyncio.get_running_loop()
         self._inquiries = Tasks()
         self._ending: asyncio.Task[None] | None = None
@@ -81,7 +84,13 @@ class Member:
             ]
         else:
             reports = [lane.report(latest_calls=request.latest_calls) for lane in self.engine.lanes]
-        return RankReport(rank=self.peers.rank, streams=reports)
+        mailbox, failure = self.engine.started_mailbox, self.engine.failure
+        return RankReport(
+            rank=self.peers.rank,
+            streams=reports,
+            transfer=mailbox.report() if mailbox else None,
+            error=printable(str(failure), keep="\n") if failure else None,
+        )
 
     def describe(self) -> dict[str, Any]:
         membership, geometry = self.peers.membership, self.engine.context.geometry
@@ -156,6 +165,7 @@ class Member:
         if not self.engine.failure:
             self.engine.fail(error)
             self._inquiries.abandon()
+            self._broke(error)
 
     async def _leave(self) -> None:
         await poll_until(lambda: not any(lane.running.locked() for lane in self.engine.lanes))

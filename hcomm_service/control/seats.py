@@ -6,6 +6,7 @@ import socket
 from dataclasses import dataclass, field
 
 from hcomm_proto.errors import NotFoundError
+from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_service.control import handshake
 from hcomm_service.control.member import Member
 
@@ -24,7 +25,7 @@ class Seats:
 
     @property
     def members(self) -> list[Member]:
-        return [seat.member for seat in self._seats.values() if seat.member]
+        return [seat.member for seat in self._seats.copy().values() if seat.member]
 
     def take(self, secret: bytes) -> Seat:
         seat = Seat(secret)
@@ -46,8 +47,9 @@ class Seats:
         return member
 
     async def accept_link(self, connection: socket.socket) -> bool:
-        hello = await handshake.read_hello(connection)
-        await handshake.verify(connection, hello, self.secret_of(hello.member_id))
+        async with asyncio.timeout(HANDSHAKE_S):
+            hello = await handshake.read_hello(connection)
+            await handshake.verify(connection, hello, self.secret_of(hello.member_id))
         return (await self.member(hello.member_id)).broker.accept_socket(connection, hello)
 
     def _find(self, member_id: str) -> Seat:

@@ -7,7 +7,6 @@ import json
 import os
 import secrets
 import socket
-import struct
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -15,7 +14,7 @@ from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from hcomm_proto import auth
+from hcomm_proto import auth, monitors
 from hcomm_proto.call import Call
 from hcomm_proto.config import Settings, checked_stream_name
 from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, error_to_proto
@@ -23,7 +22,8 @@ from hcomm_proto.limits import PIECE_BYTES
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1 import daemon_pb2_grpc
-from hcomm_service.control import gate
+from hcomm_proto.v1.status_pb2 import StatusRequest
+from hcomm_service.control import gate, monitor
 from hcomm_service.control.attachments import ClientGoneError, CollectiveServer, TransferServer
 from hcomm_service.control.member import Member
 from hcomm_service.control.pipes import MemoryPipe, Pipe, StreamPipe
@@ -109,6 +109,10 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
     async def Describe(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Description:
         return pb.Description(json=json.dumps(self._find(request.handle).member.describe()))
 
+    async def Status(self, request: StatusRequest, context: gate.RpcContext) -> None:
+        async for status in monitor.survey(self._daemon.seats.members, request):
+            await context.write(status)
+
     @_carrying_errors
     async def Explain(self, request: pb.ExplainRequest, context: gate.RpcContext) -> pb.Explanation:
         member, call = self._find(request.handle).member, Call.from_proto(request.call)
@@ -124,8 +128,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         await self._serve_stream(context, collectives=False)
 
     async def adopt_memory_socket(self, connection: socket.socket) -> bool:
-        _, uid, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if uid not in (os.getuid(), 0):
+        if monitors.user_at_other_end(connection) not in (os.getuid(), 0):
             return False
         threading.Thread(target=self._serve_memory_pipe, args=(MemoryPipe(connection),), daemon=True).start()
         return True

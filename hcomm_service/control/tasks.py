@@ -2,19 +2,29 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _POLL_S, _POLL_S_MAX = 0.0005, 0.05
 
 
 class Tasks:
     def __init__(self) -> None:
-        self._running: set[asyncio.Task[Any]] = set()
+        self._running: dict[asyncio.Task[Any], None] = {}  # Oldest first.
 
-    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> None:
+    def __len__(self) -> int:
+        return len(self._running)
+
+    def spawn(self, coroutine: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(coroutine)
-        self._running.add(task)
-        task.add_done_callback(self._running.discard)
+        self._running[task] = None
+        task.add_done_callback(self._running.pop)
+        return task
+
+    def abandon_oldest(self) -> None:
+        if oldest := next((task for task in self._running if not task.cancelling()), None):
+            oldest.cancel()
 
     def abandon(self) -> None:
         for task in self._running:

@@ -51,6 +51,7 @@ class Lane:
     def __init__(self, stream: str, context: Context, group: LinkGroup) -> None:
         self.stream = stream
         self.running = threading.Lock()
+        self.total_bytes = 0
         self._context = context
         self._group = group
         self._sequence = 0
@@ -78,6 +79,7 @@ class Lane:
                 plan = self._plans.get(call.plan_key) or self._prepare(call)
                 record.algorithm = plan.algorithm
                 record.size_bytes = plan.size_bytes
+                self.total_bytes += plan.size_bytes
                 prefix = PREFIX.pack(self._context.epoch, self._group.lane_id, self._sequence, call.signature)
                 if segments is None:
                     self._quiet_arithmetic.run(self._run_span, plan, prefix, parts, 0, plan.length)
@@ -121,6 +123,7 @@ class Lane:
         records = list(self._records.copy())
         peer = self._awaited_peer
         running = records[-1] if records and not records[-1].end_ns else None
+        to_wall_clock_ns = time.time_ns() - time.monotonic_ns()
         chosen = [record for record in records if record.sequence == sequence]
         return peer_pb2.StreamReport(
             name=self.stream,
@@ -128,7 +131,9 @@ class Lane:
             finished=self._sequence,
             waiting_for=[] if peer is None or not running else [peer],
             waited=(time.monotonic_ns() - running.start_ns) / 1e9 if running else 0,
-            calls=[record.to_proto() for record in chosen or records[max(len(records) - latest_calls, 0) :]],
+            calls=[
+                record.to_proto(to_wall_clock_ns) for record in chosen or records[max(len(records) - latest_calls, 0) :]
+            ],
         )
 
     def free_buffers(self) -> None:

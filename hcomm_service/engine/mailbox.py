@@ -2,11 +2,13 @@
 
 import concurrent.futures
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 
 from hcomm_proto.errors import HcommError
 from hcomm_proto.parts import Transfer
+from hcomm_proto.v1.peer_pb2 import TransferReport
 from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.exchange import Exchange, failure_in
 from hcomm_service.links.group import LinkGroup
@@ -74,9 +76,12 @@ class Mailbox:
         self._failed.set()
         self.post([])  # If the thread has ended, this refuses what came after.
 
-    def oldest_pending(self) -> tuple[Transfer, float] | None:
-        """With when it started. From any thread."""
-        return next(iter(self._exchange.pending.copy().items()), None)
+    def report(self) -> TransferReport | None:
+        """From any thread."""
+        for transfer, started_s in self._exchange.pending.copy().items():
+            peers = [] if transfer.peer is None else [transfer.peer]
+            return TransferReport(description=str(transfer), waiting_for=peers, waited=time.monotonic() - started_s)
+        return None
 
     def _summon(self) -> None:
         self._needed.set()

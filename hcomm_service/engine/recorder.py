@@ -1,13 +1,12 @@
 """The flight recorder: one stream's latest calls."""
 
-import time
 from collections import deque
 from dataclasses import dataclass
 
 from hcomm_proto.call import SIGNATURE_BYTES, Call
+from hcomm_proto.limits import RECORDS_MAX
 from hcomm_proto.v1 import peer_pb2
 
-RECORDS_MAX = 256
 # Ranks that all refused a call are in step, whatever their reasons.
 _REFUSED_SIGNATURE = bytes(SIGNATURE_BYTES)
 
@@ -23,8 +22,7 @@ class Record:
     algorithm: str = ""
     size_bytes: int = 0
 
-    def to_proto(self) -> peer_pb2.CallRecord:
-        to_wall_clock_ns = time.time_ns() - time.monotonic_ns()
+    def to_proto(self, to_wall_clock_ns: int) -> peer_pb2.CallRecord:
         return peer_pb2.CallRecord(
             sequence=self.sequence,
             signature=self.call.signature if isinstance(self.call, Call) else _REFUSED_SIGNATURE,

@@ -6,6 +6,7 @@ PROTOCOL_VERSION = 1
 
 RANKS_MAX = 4096
 STREAMS_MAX = 64
+CONNECTIONS_MAX = 2 * RANKS_MAX  # To one gRPC port.
 NAME_CHARS_MAX = 127
 LABEL_CHARS_MAX = 191
 REASON_CHARS_MAX = 1000
@@ -16,6 +17,8 @@ EAGER_BYTES_MAX = 64 << 10
 PIECE_BYTES = 256 << 10  # Larger messages move in pieces of this size.
 QUEUED_CALLS_MAX = 1 << 16
 PENDING_TRANSFERS_MAX = 1 << 16
+RECORDS_MAX = 256  # Calls in each stream's flight recorder.
+HANDSHAKE_S = 3.0  # For a new connection to show that it is one of ours.
 TAG_MAX = 2**63 - 1
 
 

@@ -16,7 +16,7 @@ from hcomm_proto.errors import (
     error_from_proto,
     printable,
 )
-from hcomm_proto.limits import GRPC_MESSAGE_BYTES_MAX
+from hcomm_proto.limits import CONNECTIONS_MAX, GRPC_MESSAGE_BYTES_MAX, HANDSHAKE_S, STREAMS_MAX
 from hcomm_proto.v1 import common_pb2
 
 ERROR_KEY = "hcomm-error-bin"
@@ -75,6 +75,10 @@ def server_options(client_liveness_timeout_s: float | None) -> list[tuple[str, A
         *_COMMON_OPTIONS,
         *(_keepalive_options(client_liveness_timeout_s) if client_liveness_timeout_s else []),
         ("grpc.so_reuseport", 0),  # Or two jobs on one port would each get half of the other's ranks.
+        ("grpc.server_handshake_timeout_ms", _milliseconds(HANDSHAKE_S)),
+        ("grpc.max_connection_idle_ms", _milliseconds(HANDSHAKE_S)),  # Ours always have a call open.
+        ("grpc.max_allowed_incoming_connections", CONNECTIONS_MAX),
+        ("grpc.max_concurrent_streams", 2 * STREAMS_MAX),
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 1),
         ("grpc.http2.max_ping_strikes", 0),

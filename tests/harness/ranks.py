@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 
 import hcomm
+import hcomm.aio
 
 TESTS = Path(__file__).parents[1]
 

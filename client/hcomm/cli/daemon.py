@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from hcomm_proto.address import UNIX_SCHEME
+from hcomm_proto.address import UNIX_SCHEME, Address
 from hcomm_proto.config import Config, Settings
 from hcomm_service import server
 
@@ -23,6 +23,7 @@ from hcomm_service import server
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
     help="A file that holds the secret.  [default: HCOMM_TOKEN]",
 )
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics over HTTP, to anyone who can reach it.")
 @click.option("--log-level", type=click.Choice(["error", "warning", "info"], case_sensitive=False), default="warning")
 def daemon(
     socket_path: str | None,
@@ -30,6 +31,7 @@ def daemon(
     advertise: str | None,
     data_port: int | None,
     token_file: Path | None,
+    metrics: str | None,
     log_level: str,
 ) -> None:
     """Run a rank daemon, for any number of clients and communicators, until SIGTERM."""
@@ -37,10 +39,19 @@ def daemon(
     settings = Settings.resolve(Config(listen=listen, advertise=advertise, data_port=data_port, token=token))
     if not socket_path and not settings.listen:
         raise click.UsageError("clients need a way in: give --socket, --listen, or both")
+    try:
+        metrics_address = Address.parse(metrics) if metrics else None
+    except ValueError as error:
+        raise click.BadParameter(f"{metrics!r} {error}", param_hint="--metrics") from None
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=log_level.upper())
     path = socket_path and socket_path.removeprefix(UNIX_SCHEME)
     asyncio.run(
-        server.serve(settings, path, lambda addresses: click.echo(f"hcomm daemon ready on {' '.join(addresses)}"))
+        server.serve(
+            settings,
+            path,
+            metrics_address,
+            lambda addresses: click.echo(f"hcomm daemon ready on {' '.join(addresses)}"),
+        )
     )
 
 

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from hcomm_proto.v1 import daemon_pb2 as hcomm__proto_dot_v1_dot_daemon__pb2
+from hcomm_proto.v1 import status_pb2 as hcomm__proto_dot_v1_dot_status__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
 GRPC_VERSION = grpc.__version__
@@ -63,6 +64,11 @@ class DaemonStub:
                 '/hcomm.v1.Daemon/Describe',
                 request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
                 response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Description.FromString,
+                _registered_method=True)
+        self.Status = channel.unary_stream(
+                '/hcomm.v1.Daemon/Status',
+                request_serializer=hcomm__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_status__pb2.RankStatus.FromString,
                 _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/hcomm.v1.Daemon/Explain',
@@ -127,6 +133,13 @@ class DaemonServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Status(self, request, context):
+        """Every rank of every communicator that this daemon hosts a rank of.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Explain(self, request, context):
         """What a call would run.
         """
@@ -180,6 +193,11 @@ def add_DaemonServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.FromString,
                     response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Description.SerializeToString,
+            ),
+            'Status': grpc.unary_stream_rpc_method_handler(
+                    servicer.Status,
+                    request_deserializer=hcomm__proto_dot_v1_dot_status__pb2.StatusRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_status__pb2.RankStatus.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -359,6 +377,33 @@ class Daemon:
             '/hcomm.v1.Daemon/Describe',
             hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
             hcomm__proto_dot_v1_dot_daemon__pb2.Description.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Status(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hcomm.v1.Daemon/Status',
+            hcomm__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_status__pb2.RankStatus.FromString,
             options,
             channel_credentials,
             insecure,

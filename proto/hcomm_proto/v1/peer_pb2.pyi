@@ -48,12 +48,26 @@ class InspectRequest(_message.Message):
     def __init__(self, stream: _Optional[str] = ..., sequence: _Optional[int] = ..., latest_calls: _Optional[int] = ...) -> None: ...
 
 class RankReport(_message.Message):
-    __slots__ = ("rank", "streams")
+    __slots__ = ("rank", "streams", "transfer", "error")
     RANK_FIELD_NUMBER: _ClassVar[int]
     STREAMS_FIELD_NUMBER: _ClassVar[int]
+    TRANSFER_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     rank: int
     streams: _containers.RepeatedCompositeFieldContainer[StreamReport]
-    def __init__(self, rank: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamReport, _Mapping]]] = ...) -> None: ...
+    transfer: TransferReport
+    error: str
+    def __init__(self, rank: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamReport, _Mapping]]] = ..., transfer: _Optional[_Union[TransferReport, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class TransferReport(_message.Message):
+    __slots__ = ("description", "waiting_for", "waited")
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FOR_FIELD_NUMBER: _ClassVar[int]
+    WAITED_FIELD_NUMBER: _ClassVar[int]
+    description: str
+    waiting_for: _containers.RepeatedScalarFieldContainer[int]
+    waited: float
+    def __init__(self, description: _Optional[str] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waited: _Optional[float] = ...) -> None: ...
 
 class StreamReport(_message.Message):
     __slots__ = ("name", "started", "finished", "waiting_for", "waited", "calls")

@@ -1,0 +1,67 @@
+"""Answers `hcomm status` and `hcomm trace`. It needs nothing of the lanes' threads, so it works while a job is hung."""
+
+import asyncio
+import io
+import os
+import socket
+from collections.abc import AsyncIterator, Sequence
+
+from google.protobuf import proto
+from google.protobuf.message import DecodeError
+
+from hcomm_proto import monitors
+from hcomm_proto.v1.peer_pb2 import InspectRequest
+from hcomm_proto.v1.status_pb2 import RankStatus, StatusRequest
+from hcomm_service.control.member import Member
+from hcomm_service.control.seats import Seats
+
+_RANKS_AT_ONCE = 64
+_REQUEST_BYTES_MAX = 1 << 20
+_CALLER_TIMEOUT_S = 30.0
+
+
+async def survey(members: Sequence[Member], request: StatusRequest) -> AsyncIterator[RankStatus]:
+    known = set(request.known_comm_ids)
+    for member in members:
+        membership = member.peers.membership
+        if membership.comm_id not in known and request.name in ("", membership.name):
+            known.add(membership.comm_id)
+            for start in range(0, member.peers.size, _RANKS_AT_ONCE):
+                ranks = range(member.peers.size)[start : start + _RANKS_AT_ONCE]
+                for status in await asyncio.gather(*(_status(member, rank, request.latest_calls) for rank in ranks)):
+                    yield status
+
+
+async def _status(member: Member, rank: int, latest_calls: int) -> RankStatus:
+    report = await member.diagnosis.inspect(rank, InspectRequest(latest_calls=latest_calls))
+    membership, roster = member.peers.membership, member.liveness.roster
+    presence = RankStatus.PRESENT if report else RankStatus.SILENT
+    return RankStatus(
+        comm_id=membership.comm_id,
+        comm_name=membership.name,
+        rank=rank,
+        host_name=membership.cards[rank].host_name,
+        pid=membership.cards[rank].pid,
+        presence=RankStatus.LOST if rank in roster.losses else RankStatus.LEFT if rank in roster.goodbyes else presence,
+        reason=roster.losses.get(rank),
+        report=report,
+    )
+
+
+async def answer(seats: Seats, connection: socket.socket) -> bool:
+    """Serves one caller of the monitor socket."""
+    if monitors.user_at_other_end(connection) not in (os.getuid(), 0):
+        return False
+    loop, encoded = asyncio.get_running_loop(), b""
+    async with asyncio.timeout(_CALLER_TIMEOUT_S):
+        await loop.sock_sendall(connection, b"\x01")
+        while more := await loop.sock_recv(connection, _REQUEST_BYTES_MAX - len(encoded)):
+            encoded += more
+    try:
+        request = StatusRequest.FromString(encoded)
+    except DecodeError:
+        return False
+    async for status in survey(seats.members if encoded else [], request):
+        proto.serialize_length_prefixed(status, reply := io.BytesIO())
+        await asyncio.wait_for(loop.sock_sendall(connection, reply.getvalue()), _CALLER_TIMEOUT_S)
+    return False
