@@ -1,5 +1,6 @@
 """`hcomm status`, `hcomm trace`, metrics and logs, on jobs that are hung."""
 
+import itertools
 import json
 import logging
 import os
@@ -137,7 +138,7 @@ def test_trace_has_every_ranks_latest_calls(cluster, setup, tmp_path):
         calls = [event for event in events if event["ph"] == "X" and event["pid"] == pid]
         begun = earlier_calls + (rank != 1)
         assert [call["args"]["sequence"] for call in calls] == list(range(begun - RECORDS_MAX, begun))
-        assert all(0 <= a["ts"] < a["ts"] + a["dur"] <= b["ts"] for a, b in zip(calls, calls[1:], strict=False))
+        assert all(0 <= a["ts"] < a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(calls))
         assert (calls[0]["name"], calls[0]["args"]["algorithm"], calls[0]["args"]["bytes"]) == (
             "all_reduce",
             "one_shot",

@@ -146,7 +146,7 @@ def _activity(stream: StreamReport) -> Activity:
 def _render(comms: Sequence[Communicator]) -> Group:
     if not comms:
         return Group(Text("No communicator is open here. For one elsewhere, give --daemon."))
-    return Group(*(part for comm in comms for part in (_table(comm), *map(_text, _remarks(comm)))))
+    return Group(*(Group(_table(comm), *map(_text, _remarks(comm))) for comm in comms))
 
 
 def _table(comm: Communicator) -> Table:
