@@ -190,3 +190,16 @@ def test_a_64_mb_dev_shm_changes_nothing(cluster):
         pytest.skip(f"cannot make a mount namespace: {probe.stderr.strip()}")
     setup = Setup(2, hosting="mixed")
     assert cluster.run(work_normally, setup, 80, prefix=prefix) == expected_links(setup)
+
+
+def destroy_without_grace_periods(config):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hcomm._remote.session._LEASE_END_WAIT_S", 3600)  # Turns a stall into a hang.
+        for _ in range(20):
+            with hcomm.init(config) as comm:
+                assert comm.batch_send_recv([hcomm.Send(b"x", 0), hcomm.Recv(bytearray(1), 0)]) == [None, 0]
+
+
+@setups(Setup(1, hosting="unix"), Setup(1, hosting="remote"))
+def test_destroy_after_a_transfer_waits_out_no_timer(cluster, setup):
+    cluster.call(destroy_without_grace_periods, *cluster.configs(setup))
