@@ -8,7 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint proto bench bench-join bench-memory
+.PHONY: demo test lint proto bench bench-faults bench-join bench-memory
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
@@ -27,6 +27,9 @@ proto: $(VENV)/.hcomm-dev
 
 bench: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks speed $(ARGS)
+
+bench-faults: $(PEERS)/.hcomm
+	@$(PEERS)/bin/python -m benchmarks faults $(ARGS)
 
 bench-join bench-memory: bench-%: $(VENV)/.hcomm-dev
 	@$(BIN)/python -m benchmarks $* $(ARGS)

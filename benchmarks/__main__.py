@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from benchmarks import contenders, footprint, job, report, speed
+from benchmarks import contenders, faults, footprint, job, report, speed
 from benchmarks.contenders import MIB, OPERATIONS, PATHS, PEERS, Cell, Contender
 from hcomm.cli.bench import ByteSize
 
@@ -147,6 +147,29 @@ def memory_command(paths: list[str], ranks: int, nbytes: int, as_json: bool) -> 
     if as_json:
         click.echo(json.dumps(rows, indent=2))
     _refuse_wrong([row["path"] for row in rows if not row["correct"]])
+
+
+@main.command("faults")
+@paths_option(["shm", "daemons"])
+@list_option("--peer", "peers", click.Choice(["gloo", "none"]), ["gloo"], "What to compare with.")
+@list_option("--fault", "names", click.Choice(list(faults.TARGETS_S)), faults.TARGETS_S, "What befalls one rank.")
+@click.option("--turns", type=click.IntRange(1), default=3, help="Jobs for each cell. The slowest is reported.")
+def faults_command(paths: list[str], peers: list[str], names: list[str], turns: int) -> None:
+    """Time how soon the other ranks learn that one of four has failed. It needs root, for network namespaces."""
+    for name in names:
+        for contender in filter(lambda each: faults.applies(name, each), _choose(paths, peers)):
+            outcomes = [faults.measure(contender, name) for _ in range(turns)]
+            delay_s, target_s = max(outcome.delay_s for outcome in outcomes), faults.TARGETS_S[name]
+            events = " or ".join(sorted({event for outcome in outcomes for event in outcome.events}))
+            named = "naming it" if all(outcome.names_culprit for outcome in outcomes) else "not naming it"
+            is_ours = contender.library == "hcomm"
+            line = f"{name}, {contender.name}: {events} in {delay_s:.3f} s"
+            line += f"{_verdict(delay_s < target_s, f'{target_s:g} s') * is_ours}, {named}"
+            if shares := [outcome.core_share for outcome in outcomes if outcome.core_share]:
+                target = faults.WAITING_CORE_SHARE_TARGET
+                line += f"; waiting takes {max(shares):.1%} of a core"
+                line += _verdict(max(shares) < target, f"{target:.0%}") * is_ours
+            click.echo(line)
 
 
 def _verdict(met: bool, target: str) -> str:

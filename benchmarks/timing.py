@@ -94,5 +94,9 @@ def own_processes() -> list[psutil.Process]:
 
 
 def _cpu_s() -> float:
+    return sum(cpu_s_of(process.pid) for process in own_processes())
+
+
+def cpu_s_of(pid: int) -> float:
     # The id is what clock_getcpuclockid gives on Linux. psutil's figures come in ticks of 10 ms.
-    return sum(time.clock_gettime(~process.pid << 3 | 2) for process in own_processes())
+    return time.clock_gettime(~pid << 3 | 2)
