@@ -1,8 +1,8 @@
 """Keeps watch on O(log n) peers, and floods news over the same streams."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing, suppress
 
 from hcomm_proto.errors import ConnectError, error_to_proto
 from hcomm_proto.v1 import peer_pb2_grpc
@@ -18,12 +18,22 @@ NEWS_GRACE_S = 0.1
 _FAREWELL_S_MAX = 0.5
 _NOTICES_PER_MESSAGE = 256
 
+# The news that `serve` writes on another rank. It fails with one of CALL_FAILURES.
+Follow = Callable[[Peers, int], AsyncGenerator[News, None]]
+
+
+async def follow_over_grpc(peers: Peers, peer: int) -> AsyncGenerator[News, None]:
+    async with peers.callee(peer).call(WATCH_METHOD) as (channel, metadata):
+        async for news in peer_pb2_grpc.PeerStub(channel).Watch(WatchRequest(rank=peers.rank), metadata=metadata):
+            yield news
+
 
 class Liveness:
-    def __init__(self, peers: Peers, heard: Callable[[Notice], None]) -> None:
+    def __init__(self, peers: Peers, heard: Callable[[Notice], None], follow: Follow = follow_over_grpc) -> None:
         self.roster = Roster(peers.rank, peers.size)
         self._peers = peers
         self._heard = heard
+        self._follow = follow
         self._watches: dict[int, asyncio.Task[None]] = {}
         # Until these are done, a rank that left at once would leave a neighbour with no way to hear of it.
         self._not_yet_watched = self.roster.to_watch()
@@ -95,13 +105,11 @@ class Liveness:
             self._watches[peer] = asyncio.create_task(self._watch(peer))
 
     async def _watch(self, peer: int) -> None:
-        callee = self._peers.callee(peer)
         established = False
         reason = "it stopped reporting"
         try:
-            async with callee.call(WATCH_METHOD) as (channel, metadata):
-                stub = peer_pb2_grpc.PeerStub(channel)
-                async for news in stub.Watch(WatchRequest(rank=self._peers.rank), metadata=metadata):
+            async with aclosing(self._follow(self._peers, peer)) as stream:
+                async for news in stream:
                     established = True
                     self._not_yet_watched.discard(peer)
                     self._announce_change()
@@ -117,8 +125,9 @@ class Liveness:
             self.publish(Notice(loss=Loss(rank=peer, reason=self._explain(reason))))
             return
         if peer in self._not_yet_watched:
+            address = self._peers.callee(peer).address
             error = ConnectError(
-                f"rank {self._peers.rank} cannot reach {self._peers.name(peer)} at {callee.address} ({reason}); "
+                f"rank {self._peers.rank} cannot reach {self._peers.name(peer)} at {address} ({reason}); "
                 "if it is running, open that port, or set `listen` and `advertise` there to an address that works",
                 [peer],
             )
