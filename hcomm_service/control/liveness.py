@@ -139,4 +139,4 @@ class Liveness:
         if any(word in reason.lower() for word in ("ping", "keepalive", "timed out", "timeout", "deadline")):
             silence_s = self._peers.settings.liveness_timeout
             return f"it was silent for {silence_s:g} s (liveness_timeout): it is frozen, or its network is cut"
-        return f"its process exited or was killed ({reason})"
+        return f"its process exited or was killed, or its network is cut ({reason})"
