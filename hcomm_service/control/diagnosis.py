@@ -29,6 +29,8 @@ _INSPECTIONS_AT_ONCE = 32
 # All ranks tend to see trouble together. They survey in turn, and the first verdict spares the rest.
 _SURVEY_STAGGER_S, _SURVEY_STAGGER_S_MAX = 0.02, 0.3
 _CLOSED_LINK_GRACE_S = 2.0
+# The first two ranks to differ do not show which is the odd one. This is how long the rest have to make their call.
+_LATECOMERS_S, _LATECOMERS_POLL_S = 0.75, 0.05
 _SHOWN_GROUPS_MAX = 8
 
 logger = logging.getLogger("hcomm")
@@ -50,7 +52,8 @@ class Diagnosis:
             return await self._judge_closed_link(trouble)
         if trouble.stream is None:
             return self._judge_transfer(trouble)
-        reports = await self._survey(trouble)
+        survey = self._survey if trouble.symptom is Symptom.TIMEOUT else self._survey_answers
+        reports = await survey(trouble)
         if mismatch := self._mismatch(trouble, reports):
             return mismatch
         if trouble.symptom is Symptom.TIMEOUT:
@@ -110,7 +113,18 @@ class Diagnosis:
         return None
 
     async def _survey_answers(self, trouble: Trouble) -> dict[int, StreamReport]:
-        return {rank: report for rank, report in (await self._survey(trouble)).items() if report.calls}
+        """The reports of the ranks that have made the call, or soon do."""
+        reports = await self._survey(trouble)
+
+        async def await_call(rank: int) -> None:
+            while reports[rank].started <= trouble.sequence and not self._roster.is_gone(rank):
+                await asyncio.sleep(_LATECOMERS_POLL_S)
+                reports[rank] = await self._stream_of(rank, trouble)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_LATECOMERS_S):
+                await asyncio.gather(*map(await_call, reports))
+        return {rank: report for rank, report in reports.items() if report.calls}
 
     async def _judge_closed_link(self, trouble: Trouble) -> HcommError | None:
         peer = trouble.peer
@@ -131,7 +145,7 @@ class Diagnosis:
         if self._mismatch(trouble, reports):
             return self._mismatch(trouble, reports | await self._survey_answers(trouble))
         return PeerLostError(
-            f"{self._peers.name(peer)} left after {reports[peer].finished} calls of stream {trouble.stream!r}, "
+            f"{self._peers.name(peer)} left before call {reports[peer].finished} of stream {trouble.stream!r}, "
             f"but rank {self._peers.rank} needs it for {trouble.call}; every rank must make every collective call",
             [peer],
         )
@@ -149,7 +163,7 @@ class Diagnosis:
             rank: [record for record in report.calls if record.sequence == trouble.sequence]
             for rank, report in reports.items()
         }
-        for index in range(max(map(len, records.values()))):
+        for index in range(max(map(len, records.values()), default=0)):
             made: dict[int, CallRecord] = {rank: each[index] for rank, each in records.items() if index < len(each)}
             groups = group_ranks({rank: record.signature for rank, record in made.items()})
             if len(groups) > 1:

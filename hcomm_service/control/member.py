@@ -124,7 +124,13 @@ class Member:
         )
         geometry = Geometry.for_buffer(peers.rank, peers.size, settings.buffer_size)
         context = Context(
-            peers.membership.epoch, layout, geometry, settings.timeout, settings.liveness_timeout, self._report
+            peers.membership.epoch,
+            layout,
+            geometry,
+            settings.timeout,
+            settings.liveness_timeout,
+            self._report,
+            peers.name,
         )
         return Engine(context, self.broker.request, crowded=len(self._local_ranks()) > len(os.sched_getaffinity(0)))
 

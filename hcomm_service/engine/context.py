@@ -40,6 +40,7 @@ class Context:
     timeout_s: float
     liveness_timeout_s: float
     report: Callable[[Trouble], None]  # From any thread.
+    name_rank: Callable[[int], str]  # With its host and pid.
 
     def next_stall_report_s(self, waited_s: float) -> float:
         """Ever rarer, so that waiting stays cheap; but one falls where a silent rank would have been declared lost."""

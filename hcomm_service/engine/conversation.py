@@ -20,6 +20,7 @@ from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import PeerLostError
 from hcomm_proto.limits import EAGER_BYTES_MAX, PIECE_BYTES
 from hcomm_proto.parts import Transfer, read_part, write_part
+from hcomm_service.engine.context import Context
 from hcomm_service.links.frames import HEADER, TRANSFER_LANE_ID, Header, Kind
 from hcomm_service.links.link import CAPTURE, LEND, Link, LinkClosedError
 
@@ -59,7 +60,7 @@ class Conversation:
     def __init__(
         self,
         peer: int,
-        epoch: int,
+        context: Context,
         arrive: Callable[[Arrival], None],
         settle: Callable[[Transfer, int | Exception], None],
     ) -> None:
@@ -69,7 +70,8 @@ class Conversation:
         self.peer_is_leaving = False
         # Why the link ended, once every frame has been read.
         self.ended = ""
-        self._epoch = epoch
+        self._epoch = context.epoch
+        self._peer_name = context.name_rank(peer)
         self._arrive = arrive
         self._settle = settle
         self._credit_bytes = CREDIT_BYTES
@@ -209,7 +211,7 @@ class Conversation:
             self._outflows.append(_Flow(header.sequence, self._offered.pop(header.sequence)))
         elif header.kind == Kind.DECLINE and header.sequence in self._offered:
             transfer = self._offered.pop(header.sequence)
-            self._settle(transfer, PeerLostError(f"rank {self.peer} left with no receive for {transfer}", [self.peer]))
+            self._settle(transfer, PeerLostError(f"{self._peer_name} left with no receive for {transfer}", [self.peer]))
         elif header.kind == Kind.CREDIT:
             self._credit_bytes += header.whole_bytes
         elif header.kind == Kind.LEAVING:

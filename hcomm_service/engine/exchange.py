@@ -68,7 +68,7 @@ class Exchange:
         elif peer == self._rank:
             self._send_to_self(transfer)
         elif peer is not None and peer in self.departed:
-            self._settle(transfer, PeerLostError(f"rank {peer} left before {transfer}", [peer]))
+            self._settle(transfer, PeerLostError(f"{self._context.name_rank(peer)} left before {transfer}", [peer]))
         elif peer is not None:
             self._conversation(peer).send(transfer)
         if self._some_peer_is_silent:
@@ -140,7 +140,7 @@ class Exchange:
 
     def _conversation(self, peer: int, *, greet: bool = True) -> Conversation:
         if peer not in self._conversations:
-            talk = self._conversations[peer] = Conversation(peer, self._context.epoch, self._arrive, self._settle)
+            talk = self._conversations[peer] = Conversation(peer, self._context, self._arrive, self._settle)
             if self.leaving and greet:
                 talk.say_leaving()
             self._news_seen = (-1, -1, -1)
@@ -233,7 +233,8 @@ class Exchange:
             if gone or talk.peer_is_leaving:
                 silent.add(peer)
             if gone and talk.unfinished():
-                talk.abandon(PeerLostError(f"rank {peer} left before {talk.unfinished()[0]} was done", [peer]))
+                complaint = f"{self._context.name_rank(peer)} left before {talk.unfinished()[0]} was done"
+                talk.abandon(PeerLostError(complaint, [peer]))
             elif talk.ended and not gone and peer not in self._closures_reported:
                 self._closures_reported.add(peer)
                 self._context.report(Trouble(Symptom.LINK_CLOSED, "a send or receive", peer, detail=talk.ended))
@@ -244,7 +245,8 @@ class Exchange:
             if receive.peer in silent or (receive.peer is None and nobody_is_left):
                 self._matcher.withdraw(receive)
                 ranks = others if receive.peer is None else [receive.peer]
-                self._settle(receive, PeerLostError(f"{receive} cannot be matched: its sender has left", ranks))
+                sender = "every other rank" if receive.peer is None else self._context.name_rank(receive.peer)
+                self._settle(receive, PeerLostError(f"{receive} cannot be matched: {sender} has left", ranks))
 
 
 def failure_in(transfer: Transfer, rank: int, error: HcommError) -> HcommError:

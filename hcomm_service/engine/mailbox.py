@@ -42,17 +42,7 @@ class Mailbox:
     def transfer(self, transfers: Sequence[Transfer]) -> None:
         self._caller_came = True
         try:
-            if not self._leaving and not self._failure and self._turn.acquire(blocking=False):
-                try:
-                    self._posted.extend(transfers)
-                    pending = self._exchange.pending
-                    self._advance_until(lambda: not self._posted and pending.keys().isdisjoint(transfers), spin=True)
-                    needs_thread = self._exchange.busy
-                finally:
-                    self._turn.release()
-                if needs_thread:
-                    self._needed.set()
-            else:
+            if self._leaving or self._failure or not self._advance_here(transfers):
                 self.post(transfers)
                 concurrent.futures.wait([transfer.outcome for transfer in transfers])
         except BaseException as error:
@@ -82,6 +72,25 @@ class Mailbox:
             peers = [] if transfer.peer is None else [transfer.peer]
             return TransferReport(description=str(transfer), waiting_for=peers, waited=time.monotonic() - started_s)
         return None
+
+    def _advance_here(self, transfers: Sequence[Transfer]) -> bool:
+        """False if another thread has the turn."""
+        got_turn: list[bool] = []
+        try:
+            # Takes the lock and notes that in one step: Ctrl-C between the two would leave it taken for ever.
+            got_turn.extend(map(self._turn.acquire, (False,)))
+            if not got_turn[0]:
+                return False
+            self._posted.extend(transfers)
+            pending = self._exchange.pending
+            self._advance_until(lambda: not self._posted and pending.keys().isdisjoint(transfers), spin=True)
+            needs_thread = self._exchange.busy
+        finally:
+            if True in got_turn:
+                self._turn.release()
+        if needs_thread:
+            self._needed.set()
+        return True
 
     def _summon(self) -> None:
         self._needed.set()

@@ -63,6 +63,7 @@ class Connection:
         # What hides a root info's secret on its way to or from the daemon.
         self.key = b"" if self.is_local else settings.token.encode()
         self._answered = False
+        self._liveness_timeout_s = settings.liveness_timeout
         with ExitStack() as held:
             if self.is_local:
                 with self.translating_errors():
@@ -122,6 +123,11 @@ class Connection:
             raise self.unreachable(error.strerror or str(error)) from None
 
     def unreachable(self, reason: str) -> HcommError:
+        if self._answered and any(word in reason.lower() for word in ("ping", "keepalive")):
+            return DaemonLostError(
+                f"the daemon at {self.address} was silent for {self._liveness_timeout_s:g} s (liveness_timeout): "
+                "it is frozen, or its network is cut"
+            )
         if self._answered:
             return DaemonLostError(f"the daemon at {self.address} is gone ({reason}); see its log")
         return ConnectError(
