@@ -1,0 +1,113 @@
+"""All traffic goes through a relay, which splits, stalls and cuts it."""
+
+import contextlib
+import time
+
+import pytest
+
+import hcomm
+from harness import TOKEN, Checker, Setup, hear, setups, tell
+from harness.faults import (
+    LARGE,
+    LIVENESS_S,
+    SMALL,
+    assert_all,
+    assert_others_lose,
+    await_random_moment,
+    work_until_stopped,
+)
+from harness.relay import HOST, Relay, touching
+
+
+def start_behind(relay, cluster, function, setup, *args, **config):
+    """The job also has `data_ports`."""
+    rank_config, daemons, data_ports = {}, {}, set()
+    for rank in range(setup.size):
+        listen, data = cluster.free_address(), cluster.free_address()
+        port, data_port = (int(address.rpartition(":")[2]) for address in (listen, data))
+        relay.forward(port)
+        relay.forward(data_port)
+        data_ports.add(data_port)
+        if setup.hosting_of(rank) == "embedded":
+            rank_config[rank] = {"listen": listen, "data_port": data_port, "advertise": HOST}
+        else:
+            flags = ["--listen", listen, "--data-port", data_port, "--advertise", HOST]
+            daemons[rank] = cluster.daemon(*flags, env={"HCOMM_TOKEN": TOKEN})
+    for rank, daemon in daemons.items():
+        rank_config[rank] = {"daemon": daemon.address("remote"), "token": TOKEN}
+    job = cluster.start(function, setup._replace(hosting="embedded"), *args, config=config, rank_config=rank_config)
+    job.daemons, job.data_ports = daemons, data_ports
+    return job
+
+
+@pytest.fixture
+def relay():
+    with contextlib.closing(Relay()) as relay:
+        yield relay
+
+
+def check_everything(comm, counts):
+    for count in counts:
+        Checker(comm).check(count)
+
+
+@pytest.mark.parametrize("piece_bytes_max, counts", [(9, (0, SMALL)), (5000, (20_001,))])
+@setups(Setup(3, "tcp"), Setup(3, "grpc"))
+def test_traffic_in_small_pieces_gives_the_same_results(cluster, setup, piece_bytes_max, counts):
+    with contextlib.closing(Relay(piece_bytes_max)) as relay:
+        start_behind(relay, cluster, check_everything, setup, counts).results()
+        assert relay.carried_bytes > 4 * max(counts) * setup.size
+
+
+def check_twice(comm):
+    Checker(comm).check(SMALL)
+    tell()
+    hear()
+    Checker(comm).check(100_000)
+
+
+@setups(Setup(3, "tcp"), Setup(3, "grpc"))
+def test_a_stall_shorter_than_the_liveness_timeout_harms_nothing(cluster, relay, setup):
+    job = start_behind(relay, cluster, check_twice, setup)
+    job.hear()
+    relay.stall(lambda ports: True)
+    job.tell()
+    time.sleep(1.5)  # Long enough for ranks to inquire after one another, and get no answer.
+    relay.heal()
+    job.results()
+
+
+@pytest.mark.parametrize("fault", ["stall", "cut"])
+@pytest.mark.parametrize(
+    "setup, call, victim",
+    [
+        (Setup(4, "tcp"), "all_reduce", 0),
+        (Setup(3, "grpc"), "send_recv", 1),
+        (Setup(2, "tcp", "remote"), "all_reduce", 1),
+    ],
+    ids=str,
+)
+def test_a_rank_whose_network_fails_is_lost(cluster, relay, setup, call, victim, fault):
+    job = start_behind(relay, cluster, work_until_stopped, setup, call, LARGE, liveness_timeout=LIVENESS_S)
+    await_random_moment(job, setup, fault)
+    getattr(relay, fault)(touching(job.daemons.get(victim, job.workers[victim]).pid))
+    assert_others_lose(job, victim, "network")
+    (own,) = job.outcomes([victim])
+    assert type(own) is hcomm.PeerLostError and own.ranks and victim not in own.ranks, own
+
+
+@pytest.mark.parametrize("call", ["all_reduce", "send_recv"])
+def test_a_cut_link_between_live_ranks_is_no_loss(cluster, relay, call):
+    job = start_behind(relay, cluster, work_until_stopped, Setup(2, "tcp"), call, LARGE)
+    await_random_moment(job, call)
+    relay.cut(job.data_ports.intersection)
+    for error in job.outcomes():
+        assert type(error) is hcomm.ConnectError and error.ranks in [(0,), (1,)], error
+        assert "which is alive" in str(error)
+
+
+def test_a_stalled_link_between_live_ranks_blames_neither(cluster, relay):
+    job = start_behind(relay, cluster, work_until_stopped, Setup(2, "tcp"), "all_reduce", LARGE, timeout=2)
+    await_random_moment(job)
+    relay.stall(job.data_ports.intersection)
+    assert_all(job.outcomes(), hcomm.CommTimeoutError, "all_reduce(", ranks=[])
