@@ -198,6 +198,8 @@ class Conversation:
         """Acts on a frame, unless its payload has yet to come."""
         if header.epoch != self._epoch or header.lane_id != TRANSFER_LANE_ID or header.payload_bytes > PIECE_BYTES:
             raise LinkClosedError(self.peer, "it sent a frame that does not belong on this link")
+        if header.kind != Kind.DATA and header.payload_bytes != header.whole_bytes * (header.kind == Kind.EAGER):
+            raise LinkClosedError(self.peer, "it sent a frame whose lengths disagree")
         if header.kind == Kind.DATA and header.sequence in self._inflows:
             return self._take_piece(link, self._inflows[header.sequence], header.payload_bytes)
         if header.kind == Kind.EAGER:
