@@ -69,9 +69,8 @@ class Liveness:
         return condition()
 
     async def serve(self, request: WatchRequest, context: gate.RpcContext) -> None:
-        self._not_yet_watching.discard(request.rank)
+        self._note_neighbour(self._not_yet_watching, request.rank)
         self._watcher_count += 1
-        self._announce_change()
         sent = 0
         try:
             while True:
@@ -93,6 +92,12 @@ class Liveness:
         await self.until(lambda: not self._watcher_count, _FAREWELL_S_MAX)
         await asyncio.gather(*watches, return_exceptions=True)
 
+    def _note_neighbour(self, missing: set[int], rank: int) -> None:
+        if rank in missing:
+            missing.remove(rank)
+            if not self.missing_neighbours():
+                self._announce_change()
+
     def _announce_change(self) -> None:
         self._changed.set()
         self._changed = asyncio.Event()
@@ -111,8 +116,7 @@ class Liveness:
             async with aclosing(self._follow(self._peers, peer)) as stream:
                 async for news in stream:
                     established = True
-                    self._not_yet_watched.discard(peer)
-                    self._announce_change()
+                    self._note_neighbour(self._not_yet_watched, peer)
                     for notice in news.notices:
                         self.publish(notice)
         except CALL_FAILURES as failure:

@@ -2,6 +2,9 @@
 
 from hcomm_proto.v1.peer_pb2 import Notice, RankReport
 
+# How far to look for a rank to watch in place of one that is gone. With no limit, all would pick the first after a gap.
+_STAND_INS_MAX = 2
+
 
 class Roster:
     def __init__(self, rank: int, size: int) -> None:
@@ -35,12 +38,13 @@ class Roster:
         return True
 
     def to_watch(self) -> set[int]:
-        """The first rank that is still there, from each power of two ahead. So news reaches all in log n hops."""
+        """The next rank, so that news reaches all, and one at each power of two ahead, so that it takes log n hops."""
         ranks = {rank for rank in self.awaited.values() if not self.is_gone(rank)}
-        for distance in self._distances():
-            for further in range(distance, min(2 * distance, self._size)):
-                rank = (self._rank + further) % self._size
-                if not self.is_gone(rank) and rank not in self.unanswering:
+        spans = [range(distance, min(distance + _STAND_INS_MAX + 1, 2 * distance)) for distance in self._distances()]
+        for span in (range(1, self._size), *spans):
+            for distance in span:
+                rank = (self._rank + distance) % self._size
+                if distance < self._size and not self.is_gone(rank) and rank not in self.unanswering:
                     ranks.add(rank)
                     break
         return ranks - {self._rank}
