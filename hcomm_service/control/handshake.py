@@ -56,7 +56,7 @@ async def introduce(connection: socket.socket, hello: Hello, secret: bytes) -> t
     nonce = answer[:_NONCE_BYTES]
     _check(answer[_NONCE_BYTES:], hello.proof(secret, b"accept", nonce))
     connection.send(hello.proof(secret, b"dial", nonce), socket.MSG_NOSIGNAL)
-    await _readable(connection)
+    await readable(connection)
     verdict, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
     ring = Region(descriptors[0], writable=True, lendable=False) if descriptors else None
     if not verdict:
@@ -102,7 +102,7 @@ async def _read(connection: socket.socket, size_bytes: int) -> bytes:
     return message
 
 
-async def _readable(connection: socket.socket) -> None:
+async def readable(connection: socket.socket) -> None:
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection, ready.set)
     try:

@@ -9,12 +9,15 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from hcomm_proto import forks
-from hcomm_proto.address import socket_address
+from hcomm_proto.address import CLIENT_SOCKET_SUFFIX, socket_address
 from hcomm_proto.errors import ConnectError, HcommError
+from hcomm_service.control.handshake import readable
 from hcomm_service.control.tasks import Tasks
 
 BACKLOG = 4096
 UNPROVEN_CONNECTIONS_MAX = 128
+# For the first word of a client or of `hcomm status`. Unlike a peer, they may be busy, and do not dial again.
+OWN_USER_PATIENCE_S = 30.0
 _OUT_OF_DESCRIPTORS_PAUSE_S = 0.1
 
 
@@ -24,6 +27,7 @@ class Listener:
         listening.setblocking(False)
         self._listening = forks.parent_only(listening)
         self._adopt = adopt
+        self._serves_clients = str(listening.getsockname()).endswith(CLIENT_SOCKET_SUFFIX)
         self._tasks = Tasks()
         self._loop = asyncio.get_running_loop()
         self._resume()
@@ -54,6 +58,8 @@ class Listener:
 
     async def _serve(self, connection: socket.socket) -> bool:
         with suppress(OSError, HcommError):
+            if self._serves_clients:  # Each gets a thread, which an idle connection must not cost.
+                await asyncio.wait_for(readable(connection), OWN_USER_PATIENCE_S)
             return await self._adopt(connection)
         return False
 

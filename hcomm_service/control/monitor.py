@@ -10,14 +10,15 @@ from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
 from hcomm_proto import monitors
+from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.v1.peer_pb2 import InspectRequest
 from hcomm_proto.v1.status_pb2 import RankStatus, StatusRequest
+from hcomm_service.control import listener
 from hcomm_service.control.member import Member
 from hcomm_service.control.seats import Seats
 
 _RANKS_AT_ONCE = 64
 _REQUEST_BYTES_MAX = 1 << 20
-_CALLER_TIMEOUT_S = 30.0
 
 
 async def survey(members: Sequence[Member], request: StatusRequest) -> AsyncIterator[RankStatus]:
@@ -52,9 +53,11 @@ async def answer(seats: Seats, connection: socket.socket) -> bool:
     """Serves one caller of the monitor socket."""
     if monitors.user_at_other_end(connection) not in (os.getuid(), 0):
         return False
-    loop, encoded = asyncio.get_running_loop(), b""
-    async with asyncio.timeout(_CALLER_TIMEOUT_S):
+    loop = asyncio.get_running_loop()
+    async with asyncio.timeout(listener.OWN_USER_PATIENCE_S):  # It may be asking other daemons first.
         await loop.sock_sendall(connection, b"\x01")
+        encoded = await loop.sock_recv(connection, 1)
+    async with asyncio.timeout(HANDSHAKE_S):
         while more := await loop.sock_recv(connection, _REQUEST_BYTES_MAX - len(encoded)):
             encoded += more
     try:
@@ -63,5 +66,5 @@ async def answer(seats: Seats, connection: socket.socket) -> bool:
         return False
     async for status in survey(seats.members if encoded else [], request):
         proto.serialize_length_prefixed(status, reply := io.BytesIO())
-        await asyncio.wait_for(loop.sock_sendall(connection, reply.getvalue()), _CALLER_TIMEOUT_S)
+        await asyncio.wait_for(loop.sock_sendall(connection, reply.getvalue()), listener.OWN_USER_PATIENCE_S)
     return False
