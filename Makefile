@@ -8,13 +8,17 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test lint proto bench bench-faults bench-join bench-memory
+.PHONY: demo test fuzz lint proto bench bench-faults bench-join bench-memory
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
 
 test: $(VENV)/.hcomm-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+fuzz: $(VENV)/.hcomm
+	$(BIN)/python $(INSTALL) atheris
+	$(BIN)/python -m fuzz $(ARGS)
 
 lint: $(VENV)/.hcomm-dev
 	$(BIN)/ruff check

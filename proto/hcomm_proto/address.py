@@ -12,7 +12,9 @@ UNIX_SCHEME = "unix:"
 CLIENT_SOCKET_SUFFIX = ".client"
 LINK_SOCKET_SUFFIX = ".link"
 
-_HOST_AND_PORT = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]{1,253}))(?::(?P<port>\d{1,5}))?", re.ASCII)
+_HOST_AND_PORT = re.compile(
+    r"(?:\[(?P<ipv6>[\w:.%-]{1,253})\]|(?P<name>[\w.-]{1,253}))(?::(?P<port>\d{1,5}))?", re.ASCII
+)
 
 
 class Address(NamedTuple):

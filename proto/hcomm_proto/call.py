@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
@@ -78,6 +79,9 @@ class Call:
             {size * (self.op is Op.ALL_TO_ALL)},
         ):
             raise InvalidArgumentError(f"{self} needs one count for each of the {size} ranks, or none")
+        rows = max(self.counts + self.send_counts + self.recv_counts, default=1)
+        if rows * self.count * self.item_bytes > sys.maxsize:
+            raise InvalidArgumentError(f"{self} is larger than any array can be; check its counts")
 
     def __str__(self) -> str:
         uneven = bool(self.counts or self.send_counts)
