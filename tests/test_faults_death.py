@@ -135,6 +135,23 @@ def test_two_deaths_that_are_heard_of_together_are_both_named(cluster):
     assert_all(job.outcomes([1]), hcomm.PeerLostError, full_name(job, 0), full_name(job, 2), ranks=[0, 2])
 
 
+def receive_from_the_next(comm):
+    comm.barrier()
+    work = comm.stream().recv(np.zeros(1), (comm.rank + 1) % comm.size)
+    tell()
+    return work.wait()
+
+
+def test_a_rank_that_left_because_of_a_death_is_not_blamed(cluster):
+    job = cluster.start(receive_from_the_next, Setup(3, "tcp"))
+    job.hear()
+    job.workers[1].signal(signal.SIGSTOP)  # So it hears of the death and of the leaving at once.
+    job.workers[0].signal(signal.SIGKILL)
+    assert_all(job.outcomes([2]), hcomm.PeerLostError, ranks=[0])
+    job.workers[1].signal(signal.SIGCONT)
+    assert_all(job.outcomes([1]), hcomm.PeerLostError, full_name(job, 0), ranks=[0])
+
+
 def stay_behind(comm, waiter, victim):
     comm.barrier()
     if comm.rank in (waiter, victim):
@@ -205,6 +222,19 @@ def test_a_rank_0_that_ends_early_is_named_with_its_reason(cluster, setup, how):
     job.tell(ranks=[0])
     assert_others_lose(job, 0, ENDINGS[how][1], "all_reduce(")
     job.outcomes([0])
+
+
+def transfer_with_a_leaver(comm):
+    if comm.rank == 0:
+        return None
+    return comm.send(np.ones(LARGE), 0) if comm.rank == 1 else comm.recv(np.ones(1), 0)
+
+
+@each_hosting
+def test_sends_and_receives_name_a_rank_that_left(cluster, setup):
+    job = cluster.start(transfer_with_a_leaver, setup)
+    assert_others_lose(job, 0, "left")
+    job.results([0])
 
 
 def interrupt(job, rank):

@@ -1,5 +1,7 @@
 """Ctrl-C at each point of a call at which Python can raise it: nobody hangs, and the others name that rank."""
 
+import contextlib
+import gc
 import itertools
 import sys
 
@@ -10,6 +12,7 @@ import hcomm
 from harness import Setup, assert_same, raises, setups, values
 
 
+@contextlib.contextmanager
 def interrupt_at(point):
     """Python runs signal handlers as a function starts, and as one that is written in C returns."""
     points = itertools.count()
@@ -18,7 +21,13 @@ def interrupt_at(point):
         if event in ("call", "c_return") and frame.f_globals["__name__"].startswith("hcomm") and next(points) == point:
             raise KeyboardInterrupt
 
+    gc.disable()  # A finalizer would swallow the interrupt, and CPython may crash if that is as it calls `profile`.
     sys.setprofile(profile)
+    try:
+        yield
+    finally:
+        sys.setprofile(None)
+        gc.enable()
 
 
 def exchange(comm, call):
@@ -35,8 +44,7 @@ def interrupt_at_each_point(comm, call, points):
             exchange(sub, call)
             sub.barrier()
             if comm.rank == 0:
-                with pytest.raises(KeyboardInterrupt), sub:
-                    interrupt_at(point)
+                with pytest.raises(KeyboardInterrupt), sub, interrupt_at(point):
                     while True:
                         assert_same(exchange(sub, call), values(1, 10))
             else:

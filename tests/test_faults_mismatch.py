@@ -1,5 +1,7 @@
 """Ranks that make different calls: each error shows the call's number, and what each group of ranks called."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -32,6 +34,11 @@ def pick_another_algorithm(comm):
     comm.all_reduce(small if comm.rank == ODD_RANK else large)
 
 
+def differ_before_the_others_come(comm):
+    time.sleep(0.1 * (comm.rank not in (0, ODD_RANK)))
+    comm.broadcast(np.ones(SMALL, "i4" if comm.rank == ODD_RANK else "f4"))
+
+
 # The call, and what the usual ranks' line and the odd rank's line show.
 MISMATCHES = {
     "skipped": (skip_a_call, "all_reduce", "all_gather"),
@@ -39,6 +46,7 @@ MISMATCHES = {
     "two_large_roots": (lambda comm: claim_the_root(comm, LARGE), "root=0", "root=2"),
     "no_root_to_send": (lambda comm: leave_the_root_to_another(comm, "broadcast"), "root=2", "root=0"),
     "no_root_to_receive": (lambda comm: leave_the_root_to_another(comm, "reduce"), "root=2", "root=0"),
+    "latecomers": (differ_before_the_others_come, "float32", "int32"),
     "algorithm": (pick_another_algorithm, str(LARGE), str(SMALL)),
 }
 

@@ -74,7 +74,7 @@ class Member:
         )
         # A rank that gives up on a broken communicator must not take the blame from the one that broke it.
         if not broken:
-            self.liveness.publish(Notice(loss=Loss(rank=self.peers.rank, reason=reason)))
+            self.liveness.publish(self._abort_notice(reason))
         self._ending = self._ending or asyncio.create_task(self._end())
 
     def inspect(self, request: InspectRequest) -> RankReport:
@@ -109,6 +109,14 @@ class Member:
             "streams": {stream.name: {"started": stream.started, "finished": stream.finished} for stream in streams},
             "error": str(self.engine.failure) if self.engine.failure else None,
         }
+
+    def _abort_notice(self, reason: str) -> Notice:
+        """A transfer with a rank that left breaks nothing. But if its error ends this rank, that one is the cause."""
+        suspects = range(self.peers.size) if PeerLostError.__name__ in reason and " left" in reason else ()
+        if leavers := [rank for rank in suspects if rank != self.peers.rank and self.peers.name(rank) in reason]:
+            complaint = f"{name_ranks(leavers)} left while rank {self.peers.rank} needed it, so {reason}"
+            return Notice(failure=error_to_proto(PeerLostError(complaint, leavers)))
+        return Notice(loss=Loss(rank=self.peers.rank, reason=reason))
 
     def _local_ranks(self) -> list[int]:
         cards = self.peers.membership.cards
@@ -154,7 +162,8 @@ class Member:
     def _hear(self, notice: Notice) -> None:
         if notice.HasField("goodbye"):
             self.broker.peer_gone(notice.goodbye.rank)
-            self.engine.peer_left(notice.goodbye.rank)
+            if not self.liveness.roster.losses:  # Or it left because of them, and they are about to be named.
+                self.engine.peer_left(notice.goodbye.rank)
         elif notice.HasField("loss"):
             self._loop.call_later(LOSS_SETTLE_S, self._break_for_losses)
         elif not self.liveness.roster.losses:
