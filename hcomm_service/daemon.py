@@ -15,10 +15,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hcomm_proto import auth, monitors
-from hcomm_proto.address import LINK_SOCKET_SUFFIX, Address, ip_of
+from hcomm_proto.address import LINK_SOCKET_SUFFIX, Address
 from hcomm_proto.config import Settings
 from hcomm_proto.errors import (
-    AuthError,
     ConnectError,
     HcommError,
     InvalidArgumentError,
@@ -30,7 +29,7 @@ from hcomm_proto.errors import (
 from hcomm_proto.limits import PROTOCOL_VERSION, check_place
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest
-from hcomm_service.control import monitor, routes
+from hcomm_service.control import monitor, placement, routes
 from hcomm_service.control.dialing import Callee, reason_of
 from hcomm_service.control.endpoint import Endpoint, Endpoints
 from hcomm_service.control.listener import Listener, listen_unix
@@ -84,12 +83,14 @@ class Daemon:
         self._tasks = Tasks()
         self._stopping = asyncio.Event()
 
-    async def get_root_info(self, settings: Settings) -> Root:
+    async def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
         secret = secrets.token_bytes(auth.SECRET_BYTES)
-        endpoint = await self._listen(settings.listen or Address(routes.LOOPBACK), settings.data_port, secret)
+        endpoint = await placement.listen_as_root(
+            self.endpoints, Address(root_host or routes.LOOPBACK), secret, settings
+        )
         try:
-            host = routes.default_address() if endpoint.address.is_wildcard else endpoint.address.host
-            root = Root(_advertised(endpoint, host, settings), secrets.token_hex(16), secret)
+            host = (root_host or routes.default_address()) if endpoint.address.is_wildcard else endpoint.address.host
+            root = Root(placement.advertised(endpoint, host, settings), secrets.token_hex(16), secret)
             self._open_meeting(endpoint, root, settings)
         finally:
             await self.endpoints.release(endpoint)
@@ -97,26 +98,26 @@ class Daemon:
 
     async def join(self, root: Root, rank: int, size: int, settings: Settings, client: Client) -> Member:
         check_place(rank, size)
-        _check_secret(root.address, root.secret)
+        placement.check_secret(root.address, root.secret)
         retries = Retries(settings.connect_timeout)
         async with AsyncExitStack() as held:
             hosting = next((e for e in self.endpoints if not root.fixed and root.rendezvous_id in e.meetings), None)
             if hosting:
                 hosting.users += 1
             elif root.fixed and rank == 0:
-                hosting = await self._listen_as_root(root, settings)
+                hosting = await placement.listen_as_root(self.endpoints, root.address, root.secret, settings)
             if hosting:
                 held.push_async_callback(self.endpoints.release, hosting)
                 if root.fixed:
                     held.callback(self._open_meeting(hosting, root, settings).abandon)
             root_address = hosting.local_address if hosting else await _find_root(root, retries)
 
-            if hosting and (not settings.listen or settings.listen.port in (0, hosting.address.port)):
+            if hosting and hosting.tls == settings.tls and placement.serves(settings, hosting.address.port):
                 endpoint, host = hosting, ""
             else:
-                endpoint, host = await self._listen_as_joiner(root, root_address, settings)
+                endpoint, host = await placement.listen_as_joiner(self.endpoints, root, root_address.host, settings)
                 held.push_async_callback(self.endpoints.release, endpoint)
-            card = self._card(endpoint, _advertised(endpoint, host, settings), client)
+            card = self._card(endpoint, placement.advertised(endpoint, host, settings), client)
             return await self._meet(root, root_address, _Home(endpoint, card), rank, size, settings, retries)
 
     async def create_sub(self, parent: Member, ranks: Sequence[int], settings: Settings) -> Member:
@@ -124,6 +125,10 @@ class Daemon:
         _check_group(ranks, peers.rank, peers.size)
         if parent.engine.failure:
             raise copy.copy(parent.engine.failure)
+        if settings.tls != peers.settings.tls:
+            raise InvalidArgumentError(
+                "a sub-communicator shares its parent's port, and so its `tls`; leave that unset"
+            )
         home, group = self._homes[parent], (tuple(ranks), settings.name)
         # The lowest that is free: ranks agree on it even if one of them has failed at this before.
         number = next(
@@ -203,7 +208,7 @@ class Daemon:
         )
         request.card.rank, request.card.member_id, request.card.link = rank, seat.member_id, settings.link
         try:
-            callee = Callee(root_address, root.rendezvous_id, root.secret, settings.liveness_timeout)
+            callee = Callee(root_address, root.rendezvous_id, root.secret, settings)
             membership = await join_meeting(root, callee, request, retries)
             hosts = hosts or [card.host or root_address.host for card in membership.cards]
             seat.member = member = Member(
@@ -253,35 +258,6 @@ class Daemon:
         meeting = endpoint.meetings[root.rendezvous_id] = Meeting(root.secret, settings.connect_timeout, decided)
         return meeting
 
-    async def _listen(self, address: Address, data_port: int, secret: bytes) -> Endpoint:
-        try:
-            address = Address(await routes.resolve(address.host), address.port)
-        except OSError as error:
-            raise ConnectError(f"cannot listen on {address}: {reason_of(error)}") from None
-        _check_secret(address, secret)
-        return await self.endpoints.acquire(address, data_port)
-
-    async def _listen_as_root(self, root: Root, settings: Settings) -> Endpoint:
-        host, port = root.address
-        if settings.listen and settings.listen.port in (0, port):
-            return await self._listen(Address(settings.listen.host, port), settings.data_port, root.secret)
-        # Other hosts may know a name, or an address before NAT, by a different address than we do.
-        if not root.address.is_loopback and not (ip_of(host) and routes.is_local(host)):
-            host = routes.wildcard()
-        return await self._listen(Address(host, port), 0 if settings.listen else settings.data_port, root.secret)
-
-    async def _listen_as_joiner(self, root: Root, root_address: Address, settings: Settings) -> tuple[Endpoint, str]:
-        """Also gives the host to advertise; empty for the root's."""
-        try:
-            host = routes.local_address_towards(root_address.host)
-        except OSError as error:
-            raise ConnectError(f"this host has no route to the root at {root.address}: {reason_of(error)}") from None
-        address = Address(host)
-        if address.is_loopback and not root.address.is_loopback:  # The root is this host, by a name that others know.
-            address, host = Address(routes.wildcard()), ""
-        endpoint = await self._listen(settings.listen or address, settings.data_port, root.secret)
-        return endpoint, host if endpoint.address.is_wildcard else endpoint.address.host
-
     def _card(self, endpoint: Endpoint, address: Address, client: Client) -> Card:
         named_sockets = [self._socket_path + LINK_SOCKET_SUFFIX] if self._socket_path else []
         return Card(
@@ -303,19 +279,6 @@ async def _find_root(root: Root, retries: Retries) -> Address:
             if not root.fixed:
                 raise ConnectError(unreachable_root(root, reason_of(error))) from None
             await retries.pause(root, reason_of(error))  # A container has no name until it starts.
-
-
-def _advertised(endpoint: Endpoint, host: str, settings: Settings) -> Address:
-    advertise = settings.advertise or Address(host)
-    return Address(advertise.host, advertise.port or endpoint.address.port)
-
-
-def _check_secret(address: Address, secret: bytes) -> None:
-    if not secret and not address.is_loopback:
-        raise AuthError(
-            f"{address.host} is beyond loopback, which needs a secret: give every rank the same HCOMM_TOKEN or "
-            "Config(token=...), such as the output of `openssl rand -hex 32`"
-        )
 
 
 def _check_group(ranks: Sequence[int], rank: int, size: int) -> None:

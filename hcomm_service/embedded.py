@@ -26,8 +26,8 @@ class EmbeddedDaemon:
         self.daemon = Daemon()
         threading.Thread(target=self.loop.run_forever, name="hcomm-control", daemon=True).start()
 
-    def get_root_info(self, settings: Settings) -> Root:
-        return self.call(self.daemon.get_root_info(settings))
+    def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
+        return self.call(self.daemon.get_root_info(settings, root_host))
 
     def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session:
         return EmbeddedSession(self, self.call(self.daemon.join(root, rank, size, settings, Client.this_process())))

@@ -3,6 +3,7 @@
 import collections
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -10,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from hcomm_proto.address import Address
 from hcomm_proto.errors import ConnectError
+from hcomm_proto.tls import CA_FILE, CERTIFICATE_FILE, KEY_FILE, Tls
 from hcomm_service.control.dialing import reason_of
 from hcomm_service.daemon import Daemon
 
@@ -47,17 +49,21 @@ class _DaemonCollector(Collector):
 
 
 @contextmanager
-def serving(daemon: Daemon, address: Address) -> Iterator[Address]:
-    """Gives the address that was bound."""
+def serving(daemon: Daemon, address: Address, tls: Tls | None) -> Iterator[str]:
+    """Gives the URL."""
+    files = {"certfile": CERTIFICATE_FILE, "keyfile": KEY_FILE, "client_cafile": CA_FILE}
+    paths: dict[str, Any] = {option: str(tls.directory / name) for option, name in files.items()} if tls else {}
     registry = prometheus_client.CollectorRegistry()
     registry.register(_DaemonCollector(daemon))
     prometheus_client.ProcessCollector(registry=registry)
     try:
-        server, _ = prometheus_client.start_http_server(address.port, address.host, registry)
+        server, _ = prometheus_client.start_http_server(
+            address.port, address.host, registry, client_auth_required=bool(tls), **paths
+        )
     except OSError as error:
         raise ConnectError(f"cannot serve metrics on {address}: {reason_of(error)}; choose another port") from None
     try:
-        yield Address(address.host, server.server_port)
+        yield f"{'https' if tls else 'http'}://{Address(address.host, server.server_port)}/metrics"
     finally:
         server.shutdown()
         server.server_close()

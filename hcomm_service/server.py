@@ -52,7 +52,7 @@ async def serve(
         if metrics_address:
             from hcomm_service import metrics  # Ranks and other daemons need not load an HTTP server.
 
-            addresses.append(f"http://{held.enter_context(metrics.serving(daemon, metrics_address))}/metrics")
+            addresses.append(held.enter_context(metrics.serving(daemon, metrics_address, settings.tls)))
         ready(addresses)
         await stop.wait()
         reason, error_here = "its daemon was stopped", DaemonLostError("the daemon was stopped")
@@ -71,7 +71,7 @@ async def _serve_tcp(
     service = DaemonService(daemon, settings, leases, token)
     endpoint = await daemon.endpoints.acquire(
         Address(await routes.resolve(listen.host), listen.port),
-        settings.data_port,
+        settings,
         client_service=lambda server: _add_client_service(server, service, rendezvous_pb2, peer_pb2, link_pb2),
         client_token=token,
         client_liveness_s=settings.liveness_timeout,

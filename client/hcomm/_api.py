@@ -1,6 +1,8 @@
 """Joining and leaving, named as in HCCL."""
 
 import concurrent.futures
+import functools
+import itertools
 
 from hcomm import _launchers, _process
 from hcomm._arrays import checked_integer
@@ -10,6 +12,8 @@ from hcomm_proto.config import Config, Settings
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import check_place
 from hcomm_proto.root_info import Root, RootInfo
+
+_store_joins = itertools.count()
 
 
 def get_root_info(config: Config | None = None) -> RootInfo:
@@ -23,7 +27,7 @@ def comm_init_root_info(
 ) -> Communicator:
     """Joins as `rank`, and returns when all ranks have. `root_info` may be a fixed `HOST:PORT` on rank 0's host."""
     settings = Settings.resolve(config)
-    return _join(roots.find_root(root_info, settings.token), rank, n_ranks, settings)
+    return _join(roots.find_root(root_info, settings.token, _launchers.own_run_id()), rank, n_ranks, settings)
 
 
 def init(
@@ -39,7 +43,13 @@ def init(
     if launch.root is None:
         check_place(launch.rank, launch.size)
         return _join(_process.backend(settings).get_root_info(settings), launch.rank, launch.size, settings)
-    return _join(roots.find_root(launch.root, settings.token), launch.rank, launch.size, settings)
+    if isinstance(launch.root, _launchers.Store):
+        from hcomm.torch import _store  # torchrun started us, so torch is there.
+
+        join = functools.partial(_join, rank=launch.rank, size=launch.size, settings=settings)
+        store, key = _store.connect(launch.root.address, settings), f"hcomm/init/{next(_store_joins)}"
+        return _store.meet(store, key, launch.rank, launch.root.root_host, settings, join)
+    return _join(roots.find_root(launch.root, settings.token, launch.run_id), launch.rank, launch.size, settings)
 
 
 def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicator]:

@@ -106,9 +106,11 @@ class Broker:
         failures: list[str] = []
         try:
             for kind in link_kinds(card.link, self._peers.settings.link):
+                if kind == "tcp" and self._peers.settings.tls:
+                    continue
                 if self._is_gone(peer):
                     break
-                if kind == "grpc" and failures:
+                if kind == "grpc" and failures and not self._peers.settings.tls:
                     logger.warning("using grpc, the slowest link, to %s: %s", self._peers.name(peer), failures[-1])
                 try:
                     await attempts[kind](group, peer)

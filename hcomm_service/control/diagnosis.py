@@ -32,6 +32,7 @@ _CLOSED_LINK_GRACE_S = 2.0
 # The first two ranks to differ do not show which is the odd one. This is how long the rest have to make their call.
 _LATECOMERS_S, _LATECOMERS_POLL_S = 0.75, 0.05
 _SHOWN_GROUPS_MAX = 8
+_LINK_ADVICE = "check the network between them, open its `data_port`, or use link=auto or link=grpc"
 
 logger = logging.getLogger("hcomm")
 
@@ -138,7 +139,7 @@ class Diagnosis:
             await self._liveness.until(is_gone, self._peers.settings.liveness_timeout + _ANSWER_S)
         if not is_gone():
             complaint = f"rank {self._peers.rank} has no link to {self._peers.name(peer)}, which is alive"
-            return ConnectError(f"{complaint}: {trouble.detail}", [peer])
+            return ConnectError(f"{complaint}: {trouble.detail}; {_LINK_ADVICE}", [peer])
         if peer in self._roster.losses or trouble.stream is None:
             return None
         reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}

@@ -11,7 +11,9 @@ import grpc
 
 from hcomm_proto import forks, rpc
 from hcomm_proto.address import Address
+from hcomm_proto.config import Settings
 from hcomm_proto.errors import ConnectError, HcommError, NotFoundError
+from hcomm_proto.tls import Tls
 from hcomm_proto.v1 import peer_pb2_grpc, rendezvous_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport, WatchRequest
 from hcomm_service.control import gate, routes
@@ -28,7 +30,8 @@ ClientService = Callable[[grpc.aio.Server], None]
 
 
 class Endpoint:
-    def __init__(self, seats: Seats, client_token: bytes | None) -> None:
+    def __init__(self, seats: Seats, tls: Tls | None, client_token: bytes | None) -> None:
+        self.tls = tls
         self.users = 0
         self.address = Address("")
         self.data_port = 0
@@ -60,12 +63,13 @@ class Endpoint:
         async with AsyncExitStack() as resources:
             if address.port:
                 _listen_tcp(address).close()  # gRPC would not say why it cannot bind.
-            data_socket = _listen_tcp(Address(address.host, data_port))
-            self.data_port = data_socket.getsockname()[1]
-            resources.push_async_callback(Listener(data_socket, self._seats.accept_link).close)
+            if not self.tls:  # tcp links are in clear.
+                data_socket = _listen_tcp(Address(address.host, data_port))
+                self.data_port = data_socket.getsockname()[1]
+                resources.push_async_callback(Listener(data_socket, self._seats.accept_link).close)
             resources.push_async_callback(Listener(listen_unix(self.shm_socket), self._seats.accept_link).close)
             try:
-                self.address = Address(address.host, server.add_insecure_port(str(address)))
+                self.address = Address(address.host, self._bind(server, str(address)))
             except RuntimeError:
                 raise ConnectError(f"cannot listen on {address}; choose another port") from None
             resources.enter_context(forks.parent_only_grpc(self.address.port))
@@ -75,6 +79,13 @@ class Endpoint:
 
     async def close(self) -> None:
         await self._resources.aclose()
+
+    def _bind(self, server: grpc.aio.Server, address: str) -> int:
+        return (
+            server.add_secure_port(address, self.tls.server_credentials())
+            if self.tls
+            else server.add_insecure_port(address)
+        )
 
     def _find_meeting(self, rendezvous_id: str) -> Meeting:
         if rendezvous_id not in self.meetings:
@@ -129,7 +140,7 @@ class Endpoints:
 
     def __init__(self, seats: Seats) -> None:
         self._seats = seats
-        self._open: dict[Address, Endpoint] = {}
+        self._open: dict[tuple[Address, int, Tls | None], Endpoint] = {}
         self._lock = asyncio.Lock()
 
     def __iter__(self) -> Iterator[Endpoint]:
@@ -138,7 +149,7 @@ class Endpoints:
     async def acquire(
         self,
         address: Address,
-        data_port: int = 0,
+        settings: Settings,
         *,
         client_service: ClientService | None = None,
         client_token: bytes | None = None,
@@ -148,14 +159,15 @@ class Endpoints:
             covering = (
                 endpoint
                 for endpoint in self._open.values()
-                if endpoint.address.port == address.port
+                if endpoint.address.port == address.port and endpoint.tls == settings.tls
                 if endpoint.address.host == address.host or endpoint.address.is_wildcard
             )
-            endpoint = self._open.get(address) or next(covering, None)
+            wish = address, settings.data_port, settings.tls
+            endpoint = self._open.get(wish) or next(covering, None)
             if not endpoint:
-                endpoint = Endpoint(self._seats, client_token)
-                await endpoint.open(address, data_port, client_service, client_liveness_s)
-                self._open[address] = endpoint
+                endpoint = Endpoint(self._seats, settings.tls, client_token)
+                await endpoint.open(address, settings.data_port, client_service, client_liveness_s)
+                self._open[wish] = endpoint
             endpoint.users += 1
             return endpoint
 
@@ -163,5 +175,5 @@ class Endpoints:
         async with self._lock:
             endpoint.users -= 1
             if not endpoint.users:
-                self._open = {address: kept for address, kept in self._open.items() if kept is not endpoint}
+                self._open = {wish: kept for wish, kept in self._open.items() if kept is not endpoint}
                 await endpoint.close()

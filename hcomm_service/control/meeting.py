@@ -101,7 +101,8 @@ class Retries:
         if not self.remaining_s:
             raise CommTimeoutError(
                 f"rank 0 did not open the rendezvous at {root.address} within {self._timeout_s:g} s "
-                f"({reason}); check that it started, and that this host can reach that address",
+                f"({reason}); check that it started, that this host can reach that address, and that both have "
+                "the same HCOMM_RUN_ID and `tls`, if any",
                 [0],
             )
         await asyncio.sleep(min(self._pause_s, self.remaining_s))
@@ -142,6 +143,7 @@ async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: 
 
 def unreachable_root(root: Root, reason: str) -> str:
     causes = "Root info serves one communicator, so it may be used up or expired, or its maker may have exited"
+    causes += ". Or only one of the two has `tls`"
     if root.address.is_loopback:
         causes += ". It names loopback, which other hosts cannot reach: for them, give get_root_info a `listen` address"
     return f"no rendezvous is open at {root.address} ({reason}). {causes}"

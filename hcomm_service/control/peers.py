@@ -28,4 +28,4 @@ class Peers:
     def callee(self, rank: int) -> Callee:
         card = self.membership.cards[rank]
         address = Address(self.hosts[rank], card.control_port)
-        return Callee(address, card.member_id, self.secret, self.settings.liveness_timeout)
+        return Callee(address, card.member_id, self.secret, self.settings)

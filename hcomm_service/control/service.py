@@ -74,7 +74,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
 
     @_carrying_errors
     async def GetRootInfo(self, request: pb.GetRootInfoRequest, context: gate.RpcContext) -> pb.RootInfo:
-        root = await self._daemon.get_root_info(self.settings.updated_from_proto(request.config))
+        root = await self._daemon.get_root_info(self.settings.updated_from_proto(request.config), request.root_host)
         return root.to_proto(self._mask_key)
 
     @_carrying_errors

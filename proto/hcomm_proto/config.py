@@ -9,13 +9,18 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 from hcomm_proto.address import UNIX_SCHEME, Address
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import BUFFER_BYTES_MIN, NAME_CHARS_MAX
 from hcomm_proto.ops import ALGORITHMS, LINKS
+from hcomm_proto.tls import Tls
 from hcomm_proto.v1 import common_pb2
+
+_TOKEN_CHARS_MAX = 4096
+_SENT_FIELDS = set(common_pb2.Config.DESCRIPTOR.fields_by_name) - {"requires_tls"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +40,7 @@ class Config:
     listen: str | None = None
     advertise: str | None = None
     data_port: int | None = None
+    tls: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         _given_fields(self)
@@ -57,6 +63,11 @@ class Settings:
     listen: Address | None = None
     advertise: Address | None = None
     data_port: int = 0
+    tls: Tls | None = None
+
+    def __post_init__(self) -> None:
+        if self.tls and self.link == "tcp":
+            raise InvalidArgumentError("link='tcp' is not encrypted, so it cannot go with tls; use 'auto' or 'grpc'")
 
     @classmethod
     def resolve(cls, config: Config | None, environment: Mapping[str, str] = os.environ) -> Self:
@@ -65,6 +76,8 @@ class Settings:
             variable = f"HCOMM_{name.upper()}"
             if text := environment.get(variable, "").strip():
                 given[name] = _checked(name, text, source=variable, from_text=True)
+        if "token" not in given and (path := environment.get("HCOMM_TOKEN_FILE", "").strip()):
+            given["token"] = read_token(Path(path), source="HCOMM_TOKEN_FILE")
         return cls(**given)
 
     def updated(self, config: Config | None) -> Self:
@@ -72,10 +85,28 @@ class Settings:
 
     def to_proto(self) -> common_pb2.Config:
         """The fields that belong to a communicator rather than to its daemon."""
-        return common_pb2.Config(**{name: getattr(self, name) for name in common_pb2.Config.DESCRIPTOR.fields_by_name})
+        return common_pb2.Config(**{name: getattr(self, name) for name in _SENT_FIELDS}, requires_tls=bool(self.tls))
 
     def updated_from_proto(self, message: common_pb2.Config) -> Self:
-        return self.updated(Config(**{spec.name: value for spec, value in message.ListFields() if value != ""}))
+        if message.requires_tls and not self.tls:
+            raise InvalidArgumentError("this client has `tls` set, but its daemon does not; start that with --tls")
+        given = {spec.name: value for spec, value in message.ListFields() if spec.name in _SENT_FIELDS and value != ""}
+        return self.updated(Config(**given))
+
+
+def read_token(path: Path, *, source: str) -> str:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            token = file.read(_TOKEN_CHARS_MAX + 1)
+    except OSError as error:
+        raise InvalidArgumentError(f"{source} names {path}, which cannot be read: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InvalidArgumentError(f"{source} names {path}, which is not UTF-8 text; save it as that") from None
+    if not token.strip() or len(token) > _TOKEN_CHARS_MAX:
+        raise InvalidArgumentError(
+            f"{source} names {path}, which is empty or over {_TOKEN_CHARS_MAX} characters; put just a secret in it"
+        )
+    return token.strip()
 
 
 def parse_size(text: str) -> int:
@@ -125,6 +156,12 @@ def _daemon(value: Any) -> str:
 
 def _address(value: Any) -> Address | None:
     return Address.parse(value) if _text(value) else None
+
+
+def _tls(value: Any) -> Tls | None:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("must be the path of a directory")
+    return Tls.load(Path(value)) if value else None
 
 
 def _one_of(*choices: str) -> Callable[[Any], str]:
@@ -185,6 +222,7 @@ _FIELD_RULES: dict[str, tuple[Callable[[str], Any], Callable[[Any], Any]]] = {
     "token": (str, _text),
     "listen": (str, _address),
     "advertise": (str, _address),
+    "tls": (str, _tls),
     "data_port": (_number_from_text, _whole_number(0, 65535)),
 }
 

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 
 # gRPC's own fork handlers crash one child in twenty, and we use none of gRPC in a child. It reads this when imported.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+# Or it prints a line to stderr for every connection that a peer closes.
+os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 # TCP ports and Unix socket paths at either end of gRPC's connections.

@@ -1,6 +1,9 @@
 """Root info: all that a rank needs to join one communicator."""
 
 import base64
+import hashlib
+import os
+import re
 import secrets
 import struct
 import zlib
@@ -41,6 +44,8 @@ class Root:
     @classmethod
     def from_proto(cls, message: daemon_pb2.RootInfo, key: bytes) -> Self:
         address = _parse_address(str(Address(message.host, message.port)))
+        if not re.fullmatch("[0-9a-f]{0,64}", message.rendezvous_id):
+            raise InvalidArgumentError("rendezvous_id must be up to 64 lower-case hex digits")
         secret = auth.mask(message.masked_secret, key, message.mask_nonce)
         return cls(address, message.rendezvous_id, secret, message.fixed)
 
@@ -69,14 +74,15 @@ class RootInfo:
         return type(self), (str(self),)
 
 
-def find_root(root_info: RootInfo | str, token: str) -> Root:
-    """From root info, its text, or a fixed `HOST:PORT`."""
+def find_root(root_info: RootInfo | str, token: str, run_id: str) -> Root:
+    """From root info, its text, or a fixed `HOST:PORT`, where only ranks of the same run meet."""
     if not isinstance(root_info, RootInfo | str):
         raise InvalidArgumentError(f"root info must be a RootInfo or text, not {type(root_info).__name__}")
     text = str(root_info).strip()
     # Root info has no colon, and damaged root info must not be echoed as a bad address: most of its secret is in it.
     if ":" in text and _PREFIX not in text:
-        return Root(_parse_address(text), "", auth.secret_from_token(token), fixed=True)
+        rendezvous_id = hashlib.blake2b(os.fsencode(run_id), digest_size=16).hexdigest() if run_id else ""
+        return Root(_parse_address(text), rendezvous_id, auth.secret_from_token(token), fixed=True)
     return _decode(text)
 
 

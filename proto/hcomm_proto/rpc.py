@@ -1,5 +1,6 @@
 """How hcomm uses gRPC at both ends: options, proofs and errors."""
 
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,12 +18,14 @@ from hcomm_proto.errors import (
     printable,
 )
 from hcomm_proto.limits import CONNECTIONS_MAX, GRPC_MESSAGE_BYTES_MAX, HANDSHAKE_S, STREAMS_MAX
+from hcomm_proto.tls import CERTIFIED_NAME
 from hcomm_proto.v1 import common_pb2
 
 ERROR_KEY = "hcomm-error-bin"
 HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 Metadata = tuple[tuple[str, str], ...]
 
+_TLS_FAILURE = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_|Peer name|Hostname Verification")
 _MILLISECONDS_MAX = 2**31 - 1
 _PING_INTERVAL_S_MAX = 0.5
 _STATUS_CODES: dict[type[HcommError], grpc.StatusCode] = {
@@ -59,6 +62,7 @@ def channel_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
     return [
         *_COMMON_OPTIONS,
         *_keepalive_options(liveness_timeout_s),
+        ("grpc.ssl_target_name_override", CERTIFIED_NAME),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
         ("grpc.service_config_disable_resolution", 1),
@@ -105,6 +109,11 @@ def failure_reason(failure: Any) -> str:
 
 
 def carried_error(failure: Any) -> HcommError | None:
-    """The error that the callee raised, if that is why an RPC failed."""
+    """The error that the callee raised, if that is why an RPC failed; or that its certificate was refused."""
+    if failure.code() is grpc.StatusCode.UNAVAILABLE and _TLS_FAILURE.search(failure.details() or ""):
+        return AuthError(
+            f"TLS failed ({failure_reason(failure)}); both ends need `tls`, with certificates from the same CA that "
+            f"are in date and carry the DNS name {CERTIFIED_NAME!r}"
+        )
     encoded = metadata_value(failure.trailing_metadata(), ERROR_KEY)
     return error_from_proto(common_pb2.Error.FromString(encoded)) if encoded else None

@@ -63,6 +63,7 @@ class Session(Protocol):
 class Backend(Protocol):
     """A rank daemon."""
 
-    def get_root_info(self, settings: Settings) -> Root: ...
+    def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
+        """`root_host` is what other hosts call this one. It serves where there is no `listen`."""
 
     def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session: ...

@@ -73,20 +73,23 @@ class Connection:
                 address = Address.parse(settings.daemon)
                 target = f"dns:///{address}"
                 held.enter_context(forks.parent_only_grpc(address.port))
+            tls, options = None if self.is_local else settings.tls, rpc.channel_options(settings.liveness_timeout)
             self._channel = held.enter_context(
-                grpc.insecure_channel(target, rpc.channel_options(settings.liveness_timeout))
+                grpc.secure_channel(target, tls.channel_credentials(), options)
+                if tls
+                else grpc.insecure_channel(target, options)
             )
             self._stub = daemon_pb2_grpc.DaemonStub(self._channel)
             self._check_health()
             self._answered = True
-            if not self.is_local and not self.key:
-                raise AuthError(f"the daemon at {self.address} needs its token; set HCOMM_TOKEN, or Config(token=...)")
             self._held = held.pop_all()
 
     def start(self, method: str, request: Any) -> Any:
         """Gives the reply, or an iterator of them."""
         metadata: rpc.Metadata = ()
         if not self.is_local:
+            if not self.key:
+                raise AuthError(f"the daemon at {self.address} needs its token; set HCOMM_TOKEN, or Config(token=...)")
             metadata = rpc.proof_metadata(self._check_health(), self.key, f"/hcomm.v1.Daemon/{method}", "")
         with self.translating_errors():
             return getattr(self._stub, method)(request, metadata=metadata)
@@ -132,7 +135,7 @@ class Connection:
             return DaemonLostError(f"the daemon at {self.address} is gone ({reason}); see its log")
         return ConnectError(
             f"no daemon answers at {self.address} ({reason}); start one with `hcomm daemon`, or unset HCOMM_DAEMON "
-            "to embed one"
+            "to embed one" + ". If it has --tls, set `tls` here too" * (not self.is_local)
         )
 
     def _check_health(self) -> Any:

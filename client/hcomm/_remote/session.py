@@ -37,9 +37,11 @@ class RemoteDaemon:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
-    def get_root_info(self, settings: Settings) -> Root:
+    def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
         with closing(Connection(self._settings)) as connection:
-            reply = connection.start("GetRootInfo", pb.GetRootInfoRequest(config=settings.to_proto()))
+            reply = connection.start(
+                "GetRootInfo", pb.GetRootInfoRequest(config=settings.to_proto(), root_host=root_host)
+            )
             return Root.from_proto(reply, connection.key)
 
     def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session:

@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from hcomm_proto.address import UNIX_SCHEME, Address
-from hcomm_proto.config import Config, Settings
+from hcomm_proto.config import Config, Settings, read_token
 from hcomm_service import server
 
 
@@ -21,8 +21,9 @@ from hcomm_service import server
 @click.option(
     "--token-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="A file that holds the secret.  [default: HCOMM_TOKEN]",
+    help="A file that holds the secret.  [default: HCOMM_TOKEN or HCOMM_TOKEN_FILE]",
 )
+@click.option("--tls", metavar="DIRECTORY", help="Mutual TLS, from the ca.crt, tls.crt and tls.key there.")
 @click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics over HTTP, to anyone who can reach it.")
 @click.option("--log-level", type=click.Choice(["error", "warning", "info"], case_sensitive=False), default="warning")
 def daemon(
@@ -31,12 +32,13 @@ def daemon(
     advertise: str | None,
     data_port: int | None,
     token_file: Path | None,
+    tls: str | None,
     metrics: str | None,
     log_level: str,
 ) -> None:
     """Run a rank daemon, for any number of clients and communicators, until SIGTERM."""
-    token = _read_token(token_file) if token_file else None
-    settings = Settings.resolve(Config(listen=listen, advertise=advertise, data_port=data_port, token=token))
+    token = read_token(token_file, source="--token-file") if token_file else None
+    settings = Settings.resolve(Config(listen=listen, advertise=advertise, data_port=data_port, token=token, tls=tls))
     if not socket_path and not settings.listen:
         raise click.UsageError("clients need a way in: give --socket, --listen, or both")
     try:
@@ -53,13 +55,3 @@ def daemon(
             lambda addresses: click.echo(f"hcomm daemon ready on {' '.join(addresses)}"),
         )
     )
-
-
-def _read_token(path: Path) -> str:
-    try:
-        token = path.read_text(encoding="utf-8-sig").strip()
-    except UnicodeDecodeError:
-        raise click.BadParameter(f"{path} is not UTF-8 text; save it as that", param_hint="--token-file") from None
-    if not token:
-        raise click.BadParameter(f"{path} is empty; put a secret in it", param_hint="--token-file")
-    return token

@@ -13,10 +13,12 @@ class Empty(_message.Message):
     def __init__(self) -> None: ...
 
 class GetRootInfoRequest(_message.Message):
-    __slots__ = ("config",)
+    __slots__ = ("config", "root_host")
     CONFIG_FIELD_NUMBER: _ClassVar[int]
+    ROOT_HOST_FIELD_NUMBER: _ClassVar[int]
     config: _common_pb2.Config
-    def __init__(self, config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ...) -> None: ...
+    root_host: str
+    def __init__(self, config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., root_host: _Optional[str] = ...) -> None: ...
 
 class RootInfo(_message.Message):
     __slots__ = ("host", "port", "rendezvous_id", "fixed", "masked_secret", "mask_nonce")

@@ -1,0 +1,1 @@
+"""Everything of hcomm that needs torch."""

@@ -1,0 +1,52 @@
+"""Hands root info from rank 0 to the others through a torch store."""
+
+import datetime
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch.distributed
+
+from hcomm._process import backend
+from hcomm_proto.address import Address
+from hcomm_proto.config import Settings
+from hcomm_proto.errors import CommTimeoutError, ConnectError
+from hcomm_proto.root_info import Root
+from hcomm_proto.v1 import daemon_pb2
+
+T = TypeVar("T")
+
+_POLL_S = 0.01
+_STORE_TIMEOUT_S_MAX = 86400.0
+
+
+def connect(address: Address, settings: Settings) -> Any:
+    timeout = datetime.timedelta(seconds=min(settings.connect_timeout, _STORE_TIMEOUT_S_MAX))
+    try:
+        return torch.distributed.TCPStore(address.host, address.port, is_master=False, timeout=timeout)
+    except RuntimeError as error:
+        complaint = f"torchrun's store at {address} does not answer ({error}); check MASTER_ADDR and MASTER_PORT"
+        raise ConnectError(complaint) from None
+
+
+def meet(store: Any, key: str, rank: int, root_host: str, settings: Settings, join: Callable[[Root], T]) -> T:
+    """`root_host` is what the other ranks call rank 0's host. Anyone can read a store, so a token masks the secret."""
+    mask_key = settings.token.encode()
+    if rank == 0:
+        root = backend(settings).get_root_info(settings, root_host)
+        store.set(key, root.to_proto(mask_key).SerializeToString())
+        return join(root)
+    # A store outlives a restart, so the value may be a dead attempt's. Rank 0 then replaces it.
+    failure: Exception = CommTimeoutError(f"rank 0 did not start to join within {settings.connect_timeout:g} s", [0])
+    tried, deadline_s = b"", time.monotonic() + settings.connect_timeout
+    while time.monotonic() < deadline_s:
+        if store.check([key]) and (encoded := store.get(key)) != tried:
+            tried = encoded
+            try:
+                return join(Root.from_proto(daemon_pb2.RootInfo.FromString(encoded), mask_key))
+            except ConnectError as error:
+                if error.ranks:  # The rendezvous was open, and a member is at fault.
+                    raise
+                failure = error
+        time.sleep(_POLL_S)
+    raise failure

@@ -1,0 +1,67 @@
+"""Where a rank listens, and what it tells the others to dial. docs/configuration.md has the rules for users."""
+
+import dataclasses
+
+from hcomm_proto.address import Address, ip_of
+from hcomm_proto.config import Settings
+from hcomm_proto.errors import AuthError, ConnectError
+from hcomm_proto.root_info import Root
+from hcomm_service.control import routes
+from hcomm_service.control.dialing import reason_of
+from hcomm_service.control.endpoint import Endpoint, Endpoints
+
+
+async def listen_as_root(endpoints: Endpoints, address: Address, secret: bytes, settings: Settings) -> Endpoint:
+    """`address` is what the others will dial. Its port may be 0."""
+    host, port = address
+    if settings.listen and (not port or serves(settings, port)):
+        return await _listen(endpoints, Address(settings.listen.host, settings.listen.port or port), secret, settings)
+    # Other hosts may know a name, or an address before NAT, by a different address than we do.
+    if not address.is_loopback and not (ip_of(host) and routes.is_local(host)):
+        host = routes.wildcard()
+    own_data_port = 0 if settings.listen else settings.data_port
+    return await _listen(endpoints, Address(host, port), secret, dataclasses.replace(settings, data_port=own_data_port))
+
+
+async def listen_as_joiner(endpoints: Endpoints, root: Root, root_ip: str, settings: Settings) -> tuple[Endpoint, str]:
+    """Also gives the host to advertise; empty for the root's."""
+    try:
+        host = routes.local_address_towards(root_ip)
+    except OSError as error:
+        raise ConnectError(f"this host has no route to the root at {root.address}: {reason_of(error)}") from None
+    address = Address(host)
+    if address.is_loopback and not root.address.is_loopback:  # The root is this host, by a name that others know.
+        address, host = Address(routes.wildcard()), ""
+    endpoint = await _listen(endpoints, settings.listen or address, root.secret, settings)
+    return endpoint, host if endpoint.address.is_wildcard else endpoint.address.host
+
+
+def serves(settings: Settings, port: int) -> bool:
+    """Whether a rank with these settings can be reached at a root's `port`, and so needs none of its own."""
+    return (
+        not settings.listen
+        or settings.listen.port in (0, port)
+        or bool(settings.advertise and settings.advertise.port == port)
+    )
+
+
+def advertised(endpoint: Endpoint, host: str, settings: Settings) -> Address:
+    advertise = settings.advertise or Address(host)
+    return Address(advertise.host, advertise.port or endpoint.address.port)
+
+
+def check_secret(address: Address, secret: bytes) -> None:
+    if not secret and not address.is_loopback:
+        raise AuthError(
+            f"{address.host} is beyond loopback, which needs a secret: give every rank the same HCOMM_TOKEN or "
+            "Config(token=...), such as the output of `openssl rand -hex 32`"
+        )
+
+
+async def _listen(endpoints: Endpoints, address: Address, secret: bytes, settings: Settings) -> Endpoint:
+    try:
+        address = Address(await routes.resolve(address.host), address.port)
+    except OSError as error:
+        raise ConnectError(f"cannot listen on {address}: {reason_of(error)}") from None
+    check_secret(address, secret)
+    return await endpoints.acquire(address, settings)
