@@ -229,7 +229,8 @@ class Exchange:
             peer for peer in tuple(self.departed) if peer not in self._conversations and peer not in self._group.links
         )
         for peer, talk in self._conversations.items():
-            gone = bool(talk.ended) and peer in self.departed
+            # A goodbye can be lost when many ranks leave together. What the peer said on the link cannot.
+            gone = bool(talk.ended) and (talk.peer_is_leaving or peer in self.departed)
             if gone or talk.peer_is_leaving:
                 silent.add(peer)
             if gone and talk.unfinished():
