@@ -171,3 +171,19 @@ def pile_up(comm):
 
 def test_queued_calls_and_sends_to_oneself_are_bounded(cluster):
     cluster.run(pile_up, Setup(2), fresh=True)
+
+
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_multiprocessing_workers_leave_quietly_without_destroy(cluster, tmp_path, method):
+    (script := tmp_path / "job.py").write_text(f"""
+import multiprocessing, hcomm
+
+def work(rank):
+    print(hcomm.init(rank=rank, size=2, root={cluster.free_address()!r}).all_reduce(rank + 1))
+
+if __name__ == "__main__":
+    for rank in range(2):
+        multiprocessing.get_context({method!r}).Process(target=work, args=(rank,)).start()
+""")
+    process = cluster.python(script)
+    assert (process.wait(), process.stdout.count("3"), process.stderr) == (0, 2, "")

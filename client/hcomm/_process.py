@@ -82,14 +82,16 @@ def end(comm: "Communicator", error: BaseException | None) -> None:
 
 
 def _leave_all() -> None:
+    global _embedded
     if _forked:
         return
     # At a prompt, the last error is one that the user has already seen and gone on from.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for comm in reversed(_communicators.copy()):
         end(comm, error)
-    if _embedded:
-        _embedded.stop()
+    daemon, _embedded = _embedded, None  # A spawned worker comes here twice.
+    if daemon:
+        daemon.stop()
 
 
 def _disown_all() -> None:
