@@ -1,9 +1,15 @@
 """A separate daemon's Prometheus metrics. They are read when scraped, and cost a call nothing."""
 
 import collections
+import socket
+import sys
+import threading
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from socketserver import TCPServer, ThreadingMixIn
 from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -11,10 +17,12 @@ from prometheus_client.registry import Collector
 
 from hcomm_proto.address import Address
 from hcomm_proto.errors import ConnectError
-from hcomm_proto.tls import CA_FILE, CERTIFICATE_FILE, KEY_FILE, Tls
+from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.tls import Tls, ssl_context
 from hcomm_service.control.dialing import reason_of
 from hcomm_service.daemon import Daemon
 
+SCRAPES_MAX = 16  # At once. The oldest makes way.
 _RANK_LABELS = ["communicator", "rank"]
 _STREAM_LABELS = [*_RANK_LABELS, "stream"]
 
@@ -48,20 +56,59 @@ class _DaemonCollector(Collector):
         yield from (failures, links, started, finished, sizes, age)
 
 
+class _QuietHandler(WSGIRequestHandler):
+    def log_message(self, format: str, *args: Any) -> None:
+        pass
+
+
+class _Server(ThreadingMixIn, WSGIServer):
+    """prometheus_client's own waits for ever on any number of callers, and with TLS one silent caller stops it."""
+
+    daemon_threads = True
+    request_queue_size = 128
+
+    def __init__(self, address: Address, tls: Tls | None) -> None:
+        self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+        self._context = ssl_context(tls.directory, server_side=True) if tls else None
+        self._deadlines_s: dict[socket.socket, float] = {}  # Oldest first.
+        super().__init__(address, _QuietHandler)
+
+    def server_bind(self) -> None:
+        TCPServer.server_bind(self)  # HTTPServer's would look the host's name up.
+        self.server_name, self.server_port = self.socket.getsockname()[:2]
+        self.setup_environ()
+
+    def get_request(self) -> tuple[socket.socket, Any]:
+        connection, caller = self.socket.accept()
+        if self._context:
+            connection = self._context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False)
+        self._deadlines_s[connection] = time.monotonic() + HANDSHAKE_S
+        return connection, caller
+
+    def service_actions(self) -> None:
+        for connection, deadline_s in list(self._deadlines_s.items()):
+            if len(self._deadlines_s) > SCRAPES_MAX or deadline_s < time.monotonic():
+                del self._deadlines_s[connection]
+                with suppress(OSError):
+                    socket.socket.shutdown(connection, socket.SHUT_RDWR)  # SSLSocket's own would turn TLS off first.
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        if not isinstance(sys.exception(), OSError):  # Or any caller could fill the log.
+            super().handle_error(request, client_address)
+
+
 @contextmanager
 def serving(daemon: Daemon, address: Address, tls: Tls | None) -> Iterator[str]:
     """Gives the URL."""
-    files = {"certfile": CERTIFICATE_FILE, "keyfile": KEY_FILE, "client_cafile": CA_FILE}
-    paths: dict[str, Any] = {option: str(tls.directory / name) for option, name in files.items()} if tls else {}
     registry = prometheus_client.CollectorRegistry()
     registry.register(_DaemonCollector(daemon))
     prometheus_client.ProcessCollector(registry=registry)
     try:
-        server, _ = prometheus_client.start_http_server(
-            address.port, address.host, registry, client_auth_required=bool(tls), **paths
-        )
+        server = _Server(address, tls)
     except OSError as error:
         raise ConnectError(f"cannot serve metrics on {address}: {reason_of(error)}; choose another port") from None
+    server.set_app(prometheus_client.make_wsgi_app(registry))
+    threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield f"{'https' if tls else 'http'}://{Address(address.host, server.server_port)}/metrics"
     finally:

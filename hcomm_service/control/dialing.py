@@ -1,6 +1,8 @@
 """Calling another daemon."""
 
+import asyncio
 import contextlib
+import ssl
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
@@ -9,6 +11,8 @@ import grpc
 from hcomm_proto import forks, rpc
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
+from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.tls import CERTIFIED_NAME, ssl_context
 from hcomm_service.control import routes
 
 # How a call can fail when the callee is not there.
@@ -38,6 +42,28 @@ class Callee:
                 check = health(b"")
                 await check
                 yield channel, rpc.proof_metadata(await check.trailing_metadata(), self.secret, method, self.scope)
+
+    async def tls_complaint(self) -> str:
+        """A port with TLS hangs up without a word on a caller that it refuses. A handshake of our own shows why."""
+        tls, connected = self.settings.tls, False
+        try:
+            context = ssl_context(tls.directory, server_side=False) if tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.set_alpn_protocols(["h2"])
+            async with asyncio.timeout(HANDSHAKE_S):
+                reader, writer = await asyncio.open_connection(
+                    *self.address, ssl=context, server_hostname=CERTIFIED_NAME
+                )
+                connected = True
+                try:
+                    await reader.readexactly(1)  # An HTTP/2 server greets whom it accepts.
+                finally:
+                    writer.transport.abort()
+        except ssl.SSLCertVerificationError:
+            return "" if tls else "it uses TLS, and this rank does not; set `tls` here too"
+        except (OSError, EOFError, ValueError) as error:
+            if connected and not isinstance(error, TimeoutError):
+                return "it does not accept this rank's TLS certificate; give both a `tls` from the same CA, in date"
+        return ""
 
 
 def reason_of(failure: BaseException) -> str:

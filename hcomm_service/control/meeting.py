@@ -22,6 +22,7 @@ JOIN_METHOD = "/hcomm.v1.Rendezvous/Join"
 _FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
 # The host knows who is missing, so a joiner that has reached it lets it call the time.
 _HOST_GRACE_S = 1.0
+_HUNG_UP = ("closed", "reset", "broken pipe", "end of tcp stream")  # As gRPC puts it.
 
 
 class Meeting:
@@ -124,7 +125,10 @@ async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: 
                     if reply.membership:
                         if not hmac.compare_digest(reply.seal, auth.sign(root.secret, reply.membership)):
                             break
-                        return Membership.FromString(reply.membership)
+                        membership = Membership.FromString(reply.membership)
+                        if all(card.member_id != request.card.member_id for card in membership.cards):
+                            break  # Sealed for an earlier run with the same token, and played back.
+                        return membership
             raise AuthError(f"whatever answers at {root.address} does not know the secret")
         except CALL_FAILURES as failure:
             error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None
@@ -136,6 +140,9 @@ async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: 
         if accepted:
             complaint = f"the host of the rendezvous at {root.address} went away while ranks were joining ({reason})"
             raise PeerLostError(complaint, [0] if root.fixed else [])
+        hung_up = not error and any(words in reason.lower() for words in _HUNG_UP)
+        if hung_up and (complaint := await host.tls_complaint()):
+            raise AuthError(f"the rendezvous at {root.address} refused this rank: {complaint}")
         if not root.fixed:
             raise ConnectError(unreachable_root(root, reason))
         await retries.pause(root, reason)
@@ -143,7 +150,6 @@ async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: 
 
 def unreachable_root(root: Root, reason: str) -> str:
     causes = "Root info serves one communicator, so it may be used up or expired, or its maker may have exited"
-    causes += ". Or only one of the two has `tls`"
     if root.address.is_loopback:
         causes += ". It names loopback, which other hosts cannot reach: for them, give get_root_info a `listen` address"
     return f"no rendezvous is open at {root.address} ({reason}). {causes}"

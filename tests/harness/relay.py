@@ -16,6 +16,7 @@ class Relay:
 
     def __init__(self, piece_bytes_max=None):
         self.carried_bytes = 0
+        self.recordings = None  # Make it a list to get the bytes of each direction of each connection.
         self._piece_bytes_max = piece_bytes_max
         self._random = random.Random(0)
         self._servers = []
@@ -76,6 +77,9 @@ class Relay:
             await asyncio.gather(self._pump(reader, far_writer, ports), self._pump(far_reader, writer, ports))
 
     async def _pump(self, reader, writer, ports):
+        recording = bytearray()
+        if self.recordings is not None:
+            self.recordings.append(recording)
         with contextlib.suppress(OSError):
             while True:
                 piece_bytes = self._random.randint(1, self._piece_bytes_max) if self._piece_bytes_max else _READ_BYTES
@@ -84,6 +88,8 @@ class Relay:
                     await self._flowing.wait()
                 if not piece:
                     break
+                if self.recordings is not None:
+                    recording += piece
                 writer.write(piece)
                 self.carried_bytes += len(piece)
                 await writer.drain()

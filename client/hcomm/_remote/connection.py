@@ -135,7 +135,7 @@ class Connection:
             return DaemonLostError(f"the daemon at {self.address} is gone ({reason}); see its log")
         return ConnectError(
             f"no daemon answers at {self.address} ({reason}); start one with `hcomm daemon`, or unset HCOMM_DAEMON "
-            "to embed one" + ". If it has --tls, set `tls` here too" * (not self.is_local)
+            "to embed one" + ". If it has --tls, set `tls` here too, from the same CA" * (not self.is_local)
         )
 
     def _check_health(self) -> Any:

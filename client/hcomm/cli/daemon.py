@@ -24,7 +24,9 @@ from hcomm_service import server
     help="A file that holds the secret.  [default: HCOMM_TOKEN or HCOMM_TOKEN_FILE]",
 )
 @click.option("--tls", metavar="DIRECTORY", help="Mutual TLS, from the ca.crt, tls.crt and tls.key there.")
-@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics over HTTP, to anyone who can reach it.")
+@click.option(
+    "--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics over HTTP, or HTTPS. They need no token."
+)
 @click.option("--log-level", type=click.Choice(["error", "warning", "info"], case_sensitive=False), default="warning")
 def daemon(
     socket_path: str | None,
