@@ -44,6 +44,7 @@ def init(
         check_place(launch.rank, launch.size)
         return _join(_process.backend(settings).get_root_info(settings), launch.rank, launch.size, settings)
     if isinstance(launch.root, _launchers.Store):
+        check_place(launch.rank, launch.size)
         from hcomm.torch import _store  # torchrun started us, so torch is there.
 
         join = functools.partial(_join, rank=launch.rank, size=launch.size, settings=settings)

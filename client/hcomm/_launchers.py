@@ -47,6 +47,8 @@ def _torchrun_root(size: int, run_id: str) -> str | Store | None:
     host, port = _text("MASTER_ADDR").strip("[]"), _number("MASTER_PORT")
     if not host or port is None:
         return None
+    if not 0 < port < 65536:
+        raise InvalidArgumentError(f"MASTER_PORT={port} must be a port, from 1 to 65535")
     root_host = _LOOPBACK if _number("LOCAL_WORLD_SIZE") == size else host
     if _text("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return Store(Address(host, port), root_host)
@@ -74,6 +76,8 @@ _LAUNCHERS = (
     _Launcher("MPICH", "PMI_RANK", "PMI_SIZE", (), _mpi_root, marker="MPI_LOCALNRANKS"),
     # A batch script has SLURM_PROCID too, but is one process.
     _Launcher("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _SLURM_RUN, _slurm_root, marker="SLURM_STEP_NUM_TASKS"),
+    # After Slurm, which may set these too, and knows the root.
+    _Launcher("an MPI launcher", "PMI_RANK", "PMI_SIZE", (), _mpi_root),
     _Launcher("an Indexed Job", "JOB_COMPLETION_INDEX", "HCOMM_SIZE", (), lambda size, run_id: None),
 )
 
