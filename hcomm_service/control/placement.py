@@ -28,7 +28,11 @@ async def listen_as_joiner(endpoints: Endpoints, root: Root, root_ip: str, setti
     try:
         host = routes.local_address_towards(root_ip)
     except OSError as error:
-        raise ConnectError(f"this host has no route to the root at {root.address}: {reason_of(error)}") from None
+        raise ConnectError(
+            f"this host has no route to {'rank 0' if root.fixed else 'the root'} at {root.address} "
+            f"({reason_of(error)}); give the root an address that every host can reach",
+            [0] if root.fixed else [],
+        ) from None
     address = Address(host)
     if address.is_loopback and not root.address.is_loopback:  # The root is this host, by a name that others know.
         address, host = Address(routes.wildcard()), ""
@@ -64,4 +68,10 @@ async def _listen(endpoints: Endpoints, address: Address, secret: bytes, setting
     except OSError as error:
         raise ConnectError(f"cannot listen on {address}: {reason_of(error)}") from None
     check_secret(address, secret)
-    return await endpoints.acquire(address, settings)
+    endpoint = await endpoints.acquire(address, settings)
+    try:
+        check_secret(endpoint.address, secret)  # Another communicator may hold this port on every address.
+    except AuthError:
+        await endpoints.release(endpoint)
+        raise
+    return endpoint

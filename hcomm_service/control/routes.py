@@ -22,13 +22,24 @@ def family_of(ip: str) -> socket.AddressFamily:
 
 
 async def resolve(host: str) -> str:
-    """An IP address, IPv4 if there is a choice. Raises OSError."""
+    """An IP address: one that has a route, and IPv4, if there is a choice. Raises OSError."""
     if host == "localhost":
         return LOOPBACK
     if ip_of(host):
         return host
-    found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except socket.gaierror:
+        if host == socket.gethostname():  # Other hosts may know a name that its owner does not.
+            return LOOPBACK
+        raise
+    return min((str(entry[4][0]) for entry in found), key=lambda ip: (not _has_route(ip), ":" in ip))
+
+
+def _has_route(ip: str) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(local_address_towards(ip))
+    return False
 
 
 def local_address_towards(ip: str) -> str:
@@ -49,6 +60,7 @@ def default_address() -> str:
     """That of the default route's interface; else the first beyond loopback, as on a container's internal network."""
     rows = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
     default_metrics = {row[0]: int(row[6]) for row in rows if int(row[1], 16) == int(row[7], 16) == 0}
+    default_metrics = default_metrics or _ipv6_default_metrics()
     states = psutil.net_if_stats()
     candidates = [
         (name not in default_metrics, default_metrics.get(name, 0), entry.family != socket.AF_INET, entry.address)
@@ -58,6 +70,12 @@ def default_address() -> str:
         if (ip := ip_of(entry.address)) and not ip.is_loopback and not ip.is_link_local
     ]
     return min(candidates, key=lambda candidate: candidate[:3])[3] if candidates else LOOPBACK
+
+
+def _ipv6_default_metrics() -> dict[str, int]:
+    table = Path("/proc/net/ipv6_route")
+    rows = [line.split() for line in table.read_text().splitlines()] if table.exists() else []
+    return {row[9]: int(row[5], 16) for row in rows if int(row[1], 16) == 0}
 
 
 def host_keys(socket_directory: str | None) -> list[str]:
