@@ -115,7 +115,7 @@ def test_used_up_root_info(cluster, setup):
 
 def bring_a_wrong_secret(configs):
     root_info = hcomm.get_root_info(configs[0])
-    forged = encode(dataclasses.replace(find_root(root_info, ""), secret=bytes(32)))
+    forged = encode(dataclasses.replace(find_root(root_info, "", ""), secret=bytes(32)))
     assert_error(join(2, forged, 1, configs[1]), hcomm.AuthError)
     assert in_threads(lambda rank: join(2, root_info, rank, configs[rank]), range(2)) == [2, 2]
 

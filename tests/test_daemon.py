@@ -74,7 +74,7 @@ def test_every_call_to_a_daemons_port_needs_proof(cluster):
 
 def call_own_control_port(config):
     root_info = hcomm.get_root_info(config)
-    root = find_root(root_info, "")
+    root = find_root(root_info, "", "")
     joining = call_without_proof(str(root.address), methods_of(rendezvous_pb2), root.rendezvous_id)
     with hcomm.comm_init_root_info(1, root_info, 0, config) as comm:
         # Calls to a member are addressed by an id that only other members are told.
@@ -91,7 +91,7 @@ def test_a_stranger_can_make_no_call_meant_for_ranks(cluster, setup):
 
 
 def join_with_the_next_protocol():
-    root, join = find_root(hcomm.get_root_info(), ""), "/hcomm.v1.Rendezvous/Join"
+    root, join = find_root(hcomm.get_root_info(), "", ""), "/hcomm.v1.Rendezvous/Join"
     card = rendezvous_pb2.Card(rank=1, member_id="by hand", host="127.0.0.1", control_port=root.address.port)
     request = rendezvous_pb2.JoinRequest(protocol_version=PROTOCOL_VERSION + 1, size=2, card=card, timeout=30)
     with connect(str(root.address)) as channel:

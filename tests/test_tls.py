@@ -2,12 +2,15 @@
 
 import contextlib
 import datetime
+import re
 import signal
 import socket
 import ssl
+import subprocess
 import urllib.parse
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc
 import numpy as np
@@ -21,7 +24,9 @@ from harness import TOKEN, Checker, Setup, hear, raises, setups, tell
 from harness.cluster import Job
 from harness.relay import HOST, Relay
 from hcomm_proto import rpc
+from hcomm_proto.limits import HANDSHAKE_S
 
+MANUAL = Path(__file__).parents[1] / "docs" / "security.md"
 CA, OTHER_CA = trustme.CA(), trustme.CA()
 EXPIRED = {"not_before": datetime.datetime(2001, 1, 1), "not_after": datetime.datetime(2002, 1, 1)}
 PAYLOAD, NAME = b"<the data of a job>", "the-name-of-a-job"
@@ -142,6 +147,19 @@ def test_windows_files_work_and_a_silent_caller_holds_up_neither_metrics_nor_sto
         assert "hcomm_communicators" in scrape(url, leaf=CA.issue_cert("hcomm"))
         daemon.signal(signal.SIGTERM)
         assert (daemon.wait(), daemon.stderr) == (0, "")
+
+
+def test_the_manuals_commands_make_certificates_that_work(cluster, tmp_path):
+    (commands,) = re.findall("```sh\n(.*?)```", MANUAL.read_text(), re.DOTALL)
+    subprocess.run(["sh", "-ec", commands], cwd=tmp_path, check=True, timeout=60)
+    cluster.run(exchange_payloads, Setup(2, "grpc"), config={"tls": tmp_path / "tls"})
+
+
+def test_a_caller_that_never_finishes_its_handshake_is_dropped(daemon):
+    host, _, port = daemon.addresses[1].rpartition(":")
+    with socket.create_connection((host, port), timeout=2 * HANDSHAKE_S + 4) as connection:
+        connection.send(b"\x16\x03")
+        assert connection.recv(1) == b""
 
 
 def add_up_alone(config):

@@ -102,7 +102,8 @@ def _decode(text: str) -> Root:
             return root
     except (ValueError, struct.error):
         pass
-    shown = repr(text) if len(text) <= 24 else f"{text[:16]!r}... ({len(text)} characters)"
+    start = f"{text[:16]!r}... " if text.startswith(_PREFIX) else ""  # Cut elsewhere, it may start with the secret.
+    shown = repr(text) if len(text) <= 24 else f"{start}({len(text)} characters)"
     raise InvalidArgumentError(
         f"root info {shown} is damaged or cut short; pass the whole of str(hcomm.get_root_info()), or HOST:PORT"
     )

@@ -141,9 +141,10 @@ class _Job:
         return not self._disturbed()
 
     def start_ranks(self, command: Sequence[str], size: int, root: str, label_stdout: bool) -> None:
-        token = os.environ.get("HCOMM_TOKEN") or secrets.token_hex(32)
+        has_token = any(os.environ.get(name, "").strip() for name in ("HCOMM_TOKEN", "HCOMM_TOKEN_FILE"))
+        token = {} if has_token else {"HCOMM_TOKEN": secrets.token_hex(32)}
         for rank in range(size):
-            variables = {"HCOMM_RANK": str(rank), "HCOMM_SIZE": str(size), "HCOMM_ROOT": root, "HCOMM_TOKEN": token}
+            variables = {"HCOMM_RANK": str(rank), "HCOMM_SIZE": str(size), "HCOMM_ROOT": root, **token}
             if self._daemons:
                 variables["HCOMM_DAEMON"] = f"unix:{self._socket_path(rank)}"
             process = self._spawn(f"rank {rank}", command, variables, reads_stdin=rank == 0)
