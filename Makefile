@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-# An environment with the libraries that the benchmarks compare against.
+# An environment with the libraries that the benchmarks compare against, and the launchers that the tests run.
 PEERS ?= .peers
 # Passed on to pytest or to a benchmark, as in: make bench ARGS="--path shm --size 1M"
 ARGS ?=
@@ -8,13 +8,16 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test fuzz lint proto bench bench-faults bench-join bench-memory
+.PHONY: demo test test-compose fuzz lint proto bench bench-faults bench-join bench-memory bench-containers
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
 
 test: $(VENV)/.hcomm-dev
 	$(BIN)/python -m pytest $(ARGS)
+
+test-compose: $(VENV)/.hcomm-dev
+	$(BIN)/python -m pytest tests/integration $(ARGS)
 
 fuzz: $(VENV)/.hcomm
 	$(BIN)/python $(INSTALL) atheris
@@ -37,6 +40,9 @@ bench-faults: $(PEERS)/.hcomm
 
 bench-join bench-memory: bench-%: $(VENV)/.hcomm-dev
 	@$(BIN)/python -m benchmarks $* $(ARGS)
+
+bench-containers: $(VENV)/.hcomm-dev
+	@$(BIN)/python -m benchmarks.containers $(ARGS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
