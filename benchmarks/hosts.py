@@ -27,15 +27,26 @@ class Host:
 
 
 @contextlib.contextmanager
+def lone_host(address: str) -> Iterator[Host]:
+    """It has only loopback, until a cable gives it its address."""
+    host = Host(f"hcomm-{secrets.token_hex(4)}", address)
+    subprocess.run(["ip", "netns", "add", host.namespace], check=True)
+    try:
+        host.run("ip link set lo up")
+        yield host
+    finally:
+        subprocess.run(["ip", "netns", "delete", host.namespace], check=True)
+
+
+def cable(interface: str, first: Host, first_address: str, second: Host, second_address: str) -> None:
+    first.run(f"ip link add {interface} type veth peer name {interface} netns {second.namespace}")
+    for host, address in ((first, first_address), (second, second_address)):
+        host.run(f"ip address add {address}/{'64 nodad' if ':' in address else '24'} dev {interface}")
+        host.run(f"ip link set {interface} up")
+
+
+@contextlib.contextmanager
 def two_hosts() -> Iterator[tuple[Host, Host]]:
-    first, second = (Host(f"hcomm-{secrets.token_hex(4)}", f"192.0.2.{number}") for number in (1, 2))
-    with contextlib.ExitStack() as made:
-        for host in (first, second):
-            subprocess.run(["ip", "netns", "add", host.namespace], check=True)
-            made.callback(subprocess.run, ["ip", "netns", "delete", host.namespace], check=True)
-        first.run(f"ip link add {INTERFACE} type veth peer name {INTERFACE} netns {second.namespace}")
-        for host in (first, second):
-            host.run(f"ip address add {host.address}/24 dev {INTERFACE}")
-            host.run(f"ip link set {INTERFACE} up")
-            host.run("ip link set lo up")
+    with lone_host("192.0.2.1") as first, lone_host("192.0.2.2") as second:
+        cable(INTERFACE, first, first.address, second, second.address)
         yield first, second

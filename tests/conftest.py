@@ -1,5 +1,10 @@
 """The `cluster` fixture, through which tests get worker processes and daemons. See harness/__init__.py."""
 
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
 import pytest
 
 pytest.register_assert_rewrite("harness")
@@ -30,3 +35,27 @@ def cluster(pool, request):
     cluster = pool.cluster()
     yield cluster
     cluster.close(passed=_FAILED not in request.node.stash)
+
+
+def _require(is_there, what):
+    if not is_there:
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"this test needs {what}")
+
+
+@pytest.fixture(scope="session")
+def peers_python():
+    """The Python that has torch, with Open MPI's programs beside it."""
+    python = Path(__file__).parents[1] / (os.environ.get("PEERS") or ".peers") / "bin" / "python"
+    _require(python.exists(), f"torch and Open MPI, at {python}: run `make .peers/.hcomm`, or set PEERS")
+    return python
+
+
+@pytest.fixture
+def network(tmp_path):
+    from harness.network import Network
+
+    _require(all(map(shutil.which, ("ip", "nft", "unshare"))), "iproute2, nftables and util-linux")
+    _require(subprocess.run(["unshare", "--net", "true"]).returncode == 0, "root, to make network namespaces")
+    network = Network(tmp_path)
+    yield network
+    network.close()
