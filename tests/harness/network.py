@@ -28,11 +28,13 @@ class Node:
     def nft(self, rules):
         subprocess.run([*self.host.prefix, "nft", "-f", "-"], input=rules, text=True, check=True)
 
+    def drop(self, hook, match):
+        self.nft(f"table inet wall {{ chain {hook} {{ type filter hook {hook} priority 0; {match} drop; }}; }}\n")
+
     def firewall(self, *open_ports):
         """Silently drops connections from outside to any other port."""
-        accepted = "".join(f"tcp dport {port} accept; " for port in open_ports)
-        rules = f"iif lo accept; {accepted}tcp flags == syn drop;"
-        self.nft(f"table inet firewall {{ chain guard {{ type filter hook input priority 0; {rules} }}; }}\n")
+        others = "".join(f"tcp dport != {port} " for port in open_ports)
+        self.drop("input", f"iif != lo {others}tcp flags == syn")
 
     def forward(self):
         subprocess.run([*self.host.prefix, "sh", "-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"], check=True)
