@@ -7,6 +7,7 @@ import logging
 import select
 import socket
 import threading
+import time
 import traceback
 import urllib.parse
 import urllib.request
@@ -194,33 +195,31 @@ def test_each_port_holds_a_limited_number_of_unproven_connections_for_a_limited_
     with contextlib.ExitStack() as held:
         crowds = []
         for port, limit in limits.items():
+            start_s = time.monotonic()
             crowds.append([held.enter_context(socket.create_connection(("127.0.0.1", port))) for _ in range(limit + 9)])
-            # Time alone would close them all at once.
             wait_until(lambda: count_open(crowds[-1]) <= limit)  # noqa: B023
-            assert count_open(crowds[-1]) > 0
+            assert time.monotonic() - start_s < HANDSHAKE_S, "they were dropped for their age, not their number"
         assert "hcomm_communicators" in scrape(url)
         wait_until(lambda: not any(map(count_open, crowds)), 2 * HANDSHAKE_S + 4)
     assert daemon.stderr == ""
 
 
-def call_without_proof(address, pid):
-    daemon, message, finished = psutil.Process(pid), bytes(16 << 20), threading.Event()
-    before_bytes = daemon.memory_info().rss
+def call_without_proof(address):
+    finished = threading.Event()
 
-    def never_ending():
+    def never_sending():
         finished.wait()
         yield from ()
 
     with grpc.insecure_channel(address, rpc.channel_options(30)) as channel, contextlib.ExitStack() as held:
         held.callback(finished.set)
-        reflection = channel.stream_stream(REFLECTION_METHOD)(never_ending(), timeout=30)
-        for method, status in [("/hcomm.v1.Daemon/GetRootInfo", "UNAUTHENTICATED"), (rpc.HEALTH_METHOD, "OK")]:
-            calls = [channel.unary_unary(method).future(message, timeout=30) for _ in range(12)]
-            assert {call.code().name for call in calls} == {status}
-            assert daemon.memory_info().rss - before_bytes < 2 * len(message)
-        assert reflection.code() is grpc.StatusCode.OK
+        methods = ("/hcomm.v1.Daemon/GetRootInfo", rpc.HEALTH_METHOD, REFLECTION_METHOD)
+        calls = [channel.stream_stream(method)(never_sending(), timeout=30) for method in methods]
+        assert [len(list(call)) for call in calls[1:]] == [1, 0]
+        oversized = channel.unary_unary(methods[0]).future(b"", metadata=[("padding", "x" * (257 << 10))], timeout=30)
+        return [call.code().name for call in (*calls, oversized)]
 
 
-def test_an_unproven_call_is_not_read_and_cannot_stay(cluster):
-    daemon = cluster.daemon()
-    cluster.call(call_without_proof, daemon.address("remote"), daemon.pid)
+def test_an_unproven_call_ends_without_its_message_and_has_limited_metadata(cluster):
+    statuses = cluster.call(call_without_proof, cluster.daemon().address("remote"))
+    assert statuses == ["UNAUTHENTICATED", "OK", "OK", "RESOURCE_EXHAUSTED"]
