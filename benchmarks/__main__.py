@@ -11,7 +11,7 @@ from typing import Any
 
 import click
 
-from benchmarks import contenders, faults, footprint, job, report, speed
+from benchmarks import contenders, faults, footprint, job, report, slow_link, speed, tables
 from benchmarks.contenders import MIB, OPERATIONS, PATHS, PEERS, Cell, Contender
 from hcomm.cli.bench import ByteSize
 
@@ -170,6 +170,30 @@ def faults_command(paths: list[str], peers: list[str], names: list[str], turns: 
                 line += f"; waiting takes {max(shares):.1%} of a core"
                 line += _verdict(max(shares) < target, f"{target:.0%}") * is_ours
             click.echo(line)
+
+
+@main.command("hosts")
+@click.option("--turns", type=click.IntRange(1), default=3, help="Turns of each contender.")
+def hosts_command(turns: int) -> None:
+    """Time a 64 MiB all-reduce between two hosts over 1 Gbit/s. It needs root, for network namespaces."""
+    times_s, correct = slow_link.median_times_s([Contender("hcomm", "hcomm", "auto"), PEERS["gloo"]], turns)
+    share = slow_link.CELL.nbytes / slow_link.WIRE_BYTES_PER_S / times_s["hcomm"]
+    click.echo(f"hcomm {times_s['hcomm']:.3f} s, Gloo {times_s['gloo']:.3f} s")
+    for text, value, target in (
+        ("of the wire's limit", share, slow_link.WIRE_SHARE_TARGET),
+        ("times Gloo's speed", times_s["gloo"] / times_s["hcomm"], slow_link.GLOO_RATIO_TARGET),
+    ):
+        click.echo(f"{value:.3f} {text} ({'target' if value >= target else 'MISSED'}: {target})")
+    _refuse_wrong([] if correct else ["the all-reduce between hosts"])
+
+
+@main.command("tables")
+def tables_command() -> None:
+    """Time loading rank tables of growing size."""
+    for version in ("1.0", "2.0"):
+        for ranks in (4096, 16384, 65536):
+            load_s = tables.load_s(version, ranks)
+            click.echo(f"version {version}, {ranks} ranks: {load_s:.2f} s{_verdict(load_s < tables.TARGET_S, '5 s')}")
 
 
 def _verdict(met: bool, target: str) -> str:

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import secrets
 import select
 import signal
 import subprocess
@@ -88,11 +87,8 @@ def _started(contender: Contender, fault: str, main_host: hosts.Host, other_host
     """With no launcher, which would stop the survivors. The culprit has its own host only to be cut off."""
     with tempfile.TemporaryDirectory() as directory, contextlib.ExitStack() as running:
         shared = {name: value for name, value in os.environ.items() if not name.startswith("HCOMM_")} | {
-            "HCOMM_SIZE": str(RANKS),
-            "HCOMM_ROOT": f"{main_host.address}:7700",
-            "HCOMM_TOKEN": secrets.token_hex(16),
+            **main_host.job_variables(RANKS),
             "HCOMM_LINK": "tcp" if fault == "cut off" else contender.link,
-            "GLOO_SOCKET_IFNAME": hosts.INTERFACE,
             "GLOO_STORE_FILE": os.path.join(directory, "store"),
             "OMP_NUM_THREADS": "1",
         }

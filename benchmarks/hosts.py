@@ -22,6 +22,15 @@ class Host:
     def run(self, command: str) -> None:
         subprocess.run([*self.prefix, *command.split()], check=True)
 
+    def job_variables(self, size: int) -> dict[str, str]:
+        """For hcomm and Gloo, in a job whose rank 0 is here."""
+        return {
+            "HCOMM_SIZE": str(size),
+            "HCOMM_ROOT": f"{self.address}:7700",
+            "HCOMM_TOKEN": secrets.token_hex(16),
+            "GLOO_SOCKET_IFNAME": INTERFACE,
+        }
+
     def unplug(self) -> None:
         self.run(f"ip link set {INTERFACE} down")
 

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 import click
 
 from benchmarks.contenders import Contender
+from benchmarks.hosts import Host
 from hcomm.cli.launcher import HCOMM_COMMAND
 
 CHECKOUT = Path(__file__).parent.parent
@@ -53,36 +54,49 @@ class Job:
 
 
 @contextlib.contextmanager
-def started(contender: Contender, size: int) -> Iterator[Job]:
-    """A job whose ranks have imported hcomm and joined nothing yet."""
+def started(contender: Contender, size: int, placed: Sequence[Host] = ()) -> Iterator[Job]:
+    """A job whose ranks have imported hcomm and joined nothing yet. `placed` gives each rank's host, if not this one."""
     with tempfile.TemporaryDirectory(prefix="hcomm-bench-") as directory, socket.socket(socket.AF_UNIX) as listener:
         directory_fd = os.open(directory, os.O_PATH)
         address = f"/proc/{os.getpid()}/fd/{directory_fd}/driver"  # Short, however long TMPDIR is.
         listener.bind(address)
         listener.listen(size)
         listener.settimeout(0.2)
-        launcher = subprocess.Popen(
-            [*_launch_command(contender, size), "-m", "benchmarks.rank", address],
-            cwd=CHECKOUT,
-            env=_environment(contender, directory),
-            stdin=subprocess.DEVNULL,
-            stdout=sys.stderr,
-        )
+        environment = _environment(contender, directory)
+        starts = [(_launch_command(contender, size), environment)]
+        if placed:
+            environment |= placed[0].job_variables(size)
+            starts = [
+                ([*host.prefix, sys.executable], environment | {"HCOMM_RANK": str(rank)})
+                for rank, host in enumerate(placed)
+            ]
+        launchers = [
+            subprocess.Popen(
+                [*command, "-m", "benchmarks.rank", address],
+                cwd=CHECKOUT,
+                env=variables,
+                stdin=subprocess.DEVNULL,
+                stdout=sys.stderr,
+            )
+            for command, variables in starts
+        ]
         connections: list[Connection] = []
         try:
             deadline = time.monotonic() + START_TIMEOUT_S
             while len(connections) < size:
-                if launcher.poll() is not None or time.monotonic() > deadline:
+                if any(launcher.poll() is not None for launcher in launchers) or time.monotonic() > deadline:
                     raise click.ClickException(f"the ranks of {contender.name} did not start")
                 with contextlib.suppress(TimeoutError):
                     connections.append(Connection(listener.accept()[0].detach()))
             yield Job(contender, connections)
             for connection in connections:
                 connection.close()
-            launcher.wait(EXIT_TIMEOUT_S)
+            for launcher in launchers:
+                launcher.wait(EXIT_TIMEOUT_S)
         finally:
-            launcher.terminate()
-            launcher.wait()
+            for launcher in launchers:
+                launcher.terminate()
+                launcher.wait()
             os.close(directory_fd)
 
 

@@ -28,7 +28,7 @@ from hcomm_proto.errors import (
 )
 from hcomm_proto.limits import PROTOCOL_VERSION, check_place
 from hcomm_proto.root_info import Root
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest
+from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, TableClaim
 from hcomm_service.control import monitor, placement, routes
 from hcomm_service.control.dialing import Callee, reason_of
 from hcomm_service.control.endpoint import Endpoint, Endpoints
@@ -54,10 +54,11 @@ class Client(NamedTuple):
 
     host_name: str
     pid: int
+    table: TableClaim | None
 
     @classmethod
-    def this_process(cls) -> "Client":
-        return cls(socket.gethostname(), os.getpid())
+    def this_process(cls, table: TableClaim | None = None) -> "Client":
+        return cls(socket.gethostname(), os.getpid(), table)
 
 
 @dataclass
@@ -84,12 +85,17 @@ class Daemon:
         self._stopping = asyncio.Event()
 
     async def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
+        settings = placement.with_interface(settings, Address(root_host) if root_host else None)
         secret = secrets.token_bytes(auth.SECRET_BYTES)
         endpoint = await placement.listen_as_root(
-            self.endpoints, Address(root_host or routes.LOOPBACK), secret, settings
+            self.endpoints, Address(root_host or routes.loopback(settings)), secret, settings
         )
         try:
-            host = (root_host or routes.default_address()) if endpoint.address.is_wildcard else endpoint.address.host
+            host = (
+                (root_host or routes.default_address(settings))
+                if endpoint.address.is_wildcard
+                else endpoint.address.host
+            )
             root = Root(placement.advertised(endpoint, host, settings), secrets.token_hex(16), secret)
             self._open_meeting(endpoint, root, settings)
         finally:
@@ -99,6 +105,7 @@ class Daemon:
     async def join(self, root: Root, rank: int, size: int, settings: Settings, client: Client) -> Member:
         check_place(rank, size)
         placement.check_secret(root.address, root.secret)
+        settings = placement.with_interface(settings, root.address)
         retries = Retries(settings.connect_timeout)
         async with AsyncExitStack() as held:
             hosting = next((e for e in self.endpoints if not root.fixed and root.rendezvous_id in e.meetings), None)
@@ -110,7 +117,7 @@ class Daemon:
                 held.push_async_callback(self.endpoints.release, hosting)
                 if root.fixed:
                     held.callback(self._open_meeting(hosting, root, settings).abandon)
-            root_address = hosting.local_address if hosting else await _find_root(root, retries)
+            root_address = hosting.local_address if hosting else await _find_root(root, settings, retries)
 
             if hosting and hosting.tls == settings.tls and placement.serves(settings, hosting.address.port):
                 endpoint, host = hosting, ""
@@ -204,7 +211,11 @@ class Daemon:
             await self.endpoints.release(home.endpoint)
 
         request = JoinRequest(
-            protocol_version=PROTOCOL_VERSION, size=size, card=home.card, config=shared_settings(settings)
+            protocol_version=PROTOCOL_VERSION,
+            size=size,
+            root_ip=root_address.host,
+            card=home.card,
+            config=shared_settings(settings),
         )
         request.card.rank, request.card.member_id, request.card.link = rank, seat.member_id, settings.link
         try:
@@ -267,14 +278,15 @@ class Daemon:
             shm_sockets=[endpoint.shm_socket, *named_sockets],
             host_name=client.host_name,
             pid=client.pid,
+            table=client.table,
             host_keys=routes.host_keys(self._socket_path and os.path.dirname(self._socket_path)),
         )
 
 
-async def _find_root(root: Root, retries: Retries) -> Address:
+async def _find_root(root: Root, settings: Settings, retries: Retries) -> Address:
     while True:
         try:
-            return Address(await routes.resolve(root.address.host), root.address.port)
+            return Address(await routes.resolve(root.address.host, settings), root.address.port)
         except OSError as error:
             if not root.fixed:
                 raise ConnectError(unreachable_root(root, reason_of(error))) from None

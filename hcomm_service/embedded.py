@@ -10,6 +10,7 @@ from hcomm_proto.config import Settings
 from hcomm_proto.parts import Transfer
 from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Session
+from hcomm_proto.v1.rendezvous_pb2 import TableClaim
 from hcomm_service.control.member import Member
 from hcomm_service.daemon import Client, Daemon
 
@@ -29,8 +30,10 @@ class EmbeddedDaemon:
     def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
         return self.call(self.daemon.get_root_info(settings, root_host))
 
-    def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session:
-        return EmbeddedSession(self, self.call(self.daemon.join(root, rank, size, settings, Client.this_process())))
+    def join(self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None) -> Session:
+        return EmbeddedSession(
+            self, self.call(self.daemon.join(root, rank, size, settings, Client.this_process(table)))
+        )
 
     def stop(self) -> None:
         self.call(_at_most(self.daemon.stop("its process exited"), _STOP_WAIT_S))

@@ -70,7 +70,7 @@ async def _serve_tcp(
     token = settings.token.encode()
     service = DaemonService(daemon, settings, leases, token)
     endpoint = await daemon.endpoints.acquire(
-        Address(await routes.resolve(listen.host), listen.port),
+        Address(await routes.resolve(listen.host, settings), listen.port),
         settings,
         client_service=lambda server: _add_client_service(server, service, rendezvous_pb2, peer_pb2, link_pb2),
         client_token=token,

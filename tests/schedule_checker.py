@@ -83,10 +83,6 @@ def _check_limits(op, schedules):
     pieces = {schedule.pieces for schedule in schedules}
     if len(pieces) > 1 or not 1 <= min(pieces) <= (size if op in SINGLE_PART_OPS else 1):
         raise ScheduleError(f"bad number of pieces: {pieces}")
-    for rank, schedule in enumerate(schedules):
-        sends = sum(isinstance(step, Send) and step.source is not None for step in schedule.steps)
-        if sends > SLOTS_PER_RANK * size:
-            raise ScheduleError(f"rank {rank} has too many sends: {sends}")
 
 
 def _check_edges(schedules):

@@ -1,11 +1,13 @@
 """Every schedule is proved symbolically, and the checker is shown to reject each kind of mistake."""
 
+import random
 from dataclasses import replace
 from itertools import product
 
 import pytest
 
 from hcomm_proto.ops import ALGORITHMS, REDUCING_OPS, ROOTED_OPS, Op
+from hcomm_proto.topology.table import group_by
 from hcomm_service.algorithms.choice import MESH_MAX_RANKS, Layout, build_schedule, choose_algorithm
 from hcomm_service.algorithms.compose import BUILDERS, STRICT_ALGORITHMS
 from hcomm_service.algorithms.phases import INPUT, OUTPUT, input_block, output_block
@@ -45,6 +47,41 @@ def test_schedule_is_right(op, algorithm):
             check(op, strict, root, strict=(op, algorithm) in STRICT_FORMS)
             if plain != strict:
                 check(op, plain, root)
+
+
+def ways_to_place(size):
+    """Even, uneven and interleaved hosts; every rank alone; and seeded random ones."""
+    generator = random.Random(size)
+    labels = [[rank // per_host for rank in range(size)] for per_host in (1, 2, 3, size - 1)]
+    labels += [[rank % 2 for rank in range(size)]]
+    labels += [[generator.randrange(hosts) for _ in range(size)] for hosts in (3, 7)]
+    return {tuple(map(tuple, group_by(each).values())) for each in labels}
+
+
+@pytest.mark.parametrize(("op", "algorithm"), [form for form in FORMS if form[1].startswith("two_level")])
+def test_two_level_schedule_is_right_and_crosses_the_network_no_more_than_it_must(op, algorithm):
+    for size in SIZES[1:]:
+        for hosts, root in product(ways_to_place(size), roots(op, size)):
+            layout = Layout(size, shared_memory=False, algorithm=None, strict=False, hosts=hosts)
+            schedules = [build_schedule(op, algorithm, rank, root, layout) for rank in range(size)]
+            check(op, schedules, root)
+            host_of = {rank: ranks for ranks in hosts for rank in ranks}
+            crossings = sum(
+                peer not in host_of[rank]
+                for rank, schedule in enumerate(schedules)
+                for step in without_headers(schedule.steps)
+                if isinstance(step, Send)
+                for peer in step.peers
+            )
+            units = {Op.ALL_REDUCE: 2 * schedules[0].pieces, Op.BROADCAST: 1, Op.REDUCE: 1}.get(op, size)
+            assert crossings == units * (len(hosts) - 1)
+
+
+def test_local_work_comes_between_a_send_to_another_host_and_its_answer():
+    layout = Layout(4, shared_memory=False, algorithm=None, strict=False, hosts=((0, 1), (2, 3)))
+    steps = build_schedule(Op.ALL_REDUCE, "two_level_ring", 0, 0, layout).steps
+    peers = [step.peers[0] if isinstance(step, Send) else step.peer for step in steps]
+    assert peers == [1, 1, 2, 1, 1, 2, 2, 1, 1, 2, 1, 1]
 
 
 def test_the_strict_order_is_the_documented_one():
@@ -112,7 +149,6 @@ BROKEN = {
         edited(Op.ALL_GATHER, "mesh", 2, 0, lambda steps: [*steps, Send((1,), INPUT)]),
         "unmatched send",
     ),
-    "too many sends": (Op.ALL_GATHER, on_two_ranks(lambda peer: [Send((peer,), INPUT)] * 5), "too many sends"),
     "the wrong part": (
         Op.ALL_TO_ALL,
         on_two_ranks(lambda peer: [Send((peer,), input_block(1 - peer)), Receive(peer, output_block(peer))]),

@@ -6,9 +6,11 @@ from hcomm import aio
 from hcomm._api import (
     comm_destroy,
     comm_init_all,
+    comm_init_cluster_info,
     comm_init_root_info,
     get_comm_handle_by_group,
     get_comm_name,
+    get_l0_topo_type,
     get_root_info,
     init,
 )
@@ -33,6 +35,8 @@ from hcomm_proto.errors import (
 )
 from hcomm_proto.root_info import RootInfo
 from hcomm_proto.session import Explanation
+from hcomm_proto.topology.graph import Topology
+from hcomm_proto.topology.table import RankTable
 
 __all__ = [
     "AuthError",
@@ -49,18 +53,22 @@ __all__ = [
     "NotFoundError",
     "NotSupportedError",
     "PeerLostError",
+    "RankTable",
     "Recv",
     "RootInfo",
     "Send",
     "Stream",
     "SuspendedError",
+    "Topology",
     "Work",
     "aio",
     "comm_destroy",
     "comm_init_all",
+    "comm_init_cluster_info",
     "comm_init_root_info",
     "get_comm_handle_by_group",
     "get_comm_name",
+    "get_l0_topo_type",
     "get_root_info",
     "init",
 ]

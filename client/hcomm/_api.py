@@ -3,8 +3,9 @@
 import concurrent.futures
 import functools
 import itertools
+import os
 
-from hcomm import _launchers, _process
+from hcomm import _launchers, _process, _tables
 from hcomm._arrays import checked_integer
 from hcomm._communicator import Communicator
 from hcomm_proto import root_info as roots
@@ -12,6 +13,8 @@ from hcomm_proto.config import Config, Settings
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import check_place
 from hcomm_proto.root_info import Root, RootInfo
+from hcomm_proto.topology.graph import CUSTOM
+from hcomm_proto.topology.table import RankTable
 
 _store_joins = itertools.count()
 
@@ -40,6 +43,8 @@ def init(
     """Joins the job that this process was launched in. With no launcher, that is a job of one rank."""
     settings = Settings.resolve(config)
     launch = _launchers.find(rank, size, root)
+    if isinstance(launch, _launchers.TableLaunch):
+        return _join_table(launch, settings)
     if launch.root is None:
         check_place(launch.rank, launch.size)
         return _join(_process.backend(settings).get_root_info(settings), launch.rank, launch.size, settings)
@@ -51,6 +56,13 @@ def init(
         store, key = _store.connect(launch.root.address, settings), f"hcomm/init/{next(_store_joins)}"
         return _store.meet(store, key, launch.rank, launch.root.root_host, settings, join)
     return _join(roots.find_root(launch.root, settings.token, launch.run_id), launch.rank, launch.size, settings)
+
+
+def comm_init_cluster_info(
+    table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
+) -> Communicator:
+    """Joins as `rank` of an HCCL rank table, or of the one in a file."""
+    return _join_table(_launchers.TableLaunch(table, rank, None, _launchers.own_root()), Settings.resolve(config))
 
 
 def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicator]:
@@ -83,11 +95,31 @@ def get_comm_handle_by_group(name: str) -> Communicator:
     return _process.find(name)
 
 
-def _join(root: Root, rank: int, size: int, settings: Settings) -> Communicator:
+def get_l0_topo_type(name: str) -> str:
+    """How this rank is wired within its server, in the communicator of that name: such as "1DMESH" or "CLOS"."""
+    topology = _process.find(name).topology
+    if (kind := topology.instance_topo_type(0)) != CUSTOM:
+        return kind
+    kinds = {topology.topo_type(0, instance) for instance in topology.topo_instances(0)}
+    return kinds.pop() if len(kinds) == 1 else CUSTOM
+
+
+def _join_table(launch: _launchers.TableLaunch, settings: Settings) -> Communicator:
+    table = _tables.completed(launch.table, settings.connect_timeout)
+    if launch.size not in (None, table.size):
+        raise InvalidArgumentError(f"the rank table has {table.size} ranks, but the size is given as {launch.size}")
+    root = roots.find_root(
+        launch.root or _tables.root_address(table, settings), settings.token, _launchers.own_run_id()
+    )
+    return _join(root, launch.rank, table.size, settings, table)
+
+
+def _join(root: Root, rank: int, size: int, settings: Settings, table: RankTable | None = None) -> Communicator:
     rank, size = checked_integer(rank, "rank"), checked_integer(size, "n_ranks")
     check_place(rank, size)
     _process.check_name_is_free(settings.name, rank)
-    return Communicator(_process.backend(settings).join(root, rank, size, settings), settings)
+    session = _process.backend(settings).join(root, rank, size, settings, _tables.claim(table, rank) if table else None)
+    return Communicator(session, settings, table)
 
 
 def _checked_communicator(comm: object) -> Communicator:

@@ -4,13 +4,14 @@ import dataclasses
 import math
 import threading
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hcomm import _collectives, _process, _transfers, _uneven
+from hcomm import _collectives, _process, _tables, _transfers, _uneven
 from hcomm._arrays import checked_integer, checked_rank
 from hcomm._forms import blocking, blocking_batch
 from hcomm._jobs import Place, make_call
@@ -24,6 +25,8 @@ from hcomm_proto.limits import STREAMS_MAX
 from hcomm_proto.ops import REDUCING_OPS, Op
 from hcomm_proto.regions import Region
 from hcomm_proto.session import Explanation, Session
+from hcomm_proto.topology.graph import Topology
+from hcomm_proto.topology.table import RankTable, cut_down
 
 DEFAULT_STREAM = "default"
 
@@ -31,9 +34,12 @@ DEFAULT_STREAM = "default"
 class Communicator:
     """From `hcomm.init` or one of its kin. Its operations block, and run on the stream "default"."""
 
-    def __init__(self, session: Session, settings: Settings, rank_in_parent: int | None = None) -> None:
+    def __init__(
+        self, session: Session, settings: Settings, table: RankTable | None, rank_in_parent: int | None = None
+    ) -> None:
         self._session = session
         self._settings = settings
+        self._table = table
         self._rank_in_parent = rank_in_parent
         self._place = Place(session.rank, session.size)
         self._lock = threading.RLock()
@@ -81,6 +87,25 @@ class Communicator:
     def rank_in_parent(self) -> int | None:
         return self._rank_in_parent
 
+    @property
+    def rank_table(self) -> RankTable:
+        """The one it was made from, or else what was found at the rendezvous."""
+        self._table = self._table or _tables.discovered(self.describe()["ranks"])
+        return self._table
+
+    @cached_property
+    def topology(self) -> Topology:
+        return Topology(self.rank_table, self.rank)
+
+    @property
+    def local_rank(self) -> int:
+        """This rank's place among those of its server."""
+        return self.topology.instance_ranks(0).index(self.rank)
+
+    @property
+    def local_size(self) -> int:
+        return self.topology.instance_size(0)
+
     def stream(self, name: str = DEFAULT_STREAM) -> Stream:
         """The stream of that name, made on first use."""
         self._check_open()
@@ -113,7 +138,8 @@ class Communicator:
         settings = self._sub_settings(config).updated(Config(name=name))
         if self.rank in members:
             _process.check_name_is_free(settings.name, members.index(self.rank))
-        return Communicator(self._session.create_sub(members, settings), settings, self.rank)
+        table = cut_down(self.rank_table, members)
+        return Communicator(self._session.create_sub(members, settings), settings, table, self.rank)
 
     def split(
         self, color: int | None, *, key: int | None = None, config: Config | None = None

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from hcomm_proto.address import Address
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.root_info import RootInfo
+from hcomm_proto.topology.table import RankTable
 
 # For jobs that name no port: below the ports that the kernel hands out, and below torch's.
 JOB_PORTS = range(20000, 29400)
@@ -29,6 +30,13 @@ class Launch(NamedTuple):
     size: int
     root: RootInfo | str | Store | None
     run_id: str = ""
+
+
+class TableLaunch(NamedTuple):
+    table: RankTable | str | os.PathLike[str]
+    rank: int
+    size: int | None
+    root: RootInfo | str | None
 
 
 class _Launcher(NamedTuple):
@@ -82,14 +90,20 @@ _LAUNCHERS = (
 )
 
 
-def find(rank: int | None, size: int | None, root: RootInfo | str | None) -> Launch:
+def find(rank: int | None, size: int | None, root: RootInfo | str | None) -> Launch | TableLaunch:
     rank = _number("HCOMM_RANK") if rank is None else rank
     size = _number("HCOMM_SIZE") if size is None else size
-    root = (_text("HCOMM_ROOT") or None) if root is None else root
+    root = own_root() if root is None else root
     present = (each for each in _LAUNCHERS if _text(each.rank_variable) and _text(each.marker or each.rank_variable))
     if rank is None and (launcher := next(present, None)):
         return _launched_by(launcher, size, root)
+    if (rank is None or size is None or root is None) and (table := _text("RANK_TABLE_FILE")):
+        if (rank := _number("RANK_ID") if rank is None else rank) is None:
+            raise InvalidArgumentError("RANK_TABLE_FILE is set, so init() also needs RANK_ID")
+        return TableLaunch(table, rank, _number("RANK_SIZE") if size is None else size, root)
     if rank is None and size is None and root is None:
+        if _text("RANK_ID"):
+            raise InvalidArgumentError("RANK_ID is set, so init() also needs RANK_TABLE_FILE")
         for each in _LAUNCHERS:
             if _number(each.size_variable) not in (None, 1):
                 raise InvalidArgumentError(f"{each.size_variable} is set, so init() also needs {each.rank_variable}")
@@ -100,6 +114,10 @@ def find(rank: int | None, size: int | None, root: RootInfo | str | None) -> Lau
         given = " and ".join(name for name, value in values.items() if value is not None)
         raise InvalidArgumentError(f"init() has its {given}, but also needs {missing}")
     return Launch(rank, size, root, own_run_id())
+
+
+def own_root() -> str | None:
+    return _text("HCOMM_ROOT") or None
 
 
 def own_run_id() -> str:

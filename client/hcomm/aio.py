@@ -1,5 +1,6 @@
 """hcomm for asyncio. Operations are queued when they are called, and give a `Work` to await."""
 
+import os
 import threading
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import Future
@@ -17,8 +18,10 @@ from hcomm_proto.config import Config
 from hcomm_proto.dtypes import Array
 from hcomm_proto.root_info import RootInfo
 from hcomm_proto.session import Explanation
+from hcomm_proto.topology.graph import Topology
+from hcomm_proto.topology.table import RankTable
 
-__all__ = ["Communicator", "comm_init_root_info", "get_root_info", "init"]
+__all__ = ["Communicator", "comm_init_cluster_info", "comm_init_root_info", "get_root_info", "init"]
 
 _T = TypeVar("_T")
 _C = TypeVar("_C", bound="Communicator | None")
@@ -51,6 +54,22 @@ class Communicator(QueuedOperations):
     @property
     def rank_in_parent(self) -> int | None:
         return self._blocking.rank_in_parent
+
+    @property
+    def rank_table(self) -> RankTable:
+        return self._blocking.rank_table
+
+    @property
+    def topology(self) -> Topology:
+        return self._blocking.topology
+
+    @property
+    def local_rank(self) -> int:
+        return self._blocking.local_rank
+
+    @property
+    def local_size(self) -> int:
+        return self._blocking.local_size
 
     def stream(self, name: str = _communicator.DEFAULT_STREAM) -> Stream:
         return self._blocking.stream(name)
@@ -143,6 +162,12 @@ def comm_init_root_info(
     n_ranks: int, root_info: RootInfo | str, rank: int, config: Config | None = None
 ) -> _Joining[Communicator]:
     return _Joining(lambda: _api.comm_init_root_info(n_ranks, root_info, rank, config))
+
+
+def comm_init_cluster_info(
+    table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
+) -> _Joining[Communicator]:
+    return _Joining(lambda: _api.comm_init_cluster_info(table, rank, config))
 
 
 def init(

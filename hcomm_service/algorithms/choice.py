@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from hcomm_proto.ops import REDUCING_OPS, Op, part_counts
+from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, Op, algorithm_for, part_counts
 from hcomm_service.algorithms.compose import BUILDERS, STRICT_ALGORITHMS, Call
 from hcomm_service.algorithms.phases import INPUT, OUTPUT
 from hcomm_service.algorithms.schedule import Copy, Schedule
+from hcomm_service.algorithms.two_level import Hosts
 
 KIB = 1024
 
@@ -32,12 +33,13 @@ class Layout:
     shared_memory: bool  # Every pair is expected to use it.
     algorithm: str | None  # The user's override. An op that lacks that form chooses for itself.
     strict: bool
+    hosts: Hosts = ()  # The ranks of each. Empty if they are all on one.
 
 
 def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool) -> str:
     """The algorithm for a call. `part_bytes` must be the same on every rank, even where parts are uneven."""
     strict = layout.strict and floating and op in REDUCING_OPS
-    for algorithm in (_override(op, part_bytes, layout), _fastest(op, part_bytes, layout)):
+    for algorithm in (choose(op, part_bytes, layout) for choose in (_override, _two_level, _fastest)):
         if algorithm in BUILDERS[op] and (not strict or algorithm in STRICT_ALGORITHMS):
             return algorithm
     if layout.size > MESH_MAX_RANKS and "halving_doubling" in BUILDERS[op]:
@@ -52,13 +54,27 @@ def build_schedule(op: Op, algorithm: str, rank: int, root: int, layout: Layout)
     if layout.size == 1:
         has_output = part_counts(op, rank, layout.size, root=rank)[1] > 0
         return Schedule((Copy(OUTPUT, INPUT),) if has_output else ())
-    return build(Call(rank, layout.size, root, layout.strict))
+    return build(Call(rank, layout.size, root, layout.strict, layout.hosts or (tuple(range(layout.size)),)))
 
 
 def _override(op: Op, part_bytes: int, layout: Layout) -> str | None:
-    if layout.algorithm in _MESH_FAMILY and layout.algorithm not in BUILDERS[op]:
+    algorithm = algorithm_for(op, layout.algorithm or "auto")
+    if algorithm in _MESH_FAMILY and algorithm not in BUILDERS[op]:
         return _mesh_form(op, part_bytes, layout.size)
-    return layout.algorithm
+    return algorithm
+
+
+def _two_level(op: Op, part_bytes: int, layout: Layout) -> str | None:
+    """Where some host has several ranks, and the call is large enough for bytes on the network to matter."""
+    hosts = len(layout.hosts)
+    if not 1 < hosts < layout.size or (op is Op.ALL_REDUCE and _moves_whole_vectors(part_bytes, layout.size)):
+        return None
+    if op in ROOTED_OPS:
+        return "two_level_ring" if part_bytes >= PIPELINE_MIN_BYTES_PER_RANK * hosts else "two_level_nhr"
+    if op is not Op.ALL_REDUCE and layout.size <= MESH_MAX_RANKS and part_bytes * layout.size <= WHOLE_VECTOR_MAX_BYTES:
+        return None
+    frame_bytes = part_bytes // layout.size if op is Op.ALL_REDUCE else part_bytes
+    return "two_level_nhr" if frame_bytes <= SMALL_FRAME_MAX_BYTES else "two_level_ring"
 
 
 def _mesh_form(op: Op, part_bytes: int, size: int) -> str:

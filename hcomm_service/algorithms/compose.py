@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from hcomm_proto.ops import Op
-from hcomm_service.algorithms import all_to_all, doubling, mesh, nhr, ring, rooted
+from hcomm_service.algorithms import all_to_all, doubling, mesh, nhr, ring, rooted, two_level
 from hcomm_service.algorithms.phases import INPUT, OUTPUT, Blocks, Group, input_block, output_block
 from hcomm_service.algorithms.schedule import Block, Copy, Schedule, Send, Space, Step
 
@@ -20,6 +20,7 @@ class Call(NamedTuple):
     size: int
     root: int
     strict: bool
+    hosts: two_level.Hosts
 
     @property
     def group(self) -> Group:
@@ -75,7 +76,7 @@ def _with_own_part(exchange: Iterable[Step], copy: Copy) -> Schedule:
 
 
 def _rooted(flow: Callable[[rooted.Tree, int], Iterable[Step]], shape: rooted.Shape, call: Call) -> Schedule:
-    steps = flow(rooted.Tree(shape, call.size, call.root), call.rank)
+    steps = flow(rooted.Tree.of_shape(shape, call.size, call.root), call.rank)
     return Schedule(tuple(rooted.confirm_edges(steps)), lends=True)
 
 
@@ -83,6 +84,32 @@ def _mesh_reduce(call: Call) -> Schedule:
     if call.strict and call.rank == call.root:
         return Schedule(tuple(rooted.confirm_edges(mesh.fold_strictly(call.group, INPUT, OUTPUT))), lends=True)
     return _rooted(rooted.reduce, rooted.star, call)
+
+
+def _two_level_all_reduce(swaps: two_level.Swaps, call: Call) -> Schedule:
+    rails = two_level.Rails(call.hosts, call.rank, swaps, pieces=True)
+    scatter = two_level.reduce_scatter(rails, input_block, output_block)
+    steps = (*scatter, *two_level.all_gather(rails, output_block, parts=False))
+    return Schedule(steps, pieces=rails.count * len(call.hosts), lends=True)
+
+
+def _two_level_reduce_scatter(swaps: two_level.Swaps, call: Call) -> Schedule:
+    rails = two_level.Rails(call.hosts, call.rank, swaps, pieces=False)
+
+    def phase(group: Group, source: Blocks, target: Blocks) -> Iterable[Step]:
+        return (*two_level.reduce_scatter(rails, source, target), *two_level.hand_out(rails, target))
+
+    return _reduce_scatter(phase, call)
+
+
+def _two_level_all_gather(swaps: two_level.Swaps, call: Call) -> Schedule:
+    rails = two_level.Rails(call.hosts, call.rank, swaps, pieces=False)
+    return _all_gather(lambda group, blocks: two_level.all_gather(rails, blocks, parts=True), call)
+
+
+def _two_level_rooted(flow: Callable[[rooted.Tree, int], Iterable[Step]], shape: rooted.Shape, call: Call) -> Schedule:
+    steps = flow(two_level.tree(call.hosts, shape, call.root), call.rank)
+    return Schedule(tuple(rooted.confirm_edges(steps)), lends=True)
 
 
 def _barrier(call: Call) -> Schedule:
@@ -97,28 +124,38 @@ BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
         "recursive_doubling": partial(_whole_vector, doubling.all_reduce),
         "halving_doubling": _halving_doubling,
         "nhr": partial(_all_reduce, nhr.reduce_scatter, nhr.all_gather),
+        "two_level_ring": partial(_two_level_all_reduce, ring.swaps),
+        "two_level_nhr": partial(_two_level_all_reduce, nhr.swaps),
     },
     Op.REDUCE_SCATTER: {
         "mesh": _mesh_reduce_scatter,
         "ring": partial(_reduce_scatter, ring.reduce_scatter, one_slot=True),
         "halving_doubling": partial(_reduce_scatter, doubling.reduce_scatter),
         "nhr": partial(_reduce_scatter, nhr.reduce_scatter),
+        "two_level_ring": partial(_two_level_reduce_scatter, ring.swaps),
+        "two_level_nhr": partial(_two_level_reduce_scatter, nhr.swaps),
     },
     Op.ALL_GATHER: {
         "mesh": partial(_all_gather, mesh.all_gather),
         "ring": partial(_all_gather, ring.all_gather),
         "halving_doubling": partial(_all_gather, doubling.all_gather),
         "nhr": partial(_all_gather, nhr.all_gather),
+        "two_level_ring": partial(_two_level_all_gather, ring.swaps),
+        "two_level_nhr": partial(_two_level_all_gather, nhr.swaps),
     },
     Op.BROADCAST: {
         "mesh": partial(_rooted, rooted.broadcast, rooted.star),
         "tree": partial(_rooted, rooted.broadcast, rooted.binomial),
         "pipeline": partial(_rooted, rooted.broadcast, rooted.chain),
+        "two_level_ring": partial(_two_level_rooted, rooted.broadcast, rooted.chain),
+        "two_level_nhr": partial(_two_level_rooted, rooted.broadcast, rooted.binomial),
     },
     Op.REDUCE: {
         "mesh": _mesh_reduce,
         "tree": partial(_rooted, rooted.reduce, rooted.binomial),
         "pipeline": partial(_rooted, rooted.reduce, rooted.chain),
+        "two_level_ring": partial(_two_level_rooted, rooted.reduce, rooted.chain),
+        "two_level_nhr": partial(_two_level_rooted, rooted.reduce, rooted.binomial),
     },
     Op.GATHER: {
         "mesh": partial(_rooted, rooted.gather, rooted.star),

@@ -11,19 +11,19 @@ from hcomm_service.algorithms.schedule import Step
 
 
 def reduce_scatter(group: Group, source: Blocks, target: Blocks) -> Iterator[Step]:
-    return reduce_scatter_by(_swaps(group), group, source, target)
+    return reduce_scatter_by(swaps(group), group, source, target)
 
 
 def all_gather(group: Group, blocks: Blocks) -> Iterator[Step]:
-    return all_gather_by(_swaps(group), group, blocks)
+    return all_gather_by(swaps(group), group, blocks)
 
 
-def _swaps(group: Group) -> list[Swap]:
-    swaps = []
+def swaps(group: Group) -> list[Swap]:
+    found = []
     for distance in doubling_distances(group.size):
         # Give away the units whose owners are an odd multiple of the distance behind.
         lags = range(distance, group.size, 2 * distance)
         given = [group.ahead(-lag) for lag in lags]
         taken = [group.ahead(distance - lag) for lag in lags]
-        swaps.append(Swap(group.ahead(-distance), given, group.ahead(distance), taken))
-    return swaps
+        found.append(Swap(group.ahead(-distance), given, group.ahead(distance), taken))
+    return found

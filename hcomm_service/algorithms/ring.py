@@ -11,14 +11,14 @@ from hcomm_service.algorithms.schedule import Step
 
 def reduce_scatter(group: Group, source: Blocks, target: Blocks) -> Iterator[Step]:
     """A partial result is passed on before the next arrives, so other members' units may share one `target` buffer."""
-    return reduce_scatter_by(_swaps(group), group, source, target)
+    return reduce_scatter_by(swaps(group), group, source, target)
 
 
 def all_gather(group: Group, blocks: Blocks) -> Iterator[Step]:
-    return all_gather_by(_swaps(group), group, blocks)
+    return all_gather_by(swaps(group), group, blocks)
 
 
-def _swaps(group: Group) -> list[Swap]:
+def swaps(group: Group) -> list[Swap]:
     return [
         Swap(group.ahead(1), [group.ahead(-step)], group.ahead(-1), [group.ahead(-step - 1)])
         for step in range(1, group.size)

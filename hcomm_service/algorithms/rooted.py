@@ -30,14 +30,18 @@ def chain(offset: int) -> int:
 
 
 class Tree:
-    """A shape laid over the ranks. Children are listed with the shallowest subtree first."""
+    """Children are listed with the shallowest subtree first."""
 
-    def __init__(self, shape: Shape, size: int, root: int) -> None:
+    def __init__(self, root: int, parents: dict[int, int]) -> None:
         self.root = root
-        self.parent = {(root + offset) % size: (root + shape(offset)) % size for offset in range(1, size)}
-        self.children: list[list[int]] = [[] for _ in range(size)]
-        for child, parent in self.parent.items():
+        self.parent = parents
+        self.children: list[list[int]] = [[] for _ in range(len(parents) + 1)]
+        for child, parent in parents.items():
             self.children[parent].append(child)
+
+    @classmethod
+    def of_shape(cls, shape: Shape, size: int, root: int) -> "Tree":
+        return cls(root, {(root + offset) % size: (root + shape(offset)) % size for offset in range(1, size)})
 
     def below(self, rank: int) -> list[tuple[int, int]]:
         """Every descendant, as (the child that leads to it, the descendant), in the order their parts come up."""

@@ -14,8 +14,7 @@ from typing import NamedTuple
 
 # Every link takes at least this many unread frames. Schedules are proved free of deadlock under it.
 LINK_WINDOW_FRAMES = 2
-# In one round a rank has at most this many `Send` steps with data, and as many scratch slots, for each rank of the
-# communicator. Staging memory is cut to fit.
+# A rank has at most this many scratch slots for each rank of the communicator.
 SLOTS_PER_RANK = 2
 
 

@@ -144,7 +144,7 @@ class Broker:
         port = self._peers.membership.cards[peer].data_port
         if not port:
             raise ConnectionError("it has no data port")
-        ip = await routes.resolve(self._peers.hosts[peer])
+        ip = await routes.resolve(self._peers.hosts[peer], self._peers.settings)
         await self._dial_socket(group, peer, routes.family_of(ip), socket.SOCK_STREAM, (ip, port))
 
     async def _dial_socket(

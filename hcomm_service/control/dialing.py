@@ -29,7 +29,7 @@ class Callee:
     @contextlib.asynccontextmanager
     async def call(self, method: str) -> AsyncIterator[tuple[grpc.aio.Channel, rpc.Metadata]]:
         """A connection of its own, and the metadata that is good for one call of `method`."""
-        address = Address(await routes.resolve(self.address.host), self.address.port)
+        address = Address(await routes.resolve(self.address.host, self.settings), self.address.port)
         target = f"{'ipv6' if ':' in address.host else 'ipv4'}:{address}"
         tls, options = self.settings.tls, rpc.channel_options(self.settings.liveness_timeout)
         with forks.parent_only_grpc(address.port):

@@ -100,7 +100,8 @@ class Member:
             "rank": self.peers.rank,
             "size": self.peers.size,
             "epoch": membership.epoch,
-            "local_ranks": self._local_ranks(),
+            "ranks": self.peers.describe(),
+            "local_ranks": list(self.peers.local_ranks),
             "links": {
                 peer: link.kind for group in self.engine.groups for peer, link in sorted(group.links.copy().items())
             },
@@ -118,17 +119,16 @@ class Member:
             return Notice(failure=error_to_proto(PeerLostError(complaint, leavers)))
         return Notice(loss=Loss(rank=self.peers.rank, reason=reason))
 
-    def _local_ranks(self) -> list[int]:
-        cards = self.peers.membership.cards
-        own_keys = set(cards[self.peers.rank].host_keys)
-        return [card.rank for card in cards if not own_keys.isdisjoint(card.host_keys)]
-
     def _make_engine(self) -> Engine:
         peers, settings, cards = self.peers, self.peers.settings, self.peers.membership.cards
-        on_one_host = bool(set.intersection(*(set(card.host_keys) for card in cards)))
-        shared_memory = on_one_host and link_kinds(*{card.link for card in cards})[0] == "shm"
+        hosts = tuple(map(tuple, peers.servers))
+        shared_memory = len(hosts) == 1 and link_kinds(*{card.link for card in cards})[0] == "shm"
         layout = Layout(
-            peers.size, shared_memory, None if settings.algorithm == "auto" else settings.algorithm, settings.strict
+            peers.size,
+            shared_memory,
+            None if settings.algorithm == "auto" else settings.algorithm,
+            settings.strict,
+            hosts,
         )
         geometry = Geometry.for_buffer(peers.rank, peers.size, settings.buffer_size)
         context = Context(
@@ -140,7 +140,11 @@ class Member:
             self._report,
             peers.name,
         )
-        return Engine(context, self.broker.request, crowded=len(self._local_ranks()) > len(os.sched_getaffinity(0)))
+        # A key starts with the kernel's id: containers share its cores.
+        kernels = ["".join(card.host_keys[:1]).partition("/")[0] for card in cards]
+        return Engine(
+            context, self.broker.request, crowded=kernels.count(kernels[peers.rank]) > len(os.sched_getaffinity(0))
+        )
 
     def _report(self, trouble: Trouble) -> None:
         self._loop.call_soon_threadsafe(self._take_up, trouble)

@@ -1,9 +1,12 @@
 """The members of one communicator, as one of them sees them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
 
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
+from hcomm_proto.topology.table import group_by
 from hcomm_proto.v1.rendezvous_pb2 import Membership
 from hcomm_service.control.dialing import Callee
 from hcomm_service.control.rendezvous import name_member
@@ -29,3 +32,34 @@ class Peers:
         card = self.membership.cards[rank]
         address = Address(self.hosts[rank], card.control_port)
         return Callee(address, card.member_id, self.secret, self.settings)
+
+    @cached_property
+    def servers(self) -> list[list[int]]:
+        """The ranks of each host: as their rank table says, or else those that can probably share memory."""
+        cards = self.membership.cards
+        if cards[0].HasField("table"):
+            return list(group_by(card.table.server for card in cards).values())
+        first_with_key: dict[str, int] = {}
+        firsts = []
+        for card in cards:
+            firsts.append(min((first_with_key.get(key, card.rank) for key in card.host_keys), default=card.rank))
+            first_with_key.update({key: firsts[-1] for key in card.host_keys if key not in first_with_key})
+        return list(group_by(firsts).values())
+
+    @property
+    def local_ranks(self) -> list[int]:
+        return next(ranks for ranks in self.servers if self.rank in ranks)
+
+    def describe(self) -> list[dict[str, Any]]:
+        """The same on every rank."""
+        server_of = {rank: number for number, ranks in enumerate(self.servers) for rank in ranks}
+        return [
+            {
+                "host_name": card.host_name,
+                "pid": card.pid,
+                "address": card.host or self.membership.root_ip,
+                "port": card.control_port,
+                "server": server_of[card.rank],
+            }
+            for card in self.membership.cards
+        ]

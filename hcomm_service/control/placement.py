@@ -5,10 +5,20 @@ import dataclasses
 from hcomm_proto.address import Address, ip_of
 from hcomm_proto.config import Settings
 from hcomm_proto.errors import AuthError, ConnectError
+from hcomm_proto.hccl_variables import BASE_PORT_COUNT
 from hcomm_proto.root_info import Root
 from hcomm_service.control import routes
 from hcomm_service.control.dialing import reason_of
 from hcomm_service.control.endpoint import Endpoint, Endpoints
+
+
+def with_interface(settings: Settings, root: Address | None) -> Settings:
+    """A root on loopback means that every rank is on this host."""
+    return (
+        settings
+        if settings.listen or (root and root.is_loopback)
+        else dataclasses.replace(settings, listen=settings.interface)
+    )
 
 
 async def listen_as_root(endpoints: Endpoints, address: Address, secret: bytes, settings: Settings) -> Endpoint:
@@ -64,14 +74,26 @@ def check_secret(address: Address, secret: bytes) -> None:
 
 async def _listen(endpoints: Endpoints, address: Address, secret: bytes, settings: Settings) -> Endpoint:
     try:
-        address = Address(await routes.resolve(address.host), address.port)
+        address = Address(await routes.resolve(address.host, settings), address.port)
     except OSError as error:
         raise ConnectError(f"cannot listen on {address}: {reason_of(error)}") from None
     check_secret(address, secret)
-    endpoint = await endpoints.acquire(address, settings)
+    endpoint = await _acquire(endpoints, address, settings)
     try:
         check_secret(endpoint.address, secret)  # Another communicator may hold this port on every address.
     except AuthError:
         await endpoints.release(endpoint)
         raise
     return endpoint
+
+
+async def _acquire(endpoints: Endpoints, address: Address, settings: Settings) -> Endpoint:
+    if address.port or not settings.base_port:
+        return await endpoints.acquire(address, settings)
+    ports = range(settings.base_port, min(settings.base_port + BASE_PORT_COUNT, 1 << 16))
+    for port in ports:
+        try:
+            return await endpoints.acquire(Address(address.host, port), settings)
+        except ConnectError as error:
+            failure = error
+    raise ConnectError(f"none of ports {ports[0]} to {ports[-1]} (HCCL_IF_BASE_PORT) would do: {failure}")

@@ -1,8 +1,9 @@
 """The rules of a rendezvous, with no network and no clock."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
+from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
 from hcomm_proto.errors import (
     CommTimeoutError,
@@ -56,7 +57,10 @@ class Rendezvous:
             )
         self.requests[rank] = request
         first = next(iter(self.requests.values()))
-        if request.size != first.size:
+        if request.card.table.digest != first.card.table.digest:
+            tables = {r.card.rank: r.card.table.digest[:8] or "none" for r in self.requests.values()}
+            self._decide(_disagreement("their rank table (shown by its digest)", tables))
+        elif request.size != first.size:
             self._decide(_disagreement("n_ranks", {r.card.rank: r.size for r in (first, request)}))
         elif len(self.requests) == first.size:
             self._decide(self._compare_settings() or self._membership())
@@ -89,10 +93,13 @@ class Rendezvous:
     def _membership(self) -> Membership:
         comm_id = secrets.token_hex(16)
         cards = [self.requests[rank].card for rank in range(len(self.requests))]
-        return Membership(comm_id=comm_id, name=self.requests[0].config.name or f"comm-{comm_id[:8]}", cards=cards)
+        root_ip = min((r.root_ip for r in self.requests.values()), key=lambda ip: (Address(ip).is_loopback, ip))
+        return Membership(
+            comm_id=comm_id, root_ip=root_ip, name=self.requests[0].config.name or f"comm-{comm_id[:8]}", cards=cards
+        )
 
 
-def group_ranks(values: dict[int, object]) -> list[list[int]]:
+def group_ranks(values: Mapping[int, object]) -> list[list[int]]:
     """The ranks that share each value, largest group first."""
     groups: dict[object, list[int]] = {}
     for rank in sorted(values):
@@ -106,7 +113,7 @@ def odd_ones_out(groups: list[list[int]]) -> list[int]:
     return [rank for group in groups[has_largest:] for rank in group]
 
 
-def _disagreement(name: str, values: dict[int, object]) -> MismatchError:
+def _disagreement(name: str, values: Mapping[int, object]) -> MismatchError:
     groups = group_ranks(values)
     views = "; ".join(f"{name_ranks(group)} gave {values[group[0]]!r}" for group in groups[:8])
     return MismatchError(f"ranks disagree on {name}: {views}. It must be the same on every rank", odd_ones_out(groups))

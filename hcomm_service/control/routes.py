@@ -9,6 +9,7 @@ from pathlib import Path
 import psutil
 
 from hcomm_proto.address import ip_of
+from hcomm_proto.config import Settings
 
 LOOPBACK = "127.0.0.1"
 
@@ -21,10 +22,14 @@ def family_of(ip: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in ip else socket.AF_INET
 
 
-async def resolve(host: str) -> str:
-    """An IP address: one that has a route, and IPv4, if there is a choice. Raises OSError."""
+def loopback(settings: Settings) -> str:
+    return "::1" if settings.prefers_ipv6 else LOOPBACK
+
+
+async def resolve(host: str, settings: Settings) -> str:
+    """An IP address: if there is a choice, one that has a route, and is of the preferred family. Raises OSError."""
     if host == "localhost":
-        return LOOPBACK
+        return loopback(settings)
     if ip_of(host):
         return host
     try:
@@ -33,7 +38,7 @@ async def resolve(host: str) -> str:
         if host == socket.gethostname():  # Other hosts may know a name that its owner does not.
             return LOOPBACK
         raise
-    return min((str(entry[4][0]) for entry in found), key=lambda ip: (not _has_route(ip), ":" in ip))
+    return min((str(entry[4][0]) for entry in found), key=lambda ip: (not _has_route(ip), (":" in ip) != settings.prefers_ipv6))
 
 
 def _has_route(ip: str) -> bool:
@@ -56,14 +61,19 @@ def is_local(ip: str) -> bool:
     return False
 
 
-def default_address() -> str:
+def default_address(settings: Settings) -> str:
     """That of the default route's interface; else the first beyond loopback, as on a container's internal network."""
     rows = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
     default_metrics = {row[0]: int(row[6]) for row in rows if int(row[1], 16) == int(row[7], 16) == 0}
     default_metrics = default_metrics or _ipv6_default_metrics()
     states = psutil.net_if_stats()
     candidates = [
-        (name not in default_metrics, default_metrics.get(name, 0), entry.family != socket.AF_INET, entry.address)
+        (
+            name not in default_metrics,
+            default_metrics.get(name, 0),
+            (entry.family == socket.AF_INET6) != settings.prefers_ipv6,
+            entry.address,
+        )
         for name, entries in psutil.net_if_addrs().items()
         for entry in entries
         if name in states and states[name].isup

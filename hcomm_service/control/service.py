@@ -84,7 +84,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         if root.fixed and not root.secret:
             root = dataclasses.replace(root, secret=auth.secret_from_token(self.settings.token))
         settings = self.settings.updated_from_proto(request.config)
-        client = Client(request.host_name[:255], request.pid)
+        client = Client(request.host_name[:255], request.pid, request.table if request.HasField("table") else None)
         await self._lease(await self._daemon.join(root, request.rank, request.n_ranks, settings, client), context)
 
     @_carrying_errors

@@ -12,10 +12,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from hcomm_proto import hccl_variables
 from hcomm_proto.address import UNIX_SCHEME, Address
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import BUFFER_BYTES_MIN, NAME_CHARS_MAX
-from hcomm_proto.ops import ALGORITHMS, LINKS
+from hcomm_proto.ops import ALGORITHMS, LINKS, Op
 from hcomm_proto.tls import Tls
 from hcomm_proto.v1 import common_pb2
 
@@ -64,6 +65,10 @@ class Settings:
     advertise: Address | None = None
     data_port: int = 0
     tls: Tls | None = None
+    # From HCCL's variables. `interface` is a `listen` that serves no clients, and yields to a root on loopback.
+    interface: Address | None = None
+    base_port: int = 0
+    prefers_ipv6: bool = False
 
     def __post_init__(self) -> None:
         if self.tls and self.link == "tcp":
@@ -78,7 +83,7 @@ class Settings:
                 given[name] = _checked(name, text, source=variable, from_text=True)
         if "token" not in given and (path := environment.get("HCOMM_TOKEN_FILE", "").strip()):
             given["token"] = read_token(Path(path), source="HCOMM_TOKEN_FILE")
-        return cls(**given)
+        return cls(**given, **hccl_variables.read(environment, given))
 
     def updated(self, config: Config | None) -> Self:
         return dataclasses.replace(self, **_given_fields(config))
@@ -173,6 +178,13 @@ def _one_of(*choices: str) -> Callable[[Any], str]:
     return check
 
 
+def _algorithm(value: Any) -> str:
+    clauses = [clause.rpartition("=") for clause in _text(value).replace(" ", "").split(",")]
+    if not all(name in ("auto", *ALGORITHMS) and (op in list(Op) or not equals) for op, equals, name in clauses):
+        raise ValueError(f"must be one of auto, {', '.join(ALGORITHMS)}; or a list such as all_reduce=ring,reduce=tree")
+    return ",".join(sorted(map("".join, clauses)))
+
+
 def _whole_number(least: int, most: int) -> Callable[[Any], int]:
     def check(value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) <= most:
@@ -213,7 +225,7 @@ _FIELD_RULES: dict[str, tuple[Callable[[str], Any], Callable[[Any], Any]]] = {
     "name": (str, _short_text),
     "daemon": (str, _daemon),
     "link": (str.lower, _one_of("auto", *LINKS)),
-    "algorithm": (str.lower, _one_of("auto", *ALGORITHMS)),
+    "algorithm": (str.lower, _algorithm),
     "strict": (_flag_from_text, _flag),
     "buffer_size": (parse_size, _whole_number(BUFFER_BYTES_MIN, 1 << 40)),
     "connect_timeout": (_number_from_text, _seconds),

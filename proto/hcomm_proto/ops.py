@@ -34,8 +34,16 @@ ALGORITHMS = (
     "tree",
     "pipeline",
     "pairwise",
+    "two_level_ring",
+    "two_level_nhr",
 )
 LINKS = ("shm", "tcp", "grpc")  # Fastest first.
+
+
+def algorithm_for(op: Op, setting: str) -> str:
+    """From the `algorithm` setting: a name, or a list such as "all_reduce=ring,broadcast=tree"."""
+    chosen = {key: name for key, _, name in (clause.rpartition("=") for clause in setting.split(","))}
+    return chosen.get(op, chosen.get("", "auto"))
 
 
 def part_counts(op: Op, rank: int, size: int, root: int) -> tuple[int, int]:

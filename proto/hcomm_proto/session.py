@@ -9,6 +9,7 @@ from hcomm_proto.config import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.parts import Part, Transfer
 from hcomm_proto.root_info import Root
+from hcomm_proto.v1.rendezvous_pb2 import TableClaim
 
 
 @dataclass(frozen=True)
@@ -66,4 +67,4 @@ class Backend(Protocol):
     def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
         """`root_host` is what other hosts call this one. It serves where there is no `listen`."""
 
-    def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session: ...
+    def join(self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None) -> Session: ...

@@ -28,6 +28,7 @@ from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Session
 from hcomm_proto.staging import Geometry
 from hcomm_proto.v1 import daemon_pb2 as pb
+from hcomm_proto.v1.rendezvous_pb2 import TableClaim
 
 # A pipe's end and the lease's come by different ways, and only the lease says why.
 _LEASE_END_WAIT_S = 1.0
@@ -44,7 +45,7 @@ class RemoteDaemon:
             )
             return Root.from_proto(reply, connection.key)
 
-    def join(self, root: Root, rank: int, size: int, settings: Settings) -> Session:
+    def join(self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None) -> Session:
         connection = Connection(self._settings)
         request = pb.CommInitRootInfoRequest(
             protocol_version=PROTOCOL_VERSION,
@@ -54,6 +55,7 @@ class RemoteDaemon:
             config=settings.to_proto(),
             host_name=socket.gethostname(),
             pid=os.getpid(),
+            table=table,
         )
         return RemoteSession(self._settings, connection, "CommInitRootInfo", request)
 

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 import hcomm
-from hcomm.cli import bench, daemon, health, run, status, trace
+from hcomm.cli import bench, daemon, health, run, status, topo, trace
 
 
 class _Commands(click.Group):
@@ -18,7 +18,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[bench.bench, daemon.daemon, health.health, run.run, status.status, trace.trace],
+    commands=[bench.bench, daemon.daemon, health.health, run.run, status.status, topo.topo, trace.trace],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 120},
 )
 @click.version_option(package_name="hcomm", message="hcomm %(version)s")

@@ -23,54 +23,55 @@ _sym_db = _symbol_database.Default()
 
 
 from hcomm_proto.v1 import common_pb2 as hcomm__proto_dot_v1_dot_common__pb2
+from hcomm_proto.v1 import rendezvous_pb2 as hcomm__proto_dot_v1_dot_rendezvous__pb2
 from hcomm_proto.v1 import status_pb2 as hcomm__proto_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bhcomm_proto/v1/daemon.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\x1a\x1bhcomm_proto/v1/status.proto\"\x07\n\x05\x45mpty\"I\n\x12GetRootInfoRequest\x12 \n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x11\n\troot_host\x18\x02 \x01(\t\"w\n\x08RootInfo\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x15\n\rrendezvous_id\x18\x03 \x01(\t\x12\r\n\x05\x66ixed\x18\x04 \x01(\x08\x12\x15\n\rmasked_secret\x18\x05 \x01(\x0c\x12\x12\n\nmask_nonce\x18\x06 \x01(\x0c\"\xbb\x01\n\x17\x43ommInitRootInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07n_ranks\x18\x02 \x01(\r\x12%\n\troot_info\x18\x03 \x01(\x0b\x32\x12.hcomm.v1.RootInfo\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12 \n\x06\x63onfig\x18\x05 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x11\n\thost_name\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\"W\n\x14\x43reateSubCommRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\r\n\x05ranks\x18\x02 \x03(\r\x12 \n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x10.hcomm.v1.Config\"x\n\x08\x43ommInfo\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x15\n\rsegment_bytes\x18\x05 \x01(\x04\x12\x1b\n\x13split_segment_bytes\x18\x06 \x01(\x04\"\x1d\n\x0b\x43ommRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"2\n\x10\x43ommAbortRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x1b\n\x0b\x44\x65scription\x12\x0c\n\x04json\x18\x01 \x01(\t\">\n\x0e\x45xplainRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x1c\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Call\"j\n\x0b\x45xplanation\x12\x11\n\talgorithm\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\x04\x12\x12\n\nsent_bytes\x18\x04 \x01(\x04\x12\x15\n\rscratch_bytes\x18\x05 \x01(\x04\"\xd6\x01\n\x11\x43ollectiveRequest\x12(\n\nattachment\x18\x01 \x01(\x0b\x32\x14.hcomm.v1.Attachment\x12\x1c\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Call\x12\x14\n\x07timeout\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x14\n\x07refused\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\'\n\nplacements\x18\x06 \x03(\x0b\x32\x13.hcomm.v1.PlacementB\n\n\x08_timeoutB\n\n\x08_refused\"?\n\x0f\x43ollectiveReply\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x1e\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x0f.hcomm.v1.Error\"G\n\nAttachment\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06stream\x18\x02 \x01(\t\x12\x19\n\x11staging_region_id\x18\x03 \x01(\x04\"\x81\x01\n\x0fTransferRequest\x12(\n\nattachment\x18\x01 \x01(\x0b\x32\x14.hcomm.v1.Attachment\x12$\n\x08transfer\x18\x02 \x01(\x0b\x32\x12.hcomm.v1.Transfer\x12\x13\n\x06\x61nswer\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x42\t\n\x07_answer\"\xcb\x01\n\x08Transfer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07sending\x18\x02 \x01(\x08\x12\x11\n\x04peer\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x04 \x01(\x03\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x12\n\nsize_bytes\x18\x06 \x01(\x04\x12\x14\n\x07timeout\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x08 \x01(\x0c\x12&\n\tplacement\x18\t \x01(\x0b\x32\x13.hcomm.v1.PlacementB\x07\n\x05_peerB\n\n\x08_timeout\"\xa5\x01\n\rTransferReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1f\n\x05\x66\x65tch\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.SpanH\x00\x12\x1f\n\x05store\x18\x03 \x01(\x0b\x32\x0e.hcomm.v1.SpanH\x00\x12\x0e\n\x04\x64one\x18\x04 \x01(\rH\x00\x12 \n\x05\x65rror\x18\x05 \x01(\x0b\x32\x0f.hcomm.v1.ErrorH\x00\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\x42\x06\n\x04kind\"0\n\x04Span\x12\x14\n\x0coffset_bytes\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"4\n\tPlacement\x12\x11\n\tregion_id\x18\x01 \x01(\x04\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x04\x32\x8f\x05\n\x06\x44\x61\x65mon\x12?\n\x0bGetRootInfo\x12\x1c.hcomm.v1.GetRootInfoRequest\x1a\x12.hcomm.v1.RootInfo\x12K\n\x10\x43ommInitRootInfo\x12!.hcomm.v1.CommInitRootInfoRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x45\n\rCreateSubComm\x12\x1e.hcomm.v1.CreateSubCommRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x35\n\x0b\x43ommDestroy\x12\x15.hcomm.v1.CommRequest\x1a\x0f.hcomm.v1.Empty\x12\x38\n\tCommAbort\x12\x1a.hcomm.v1.CommAbortRequest\x1a\x0f.hcomm.v1.Empty\x12\x38\n\x08\x44\x65scribe\x12\x15.hcomm.v1.CommRequest\x1a\x15.hcomm.v1.Description\x12\x39\n\x06Status\x12\x17.hcomm.v1.StatusRequest\x1a\x14.hcomm.v1.RankStatus0\x01\x12:\n\x07\x45xplain\x12\x18.hcomm.v1.ExplainRequest\x1a\x15.hcomm.v1.Explanation\x12I\n\x0b\x43ollectives\x12\x1b.hcomm.v1.CollectiveRequest\x1a\x19.hcomm.v1.CollectiveReply(\x01\x30\x01\x12\x43\n\tTransfers\x12\x19.hcomm.v1.TransferRequest\x1a\x17.hcomm.v1.TransferReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bhcomm_proto/v1/daemon.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\x1a\x1fhcomm_proto/v1/rendezvous.proto\x1a\x1bhcomm_proto/v1/status.proto\"\x07\n\x05\x45mpty\"I\n\x12GetRootInfoRequest\x12 \n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x11\n\troot_host\x18\x02 \x01(\t\"w\n\x08RootInfo\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x15\n\rrendezvous_id\x18\x03 \x01(\t\x12\r\n\x05\x66ixed\x18\x04 \x01(\x08\x12\x15\n\rmasked_secret\x18\x05 \x01(\x0c\x12\x12\n\nmask_nonce\x18\x06 \x01(\x0c\"\xe0\x01\n\x17\x43ommInitRootInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07n_ranks\x18\x02 \x01(\r\x12%\n\troot_info\x18\x03 \x01(\x0b\x32\x12.hcomm.v1.RootInfo\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12 \n\x06\x63onfig\x18\x05 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x11\n\thost_name\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12#\n\x05table\x18\x08 \x01(\x0b\x32\x14.hcomm.v1.TableClaim\"W\n\x14\x43reateSubCommRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\r\n\x05ranks\x18\x02 \x03(\r\x12 \n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x10.hcomm.v1.Config\"x\n\x08\x43ommInfo\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x15\n\rsegment_bytes\x18\x05 \x01(\x04\x12\x1b\n\x13split_segment_bytes\x18\x06 \x01(\x04\"\x1d\n\x0b\x43ommRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"2\n\x10\x43ommAbortRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\"\x1b\n\x0b\x44\x65scription\x12\x0c\n\x04json\x18\x01 \x01(\t\">\n\x0e\x45xplainRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x1c\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Call\"j\n\x0b\x45xplanation\x12\x11\n\talgorithm\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\x04\x12\x12\n\nsent_bytes\x18\x04 \x01(\x04\x12\x15\n\rscratch_bytes\x18\x05 \x01(\x04\"\xd6\x01\n\x11\x43ollectiveRequest\x12(\n\nattachment\x18\x01 \x01(\x0b\x32\x14.hcomm.v1.Attachment\x12\x1c\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Call\x12\x14\n\x07timeout\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x14\n\x07refused\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\'\n\nplacements\x18\x06 \x03(\x0b\x32\x13.hcomm.v1.PlacementB\n\n\x08_timeoutB\n\n\x08_refused\"?\n\x0f\x43ollectiveReply\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x1e\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x0f.hcomm.v1.Error\"G\n\nAttachment\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06stream\x18\x02 \x01(\t\x12\x19\n\x11staging_region_id\x18\x03 \x01(\x04\"\x81\x01\n\x0fTransferRequest\x12(\n\nattachment\x18\x01 \x01(\x0b\x32\x14.hcomm.v1.Attachment\x12$\n\x08transfer\x18\x02 \x01(\x0b\x32\x12.hcomm.v1.Transfer\x12\x13\n\x06\x61nswer\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x42\t\n\x07_answer\"\xcb\x01\n\x08Transfer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07sending\x18\x02 \x01(\x08\x12\x11\n\x04peer\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x04 \x01(\x03\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x12\n\nsize_bytes\x18\x06 \x01(\x04\x12\x14\n\x07timeout\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x08 \x01(\x0c\x12&\n\tplacement\x18\t \x01(\x0b\x32\x13.hcomm.v1.PlacementB\x07\n\x05_peerB\n\n\x08_timeout\"\xa5\x01\n\rTransferReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1f\n\x05\x66\x65tch\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.SpanH\x00\x12\x1f\n\x05store\x18\x03 \x01(\x0b\x32\x0e.hcomm.v1.SpanH\x00\x12\x0e\n\x04\x64one\x18\x04 \x01(\rH\x00\x12 \n\x05\x65rror\x18\x05 \x01(\x0b\x32\x0f.hcomm.v1.ErrorH\x00\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\x42\x06\n\x04kind\"0\n\x04Span\x12\x14\n\x0coffset_bytes\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"4\n\tPlacement\x12\x11\n\tregion_id\x18\x01 \x01(\x04\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x04\x32\x8f\x05\n\x06\x44\x61\x65mon\x12?\n\x0bGetRootInfo\x12\x1c.hcomm.v1.GetRootInfoRequest\x1a\x12.hcomm.v1.RootInfo\x12K\n\x10\x43ommInitRootInfo\x12!.hcomm.v1.CommInitRootInfoRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x45\n\rCreateSubComm\x12\x1e.hcomm.v1.CreateSubCommRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x35\n\x0b\x43ommDestroy\x12\x15.hcomm.v1.CommRequest\x1a\x0f.hcomm.v1.Empty\x12\x38\n\tCommAbort\x12\x1a.hcomm.v1.CommAbortRequest\x1a\x0f.hcomm.v1.Empty\x12\x38\n\x08\x44\x65scribe\x12\x15.hcomm.v1.CommRequest\x1a\x15.hcomm.v1.Description\x12\x39\n\x06Status\x12\x17.hcomm.v1.StatusRequest\x1a\x14.hcomm.v1.RankStatus0\x01\x12:\n\x07\x45xplain\x12\x18.hcomm.v1.ExplainRequest\x1a\x15.hcomm.v1.Explanation\x12I\n\x0b\x43ollectives\x12\x1b.hcomm.v1.CollectiveRequest\x1a\x19.hcomm.v1.CollectiveReply(\x01\x30\x01\x12\x43\n\tTransfers\x12\x19.hcomm.v1.TransferRequest\x1a\x17.hcomm.v1.TransferReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hcomm_proto.v1.daemon_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EMPTY']._serialized_start=99
-  _globals['_EMPTY']._serialized_end=106
-  _globals['_GETROOTINFOREQUEST']._serialized_start=108
-  _globals['_GETROOTINFOREQUEST']._serialized_end=181
-  _globals['_ROOTINFO']._serialized_start=183
-  _globals['_ROOTINFO']._serialized_end=302
-  _globals['_COMMINITROOTINFOREQUEST']._serialized_start=305
-  _globals['_COMMINITROOTINFOREQUEST']._serialized_end=492
-  _globals['_CREATESUBCOMMREQUEST']._serialized_start=494
-  _globals['_CREATESUBCOMMREQUEST']._serialized_end=581
-  _globals['_COMMINFO']._serialized_start=583
-  _globals['_COMMINFO']._serialized_end=703
-  _globals['_COMMREQUEST']._serialized_start=705
-  _globals['_COMMREQUEST']._serialized_end=734
-  _globals['_COMMABORTREQUEST']._serialized_start=736
-  _globals['_COMMABORTREQUEST']._serialized_end=786
-  _globals['_DESCRIPTION']._serialized_start=788
-  _globals['_DESCRIPTION']._serialized_end=815
-  _globals['_EXPLAINREQUEST']._serialized_start=817
-  _globals['_EXPLAINREQUEST']._serialized_end=879
-  _globals['_EXPLANATION']._serialized_start=881
-  _globals['_EXPLANATION']._serialized_end=987
-  _globals['_COLLECTIVEREQUEST']._serialized_start=990
-  _globals['_COLLECTIVEREQUEST']._serialized_end=1204
-  _globals['_COLLECTIVEREPLY']._serialized_start=1206
-  _globals['_COLLECTIVEREPLY']._serialized_end=1269
-  _globals['_ATTACHMENT']._serialized_start=1271
-  _globals['_ATTACHMENT']._serialized_end=1342
-  _globals['_TRANSFERREQUEST']._serialized_start=1345
-  _globals['_TRANSFERREQUEST']._serialized_end=1474
-  _globals['_TRANSFER']._serialized_start=1477
-  _globals['_TRANSFER']._serialized_end=1680
-  _globals['_TRANSFERREPLY']._serialized_start=1683
-  _globals['_TRANSFERREPLY']._serialized_end=1848
-  _globals['_SPAN']._serialized_start=1850
-  _globals['_SPAN']._serialized_end=1898
-  _globals['_PLACEMENT']._serialized_start=1900
-  _globals['_PLACEMENT']._serialized_end=1952
-  _globals['_DAEMON']._serialized_start=1955
-  _globals['_DAEMON']._serialized_end=2610
+  _globals['_EMPTY']._serialized_start=132
+  _globals['_EMPTY']._serialized_end=139
+  _globals['_GETROOTINFOREQUEST']._serialized_start=141
+  _globals['_GETROOTINFOREQUEST']._serialized_end=214
+  _globals['_ROOTINFO']._serialized_start=216
+  _globals['_ROOTINFO']._serialized_end=335
+  _globals['_COMMINITROOTINFOREQUEST']._serialized_start=338
+  _globals['_COMMINITROOTINFOREQUEST']._serialized_end=562
+  _globals['_CREATESUBCOMMREQUEST']._serialized_start=564
+  _globals['_CREATESUBCOMMREQUEST']._serialized_end=651
+  _globals['_COMMINFO']._serialized_start=653
+  _globals['_COMMINFO']._serialized_end=773
+  _globals['_COMMREQUEST']._serialized_start=775
+  _globals['_COMMREQUEST']._serialized_end=804
+  _globals['_COMMABORTREQUEST']._serialized_start=806
+  _globals['_COMMABORTREQUEST']._serialized_end=856
+  _globals['_DESCRIPTION']._serialized_start=858
+  _globals['_DESCRIPTION']._serialized_end=885
+  _globals['_EXPLAINREQUEST']._serialized_start=887
+  _globals['_EXPLAINREQUEST']._serialized_end=949
+  _globals['_EXPLANATION']._serialized_start=951
+  _globals['_EXPLANATION']._serialized_end=1057
+  _globals['_COLLECTIVEREQUEST']._serialized_start=1060
+  _globals['_COLLECTIVEREQUEST']._serialized_end=1274
+  _globals['_COLLECTIVEREPLY']._serialized_start=1276
+  _globals['_COLLECTIVEREPLY']._serialized_end=1339
+  _globals['_ATTACHMENT']._serialized_start=1341
+  _globals['_ATTACHMENT']._serialized_end=1412
+  _globals['_TRANSFERREQUEST']._serialized_start=1415
+  _globals['_TRANSFERREQUEST']._serialized_end=1544
+  _globals['_TRANSFER']._serialized_start=1547
+  _globals['_TRANSFER']._serialized_end=1750
+  _globals['_TRANSFERREPLY']._serialized_start=1753
+  _globals['_TRANSFERREPLY']._serialized_end=1918
+  _globals['_SPAN']._serialized_start=1920
+  _globals['_SPAN']._serialized_end=1968
+  _globals['_PLACEMENT']._serialized_start=1970
+  _globals['_PLACEMENT']._serialized_end=2022
+  _globals['_DAEMON']._serialized_start=2025
+  _globals['_DAEMON']._serialized_end=2680
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from hcomm_proto.v1 import common_pb2 as _common_pb2
+from hcomm_proto.v1 import rendezvous_pb2 as _rendezvous_pb2
 from hcomm_proto.v1 import status_pb2 as _status_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
@@ -37,7 +38,7 @@ class RootInfo(_message.Message):
     def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., rendezvous_id: _Optional[str] = ..., fixed: _Optional[bool] = ..., masked_secret: _Optional[bytes] = ..., mask_nonce: _Optional[bytes] = ...) -> None: ...
 
 class CommInitRootInfoRequest(_message.Message):
-    __slots__ = ("protocol_version", "n_ranks", "root_info", "rank", "config", "host_name", "pid")
+    __slots__ = ("protocol_version", "n_ranks", "root_info", "rank", "config", "host_name", "pid", "table")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     N_RANKS_FIELD_NUMBER: _ClassVar[int]
     ROOT_INFO_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +46,7 @@ class CommInitRootInfoRequest(_message.Message):
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     HOST_NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
+    TABLE_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     n_ranks: int
     root_info: RootInfo
@@ -52,7 +54,8 @@ class CommInitRootInfoRequest(_message.Message):
     config: _common_pb2.Config
     host_name: str
     pid: int
-    def __init__(self, protocol_version: _Optional[int] = ..., n_ranks: _Optional[int] = ..., root_info: _Optional[_Union[RootInfo, _Mapping]] = ..., rank: _Optional[int] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+    table: _rendezvous_pb2.TableClaim
+    def __init__(self, protocol_version: _Optional[int] = ..., n_ranks: _Optional[int] = ..., root_info: _Optional[_Union[RootInfo, _Mapping]] = ..., rank: _Optional[int] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., table: _Optional[_Union[_rendezvous_pb2.TableClaim, _Mapping]] = ...) -> None: ...
 
 class CreateSubCommRequest(_message.Message):
     __slots__ = ("handle", "ranks", "config")

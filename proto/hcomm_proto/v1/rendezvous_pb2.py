@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from hcomm_proto.v1 import common_pb2 as hcomm__proto_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhcomm_proto/v1/rendezvous.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\"\xb4\x01\n\x04\x43\x61rd\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x11\n\tmember_id\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x14\n\x0c\x63ontrol_port\x18\x04 \x01(\r\x12\x11\n\tdata_port\x18\x05 \x01(\r\x12\x13\n\x0bshm_sockets\x18\x06 \x03(\t\x12\x0c\n\x04link\x18\x07 \x01(\t\x12\x11\n\thost_name\x18\x08 \x01(\t\x12\x0b\n\x03pid\x18\t \x01(\r\x12\x11\n\thost_keys\x18\n \x03(\t\"\x86\x01\n\x0bJoinRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x1c\n\x04\x63\x61rd\x18\x03 \x01(\x0b\x32\x0e.hcomm.v1.Card\x12 \n\x06\x63onfig\x18\x04 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x0f\n\x07timeout\x18\x05 \x01(\x01\"Y\n\nMembership\x12\x0f\n\x07\x63omm_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x1d\n\x05\x63\x61rds\x18\x04 \x03(\x0b\x32\x0e.hcomm.v1.Card\"-\n\tJoinReply\x12\x12\n\nmembership\x18\x01 \x01(\x0c\x12\x0c\n\x04seal\x18\x02 \x01(\x0c\x32\x42\n\nRendezvous\x12\x34\n\x04Join\x12\x15.hcomm.v1.JoinRequest\x1a\x13.hcomm.v1.JoinReply0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhcomm_proto/v1/rendezvous.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\"\xd9\x01\n\x04\x43\x61rd\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x11\n\tmember_id\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x14\n\x0c\x63ontrol_port\x18\x04 \x01(\r\x12\x11\n\tdata_port\x18\x05 \x01(\r\x12\x13\n\x0bshm_sockets\x18\x06 \x03(\t\x12\x0c\n\x04link\x18\x07 \x01(\t\x12\x11\n\thost_name\x18\x08 \x01(\t\x12\x0b\n\x03pid\x18\t \x01(\r\x12\x11\n\thost_keys\x18\n \x03(\t\x12#\n\x05table\x18\x0b \x01(\x0b\x32\x14.hcomm.v1.TableClaim\",\n\nTableClaim\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\r\"\x97\x01\n\x0bJoinRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x1c\n\x04\x63\x61rd\x18\x03 \x01(\x0b\x32\x0e.hcomm.v1.Card\x12 \n\x06\x63onfig\x18\x04 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x0f\n\x07timeout\x18\x05 \x01(\x01\x12\x0f\n\x07root_ip\x18\x06 \x01(\t\"j\n\nMembership\x12\x0f\n\x07\x63omm_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x1d\n\x05\x63\x61rds\x18\x04 \x03(\x0b\x32\x0e.hcomm.v1.Card\x12\x0f\n\x07root_ip\x18\x05 \x01(\t\"-\n\tJoinReply\x12\x12\n\nmembership\x18\x01 \x01(\x0c\x12\x0c\n\x04seal\x18\x02 \x01(\x0c\x32\x42\n\nRendezvous\x12\x34\n\x04Join\x12\x15.hcomm.v1.JoinRequest\x1a\x13.hcomm.v1.JoinReply0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -33,13 +33,15 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hcomm_proto.v1.rendezvous_p
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_CARD']._serialized_start=75
-  _globals['_CARD']._serialized_end=255
-  _globals['_JOINREQUEST']._serialized_start=258
-  _globals['_JOINREQUEST']._serialized_end=392
-  _globals['_MEMBERSHIP']._serialized_start=394
-  _globals['_MEMBERSHIP']._serialized_end=483
-  _globals['_JOINREPLY']._serialized_start=485
-  _globals['_JOINREPLY']._serialized_end=530
-  _globals['_RENDEZVOUS']._serialized_start=532
-  _globals['_RENDEZVOUS']._serialized_end=598
+  _globals['_CARD']._serialized_end=292
+  _globals['_TABLECLAIM']._serialized_start=294
+  _globals['_TABLECLAIM']._serialized_end=338
+  _globals['_JOINREQUEST']._serialized_start=341
+  _globals['_JOINREQUEST']._serialized_end=492
+  _globals['_MEMBERSHIP']._serialized_start=494
+  _globals['_MEMBERSHIP']._serialized_end=600
+  _globals['_JOINREPLY']._serialized_start=602
+  _globals['_JOINREPLY']._serialized_end=647
+  _globals['_RENDEZVOUS']._serialized_start=649
+  _globals['_RENDEZVOUS']._serialized_end=715
 # @@protoc_insertion_point(module_scope)

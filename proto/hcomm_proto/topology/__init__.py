@@ -1,0 +1,1 @@
+"""Rank tables and the rank graph. Pure: nothing here dials an address."""
