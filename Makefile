@@ -8,7 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-compose fuzz lint proto bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables
+.PHONY: demo test test-compose fuzz lint proto bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables test-torch-suite bench-ddp
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
@@ -35,7 +35,10 @@ proto: $(VENV)/.hcomm-dev
 bench: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks speed $(ARGS)
 
-bench-faults bench-hosts: bench-%: $(PEERS)/.hcomm
+test-torch-suite: $(PEERS)/.hcomm
+	$(PEERS)/bin/python tests/torch_suite.py $(ARGS)
+
+bench-ddp bench-faults bench-hosts: bench-%: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks $* $(ARGS)
 
 bench-join bench-memory bench-tables: bench-%: $(VENV)/.hcomm-dev

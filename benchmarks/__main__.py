@@ -3,6 +3,7 @@
 import dataclasses
 import importlib.util
 import json
+import math
 import os
 import platform
 import statistics
@@ -11,7 +12,7 @@ from typing import Any
 
 import click
 
-from benchmarks import contenders, faults, footprint, job, report, slow_link, speed, tables
+from benchmarks import contenders, ddp, faults, footprint, job, report, slow_link, speed, tables
 from benchmarks.contenders import MIB, OPERATIONS, PATHS, PEERS, Cell, Contender
 from hcomm.cli.bench import ByteSize
 
@@ -90,8 +91,8 @@ def _choose(paths: Sequence[str], peers: Sequence[str]) -> list[Contender]:
     theirs = [
         peer for peer in PEERS.values() if peer.name in peers and any(peer in contenders.peers_of(p) for p in ours)
     ]
-    for peer in theirs:
-        module = {"gloo": "torch", "mpi": "mpi4py"}[peer.library]
+    for peer in ours + theirs:
+        module = {"hcomm": "hcomm", "torch": "torch", "gloo": "torch", "mpi": "mpi4py"}[peer.library]
         if importlib.util.find_spec(module) is None or (peer.library == "mpi" and not job.MPIRUN.exists()):
             raise click.UsageError(f"{peer.name} is not in this environment. Use `make bench`, or --peer none.")
     return ours + theirs
@@ -194,6 +195,21 @@ def tables_command() -> None:
         for ranks in (4096, 16384, 65536):
             load_s = tables.load_s(version, ranks)
             click.echo(f"version {version}, {ranks} ranks: {load_s:.2f} s{_verdict(load_s < tables.TARGET_S, '5 s')}")
+
+
+@main.command("ddp")
+@list_option("--ranks", "rank_counts", click.IntRange(2), [2, 4], "Numbers of ranks.")
+@click.option("--turns", type=click.IntRange(1), default=3, help="Turns of each backend.")
+def ddp_command(rank_counts: list[int], turns: int) -> None:
+    """Time a DistributedDataParallel step on 25 million parameters, over hcomm and over Gloo."""
+    for ranks in rank_counts:
+        times_s, losses = ddp.median_steps_s(_choose(["torch"], ["gloo"]), ranks, turns)
+        ratio = times_s["gloo"] / times_s["torch"]
+        click.echo(
+            f"{ranks} ranks: hcomm {times_s['torch'] * 1000:.0f} ms, Gloo {times_s['gloo'] * 1000:.0f} ms, "
+            f"ratio {ratio:.2f} ({'target' if ratio >= ddp.RATIO_TARGET else 'MISSED'}: {ddp.RATIO_TARGET})"
+        )
+        _refuse_wrong([] if math.isclose(*losses.values(), rel_tol=1e-3) else [f"training, with losses {losses}"])
 
 
 def _verdict(met: bool, target: str) -> str:

@@ -30,6 +30,7 @@ PATHS = _by_name(
     Contender("grpc", "hcomm", "grpc"),
     Contender("daemons", "hcomm", "shm", daemons=True),
     Contender("daemons-empty", "hcomm", "shm", daemons=True, shared_arrays=True),
+    Contender("torch", "torch", "shm"),
 )
 PEERS = _by_name(
     Contender("gloo", "gloo", "tcp"),
@@ -65,6 +66,11 @@ TARGETS = {
     for (path, peer), ratios in _ALL_REDUCE_TARGETS.items()
     for nbytes, ratio in zip(SIZES, ratios, strict=True)
     if ratio is not None
+}
+TARGETS |= {
+    ("torch", "gloo", Cell("all_reduce", "float32", ranks, nbytes)): 5 if nbytes <= 64 * KIB else 2
+    for ranks in (2, 4)
+    for nbytes in SIZES
 }
 JOIN_TARGET_S = 1.0  # For 4 ranks.
 ADDED_MEMORY_TARGET_BYTES = 128 * MIB

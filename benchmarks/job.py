@@ -55,7 +55,7 @@ class Job:
 
 @contextlib.contextmanager
 def started(contender: Contender, size: int, placed: Sequence[Host] = ()) -> Iterator[Job]:
-    """A job whose ranks have imported hcomm and joined nothing yet. `placed` gives each rank's host, if not this one."""
+    """Ranks that have imported hcomm and joined nothing yet. `placed` gives the host of each, if not this one."""
     with tempfile.TemporaryDirectory(prefix="hcomm-bench-") as directory, socket.socket(socket.AF_UNIX) as listener:
         directory_fd = os.open(directory, os.O_PATH)
         address = f"/proc/{os.getpid()}/fd/{directory_fd}/driver"  # Short, however long TMPDIR is.

@@ -32,7 +32,7 @@ class Library(Protocol):
 @functools.cache
 def joined(contender: Contender) -> Library:
     """This process's communicator, made on first use."""
-    return {"hcomm": Hcomm, "gloo": Gloo, "mpi": Mpi}[contender.library](contender)
+    return {"hcomm": Hcomm, "torch": Torch, "gloo": Torch, "mpi": Mpi}[contender.library](contender)
 
 
 def version(contender: Contender) -> str:
@@ -60,7 +60,9 @@ class Hcomm:
         return bind(comm, work)
 
 
-class Gloo:
+class Torch:
+    """torch.distributed, over Gloo or over hcomm."""
+
     def __init__(self, contender: Contender) -> None:
         import torch
         import torch.distributed as dist
@@ -68,10 +70,11 @@ class Gloo:
         self._torch, self._dist = torch, dist
         self.rank, self.size = int(os.environ["HCOMM_RANK"]), int(os.environ["HCOMM_SIZE"])
         store = dist.FileStore(os.environ["GLOO_STORE_FILE"], self.size)
-        dist.init_process_group("gloo", store=store, rank=self.rank, world_size=self.size)
+        backend = "gloo" if contender.library == "gloo" else "hcomm"
+        dist.init_process_group(backend, store=store, rank=self.rank, world_size=self.size)
         atexit.register(dist.destroy_process_group)
         self.barrier, self.empty = dist.barrier, np.empty
-        self.version = f"Gloo in torch {torch.__version__}"
+        self.version = f"{backend} in torch {torch.__version__}"
 
     def bind(self, work: Workload) -> Call:
         dist, x, out = self._dist, self._tensor(work.input), self._tensor(work.output)

@@ -14,7 +14,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hcomm_proto import auth, monitors
+from hcomm_proto import auth, monitors, routes
 from hcomm_proto.address import LINK_SOCKET_SUFFIX, Address
 from hcomm_proto.config import Settings
 from hcomm_proto.errors import (
@@ -29,7 +29,7 @@ from hcomm_proto.errors import (
 from hcomm_proto.limits import PROTOCOL_VERSION, check_place
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, TableClaim
-from hcomm_service.control import monitor, placement, routes
+from hcomm_service.control import monitor, placement
 from hcomm_service.control.dialing import Callee, reason_of
 from hcomm_service.control.endpoint import Endpoint, Endpoints
 from hcomm_service.control.listener import Listener, listen_unix
@@ -91,11 +91,9 @@ class Daemon:
             self.endpoints, Address(root_host or routes.loopback(settings)), secret, settings
         )
         try:
-            host = (
-                (root_host or routes.default_address(settings))
-                if endpoint.address.is_wildcard
-                else endpoint.address.host
-            )
+            host = endpoint.address.host
+            if endpoint.address.is_wildcard:
+                host = routes.default_address(settings) if settings.listen else root_host
             root = Root(placement.advertised(endpoint, host, settings), secrets.token_hex(16), secret)
             self._open_meeting(endpoint, root, settings)
         finally:

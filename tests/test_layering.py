@@ -42,5 +42,10 @@ def test_no_import_points_the_wrong_way(directory, package):
     assert importers(directory, package) == set()
 
 
+@pytest.mark.parametrize("directory", ["proto", "hcomm_service", "client/hcomm"])
+def test_only_the_torch_backend_imports_torch(directory):
+    assert {path for path in importers(directory, "torch") if not path.startswith("torch/")} == set()
+
+
 def test_the_client_needs_the_daemons_code_only_to_embed_or_start_one():
     assert importers("client/hcomm", "hcomm_service") == {"_process.py", "cli/daemon.py"}

@@ -30,7 +30,7 @@ def comm_init_root_info(
 ) -> Communicator:
     """Joins as `rank`, and returns when all ranks have. `root_info` may be a fixed `HOST:PORT` on rank 0's host."""
     settings = Settings.resolve(config)
-    return _join(roots.find_root(root_info, settings.token, _launchers.own_run_id()), rank, n_ranks, settings)
+    return join(roots.find_root(root_info, settings.token, _launchers.own_run_id()), rank, n_ranks, settings)
 
 
 def init(
@@ -47,15 +47,15 @@ def init(
         return _join_table(launch, settings)
     if launch.root is None:
         check_place(launch.rank, launch.size)
-        return _join(_process.backend(settings).get_root_info(settings), launch.rank, launch.size, settings)
+        return join(_process.backend(settings).get_root_info(settings), launch.rank, launch.size, settings)
     if isinstance(launch.root, _launchers.Store):
         check_place(launch.rank, launch.size)
         from hcomm.torch import _store  # torchrun started us, so torch is there.
 
-        join = functools.partial(_join, rank=launch.rank, size=launch.size, settings=settings)
+        join_at = functools.partial(join, rank=launch.rank, size=launch.size, settings=settings)
         store, key = _store.connect(launch.root.address, settings), f"hcomm/init/{next(_store_joins)}"
-        return _store.meet(store, key, launch.rank, launch.root.root_host, settings, join)
-    return _join(roots.find_root(launch.root, settings.token, launch.run_id), launch.rank, launch.size, settings)
+        return _store.meet(store, key, launch.rank, launch.root.root_host, settings, join_at)
+    return join(roots.find_root(launch.root, settings.token, launch.run_id), launch.rank, launch.size, settings)
 
 
 def comm_init_cluster_info(
@@ -73,12 +73,12 @@ def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicat
         _process.check_name_is_free(settings.name, rank)
     root = _process.backend(settings).get_root_info(settings)
     with concurrent.futures.ThreadPoolExecutor(size) as pool:
-        joins = [pool.submit(_join, root, rank, size, settings) for rank in range(size)]
-    if any(join.exception() for join in joins):
-        for join in joins:
-            if not join.exception():
-                join.result().abort("another rank could not join")
-    return [join.result() for join in joins]
+        joins = [pool.submit(join, root, rank, size, settings) for rank in range(size)]
+    if any(each.exception() for each in joins):
+        for each in joins:
+            if not each.exception():
+                each.result().abort("another rank could not join")
+    return [each.result() for each in joins]
 
 
 def comm_destroy(comm: Communicator) -> None:
@@ -111,10 +111,10 @@ def _join_table(launch: _launchers.TableLaunch, settings: Settings) -> Communica
     root = roots.find_root(
         launch.root or _tables.root_address(table, settings), settings.token, _launchers.own_run_id()
     )
-    return _join(root, launch.rank, table.size, settings, table)
+    return join(root, launch.rank, table.size, settings, table)
 
 
-def _join(root: Root, rank: int, size: int, settings: Settings, table: RankTable | None = None) -> Communicator:
+def join(root: Root, rank: int, size: int, settings: Settings, table: RankTable | None = None) -> Communicator:
     rank, size = checked_integer(rank, "rank"), checked_integer(size, "n_ranks")
     check_place(rank, size)
     _process.check_name_is_free(settings.name, rank)

@@ -9,14 +9,14 @@ from typing import Any
 
 import grpc
 
-from hcomm_proto import forks, rpc
+from hcomm_proto import forks, routes, rpc
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
 from hcomm_proto.errors import ConnectError, HcommError, NotFoundError
 from hcomm_proto.tls import Tls
 from hcomm_proto.v1 import peer_pb2_grpc, rendezvous_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport, WatchRequest
-from hcomm_service.control import gate, routes
+from hcomm_service.control import gate
 from hcomm_service.control.listener import BACKLOG, Listener, listen_unix
 from hcomm_service.control.meeting import JOIN_METHOD, Meeting, RendezvousService
 from hcomm_service.control.member import Member

@@ -1,6 +1,8 @@
 """Hands root info from rank 0 to the others through a torch store."""
 
 import datetime
+import os
+import socket
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,6 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed
 
 from hcomm._process import backend
+from hcomm_proto import routes
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
 from hcomm_proto.errors import CommTimeoutError, ConnectError
@@ -27,6 +30,23 @@ def connect(address: Address, settings: Settings) -> Any:
     except RuntimeError as error:
         complaint = f"torchrun's store at {address} does not answer ({error}); check MASTER_ADDR and MASTER_PORT"
         raise ConnectError(complaint) from None
+
+
+def root_host(store: Any, rank: int, size: int, settings: Settings) -> str:
+    """On rank 0, what the other ranks can call its host. Empty if they are all on it, or if the daemon knows best."""
+    bare = store
+    while isinstance(bare, torch.distributed.PrefixStore):
+        bare = bare.underlying_store
+    if isinstance(bare, torch.distributed.TCPStore):
+        launched_here = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
+        if rank or launched_here or Address(bare.host).is_loopback:
+            return ""
+        own = routes.local_address_towards(str(socket.getaddrinfo(bare.host, None)[0][4][0]))
+        return str(bare.host) if Address(own).is_loopback else own
+    store.set(f"host/{rank}", here := routes.host_keys(None)[0])
+    if rank or all(store.get(f"host/{other}").decode() == here for other in range(size)):
+        return ""
+    return routes.default_address(settings)
 
 
 def meet(store: Any, key: str, rank: int, root_host: str, settings: Settings, join: Callable[[Root], T]) -> T:

@@ -1,0 +1,187 @@
+"""The process group. torch calls these methods by name, from Python and from C++."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hcomm import _api, _collectives, _transfers
+from hcomm._communicator import Communicator
+from hcomm._jobs import Job
+from hcomm.torch import _jobs, _store
+from hcomm.torch._tensors import reduction, view
+from hcomm.torch._work import Work
+from hcomm_proto.config import Settings
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.ops import Op
+
+BACKEND_NAME = "hcomm"
+
+Tensors = Sequence[Any]
+
+
+def create(options: Any, config: Any) -> "ProcessGroup":
+    """`config` is what the user gave as `pg_options`."""
+    timeout_s, rank, size = options.timeout.total_seconds(), options.group_rank, options.group_size
+    settings = Settings.resolve(config)
+    settings = dataclasses.replace(
+        settings, name=f"torch-{options.group_id}"[:100], connect_timeout=timeout_s, timeout=timeout_s
+    ).updated(config)
+    root_host = _store.root_host(options.store, rank, size, settings)
+    comm = _store.meet(
+        options.store, "root", rank, root_host, settings, lambda root: _api.join(root, rank, size, settings)
+    )
+    return ProcessGroup(comm)
+
+
+class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
+    def __init__(self, comm: Communicator) -> None:
+        super().__init__(comm.rank, comm.size)
+        self._comm = comm
+        self._place = comm._place
+        self._queue = comm._queue
+        self._name = self._description = ""
+
+    def getBackendName(self) -> str:
+        return BACKEND_NAME
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def shutdown(self) -> None:
+        self._comm.destroy()
+
+    def abort(self) -> None:
+        self._comm.abort("its process group was aborted")
+
+    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
+            if tensor.is_sparse:
+                return _jobs.sparse_all_reduce(self._place, tensor, reduction(opts, tensor), timeout_s)
+            return _collectives.all_reduce(self._place, view(tensor), op=reduction(opts, tensor), timeout=timeout_s)
+
+        return self._start(opts, tensors, prepare, tensors)
+
+    allreduce_coalesced = allreduce
+
+    def reduce(self, tensors: Tensors, opts: Any) -> Work:
+        def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
+            op = reduction(opts, tensor)
+            return _collectives.reduce(self._place, view(tensor), root=opts.rootRank, op=op, timeout=timeout_s)
+
+        return self._start(opts, tensors, prepare, tensors)
+
+    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
+        def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
+            return _collectives.broadcast(
+                self._place, view(tensor), root=opts.rootRank if opts else 0, timeout=timeout_s
+            )
+
+        return self._start(opts, tensors, prepare, tensors)
+
+    def barrier(self, opts: Any = None) -> Work:
+        return self._start(opts, [], lambda timeout_s, _: _collectives.barrier(self._place, timeout=timeout_s), [None])
+
+    def allgather(self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
+        def prepare(timeout_s: float | None, outputs: Tensors, tensor: Any) -> Job[Any]:
+            return _jobs.of_lists(self._place, Op.ALL_GATHER, [tensor], outputs, timeout_s)
+
+        return self._start(opts, [each for outputs in output_lists for each in outputs], prepare, output_lists, tensors)
+
+    def allgather_coalesced(self, outputs_by_rank: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
+        return self.allgather(list(zip(*outputs_by_rank, strict=False)), tensors, opts)
+
+    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+        def prepare(timeout_s: float | None, output: Any, tensor: Any) -> Job[Any]:
+            return _collectives.all_gather(self._place, view(tensor), out=view(output), timeout=timeout_s)
+
+        return self._start(opts, outputs, prepare, outputs, tensors)
+
+    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        return self.all_gather_single_coalesced([output], [tensor], opts)
+
+    def gather(self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
+        def prepare(timeout_s: float | None, outputs: Tensors, tensor: Any) -> Job[Any]:
+            return _jobs.of_lists(self._place, Op.GATHER, [tensor], outputs, timeout_s, root=opts.rootRank)
+
+        return self._start(opts, list(*output_lists[:1]), prepare, output_lists or [[]], tensors)
+
+    def scatter(self, outputs: Tensors, input_lists: Sequence[Tensors], opts: Any) -> Work:
+        def prepare(timeout_s: float | None, output: Any, inputs: Tensors) -> Job[Any]:
+            return _jobs.of_lists(self._place, Op.SCATTER, inputs, [output], timeout_s, root=opts.rootRank)
+
+        return self._start(opts, outputs, prepare, outputs, input_lists or [[]])
+
+    def reduce_scatter(self, outputs: Tensors, input_lists: Sequence[Tensors], opts: Any = None) -> Work:
+        def prepare(timeout_s: float | None, output: Any, inputs: Tensors) -> Job[Any]:
+            return _jobs.of_lists(self._place, Op.REDUCE_SCATTER, inputs, [output], timeout_s, reduction(opts, output))
+
+        return self._start(opts, outputs, prepare, outputs, input_lists)
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+        def prepare(timeout_s: float | None, output: Any, tensor: Any) -> Job[Any]:
+            op = reduction(opts, tensor)
+            return _collectives.reduce_scatter(self._place, view(tensor), op=op, out=view(output), timeout=timeout_s)
+
+        return self._start(opts, outputs, prepare, outputs, tensors)
+
+    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
+        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
+
+    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
+        def prepare(timeout_s: float | None, inputs: Tensors) -> Job[Any]:
+            return _jobs.of_lists(self._place, Op.ALL_TO_ALL, inputs, outputs, timeout_s)
+
+        return self._start(opts, outputs, prepare, [tensors])
+
+    def all_to_all_single(
+        self, output: Any, tensor: Any, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = None
+    ) -> Work:
+        def prepare(timeout_s: float | None, source: Any) -> Job[Any]:
+            return _jobs.all_to_all_single(self._place, output, source, output_rows, input_rows, timeout_s)
+
+        return self._start(opts, [output], prepare, [tensor])
+
+    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
+        return Work(self._queue.post(_transfers.send(self._place, view(_only(tensors)), dst, tag=tag)), tensors)
+
+    def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
+        return Work(self._queue.post(_transfers.recv(self._place, view(_only(tensors)), src, tag=tag)), tensors)
+
+    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
+        return self.recv(tensors, None, tag)
+
+    def _start(self, opts: Any, results: Tensors, prepare: Callable[..., Job[Any]], *columns: Sequence[Any]) -> Work:
+        """Runs `prepare(timeout_s, *row)` for each row of `columns`, in turn."""
+        try:
+            timeout_s = opts.timeout.total_seconds() if opts else 0
+            if not columns[0] or any(len(column) != len(columns[0]) for column in columns):
+                raise InvalidArgumentError(
+                    f"the lists of tensors have lengths {list(map(len, columns))}; give as many of each"
+                )
+            job = _jobs.in_turn(
+                [prepare(timeout_s if timeout_s > 0 else None, *row) for row in zip(*columns, strict=True)]
+            )
+        except Exception as error:
+            self._queue.refuse("a torch collective", error)
+            raise
+        if getattr(opts, "asyncOp", True):
+            return Work(self._queue.submit(job), results)
+        self._queue.run(job)
+        return Work(None, results)
+
+
+def _only(tensors: Tensors) -> Any:
+    if len(tensors) != 1:
+        raise InvalidArgumentError(f"a send or receive takes one tensor, not {len(tensors)}")
+    return tensors[0]

@@ -1,0 +1,68 @@
+"""torch's tensors and reductions, as hcomm takes them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch.distributed import ReduceOp
+
+from hcomm_proto.dtypes import BFLOAT16, Array, DType
+from hcomm_proto.errors import NotSupportedError
+
+_SHARED_NAMES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
+_SHARED_NAMES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+_DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES} | {
+    torch.bfloat16: BFLOAT16
+}
+_OPAQUE_TYPES = {size_bytes: f"|V{size_bytes}" for size_bytes in (1, 2, 4, 8, 16)}
+
+_REDUCTIONS = {
+    ReduceOp.SUM: "sum",
+    ReduceOp.PRODUCT: "prod",
+    ReduceOp.MIN: "min",
+    ReduceOp.MAX: "max",
+    ReduceOp.AVG: "avg",
+    ReduceOp.BAND: "band",
+    ReduceOp.BOR: "bor",
+    ReduceOp.BXOR: "bxor",
+}
+_BOOL_REDUCTIONS = {"sum": "max", "prod": "min"}
+
+
+class _Memory:
+    __slots__ = ("__array_interface__", "tensor")
+    __array_interface__: dict[str, Any]
+    tensor: Any
+
+
+def view(tensor: Any) -> Array:
+    """The same memory. `Tensor.numpy` would refuse bfloat16, and forbid resizing the storage for ever."""
+    if not tensor.is_cpu or tensor.layout is not torch.strided:
+        kind = f"on device {tensor.device}" if not tensor.is_cpu else f"of layout {tensor.layout}"
+        raise NotSupportedError(f"hcomm takes dense CPU tensors, and this one is {kind}; pass .cpu() or .to_dense()")
+    if tensor.is_conj() or tensor.is_neg():
+        raise NotSupportedError("this tensor is a lazy conjugate or negation; pass .resolve_conj().resolve_neg()")
+    # Other dtypes, such as float8, can only be moved.
+    dtype = _DTYPES.get(tensor.dtype) or np.dtype(_OPAQUE_TYPES[tensor.element_size()])
+    if not (address := tensor.data_ptr()):
+        if tensor.numel():
+            raise NotSupportedError(
+                f"this {type(tensor).__name__} has no memory of its own; pass the tensor that it wraps"
+            )
+        return np.empty(tuple(tensor.shape), dtype)
+    memory = _Memory()
+    memory.tensor = tensor
+    memory.__array_interface__ = {
+        "data": (address, False),
+        "shape": tuple(tensor.shape),
+        "typestr": _OPAQUE_TYPES[dtype.itemsize],
+        "strides": None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride()),
+    }
+    return np.asarray(memory).view(dtype)
+
+
+def reduction(opts: Any, tensor: Any) -> str:
+    name = "sum" if opts is None else _REDUCTIONS.get(opts.reduceOp.op)
+    if not name:
+        raise NotSupportedError(f"hcomm has no {opts.reduceOp.op}; scale the tensor, and use ReduceOp.SUM")
+    return _BOOL_REDUCTIONS.get(name, name) if tensor.dtype is torch.bool else name

@@ -1,0 +1,54 @@
+"""torch's `Work`, over one of our futures."""
+
+import concurrent.futures
+import datetime
+from typing import Any
+
+import torch
+
+import hcomm
+
+# A callback on a future may make a collective and wait for it, so it must not run on the stream's own thread.
+_callback_threads = concurrent.futures.ThreadPoolExecutor(16, thread_name_prefix="hcomm-torch-callback")
+
+
+class Work(torch.distributed.Work):  # type: ignore[misc]
+    def __init__(self, future: concurrent.futures.Future[Any] | None, tensors: Any) -> None:
+        """Without `future`, the call has succeeded already. `tensors` are its result."""
+        super().__init__()
+        self._future = future
+        self._tensors = tensors
+
+    def wait(self, timeout: datetime.timedelta | None = None) -> bool:
+        if self._future:
+            hcomm.Work(self._future).wait(timeout.total_seconds() if timeout else None)
+        return True
+
+    def is_completed(self) -> bool:
+        return not self._future or self._future.done()
+
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> BaseException | None:
+        return hcomm.Work(self._future).exception() if self._future else None
+
+    def result(self) -> Any:
+        self.wait()
+        return self._tensors
+
+    def get_future(self) -> Any:
+        # Only an exception from a callback marks a future as failed where C++, and so DDP, can see it.
+        ended = torch.futures.Future()
+        outcome = ended.then(lambda _: self.result())
+        if self._future and not self._future.done():
+            self._future.add_done_callback(lambda _: _callback_threads.submit(ended.set_result, None))
+        else:
+            ended.set_result(None)
+        return outcome
+
+    def _source_rank(self) -> int:
+        assert self._future
+        return int(self._future.result())
+
+    source_rank = _source_rank
