@@ -281,3 +281,11 @@ def test_without_a_topo_file_a_server_is_a_full_mesh():
     }
     assert found == {4: [("SHM", 1), ("TCP", 2), ("TCP", 2)], 6: [("TCP", 2)] * 2, 0: [("TCP", 2)]}
     assert Topology(RankTable.load(SAMPLES / f"{CLOUD}.json"), 0).rank_addresses()[2] == ("127.0.0.2", None)
+
+
+def test_a_graph_needs_a_table_and_one_of_its_ranks():
+    for rank in (-1, 4, "0", None):
+        with raises(InvalidArgumentError, "is not a rank", "0 to 3"):
+            Topology(RankTable.load(SAMPLES / f"{UNEVEN}.json"), rank)
+    with raises(InvalidArgumentError, "RankTable.load"):
+        Topology(SAMPLES / f"{UNEVEN}.json", 0)

@@ -1,5 +1,6 @@
 """JSON as people save it, and fields that know their own path for an error message."""
 
+import functools
 import gc
 import json
 import os
@@ -47,8 +48,9 @@ def read_file(path: str | os.PathLike[str], argument: str) -> "Node":
 @collector_paused()
 def read_text(text: str | bytes, source: str) -> "Node":
     _check_size(len(text), source)
+    to_object = functools.partial(_object, set())
     try:
-        value = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=_object)
+        value = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text, object_pairs_hook=to_object)
     except json.JSONDecodeError as error:
         raise InvalidArgumentError(f"{source}, line {error.lineno}, column {error.colno}: {_explain(error)}") from None
     except UnicodeDecodeError:
@@ -65,8 +67,12 @@ def _check_size(size_bytes: int, source: str) -> None:
         raise InvalidArgumentError(f"{source} is over the limit of {TABLE_BYTES_MAX >> 20} MiB; is it the right file?")
 
 
-def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields = {key.strip().lower(): value for key, value in pairs}
+def _object(tidy_keys: set[str], pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A table has the same few keys a million times, so `tidy_keys` remembers those that need no change."""
+    fields = dict(pairs)
+    if not tidy_keys.issuperset(fields):
+        fields = {key.strip().lower(): value for key, value in pairs}
+        tidy_keys.update(fields)
     if len(fields) < len(pairs):
         fields.update({name: _REPEATED for key, value in pairs if fields[name := key.strip().lower()] != value})
     return fields

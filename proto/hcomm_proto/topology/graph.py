@@ -39,9 +39,11 @@ class Topology:
     """From `Communicator.topology`. A net layer is split into instances; layer 0's are the servers."""
 
     def __init__(self, table: RankTable, rank: int) -> None:
+        if not isinstance(table, RankTable):
+            raise InvalidArgumentError(f"table must be a RankTable, as from RankTable.load, not {table!r:.100}")
         self._entries = entries_of(table)
         self._edges = edges_of(table)
-        self._rank = rank
+        self._rank = self._checked_rank(rank)
         self._has_many_servers = len(table.servers) > 1
         self._has_many_pods = len(table.super_pods) > 1
         self._instances: dict[int, dict[Any, list[int]]] = {}
