@@ -14,6 +14,9 @@ import hcomm
 from harness import TOKEN, Setup, assert_same, each_hosting, raises, reduced, setups, values
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
+from hcomm_proto.ops import Op
+from hcomm_proto.topology import document
+from hcomm_service.algorithms.compose import BUILDERS
 
 SAMPLES = Path(__file__).with_name("rank_tables")
 
@@ -138,6 +141,25 @@ def test_init_starts_from_hccls_variables(cluster, tmp_path):
     assert process.wait() == 1 and "also needs RANK_ID" in process.stderr
 
 
+def test_rank_size_alone_is_not_a_job_of_one_rank(cluster):
+    process = cluster.python("-c", "import hcomm; hcomm.init()", env={"RANK_SIZE": "8"})
+    assert process.wait() == 1 and "also needs RANK_TABLE_FILE and RANK_ID" in process.stderr
+
+
+def test_a_table_that_goes_from_unfinished_to_broken_says_what_is_wrong(tmp_path, monkeypatch):
+    (path := tmp_path / "table.json").write_text('{"status": "initializing"}')
+    read_file = document.read_file
+
+    def read_and_break(*args):
+        root = read_file(*args)
+        path.write_text('{"status": "completed",\n// Done\n}')
+        return root
+
+    monkeypatch.setattr(document, "read_file", read_and_break)
+    with raises(hcomm.CommTimeoutError, "line 2", "// comment"):
+        hcomm.comm_init_cluster_info(path, 0, hcomm.Config(connect_timeout=1))
+
+
 def saved_table(comm):
     return comm.rank_table.to_json(), comm.describe()["ranks"][comm.rank], os.getpid()
 
@@ -195,6 +217,16 @@ def test_an_algorithm_that_we_lack_falls_back_with_a_warning(value):
         assert Settings.resolve(None, {"HCCL_ALGO": value}).algorithm == "auto"
 
 
+@pytest.mark.parametrize("op", [op for op in Op if op not in (Op.GATHER, Op.BARRIER)])
+def test_an_op_runs_the_algorithm_named_for_it_or_warns(op, recwarn):
+    for name in ("ring", "NHR", "H-D_R", "pipeline", "pairwise"):
+        ours = Settings.resolve(None, {"HCCL_ALGO": f"level1:{name}"}).algorithm
+        recwarn.clear()
+        found = Settings.resolve(None, {"HCCL_ALGO": f"{op.replace('_', '')}=level1:{name}"}).algorithm
+        warned = any("HCCL_ALGO" in str(each.message) for each in recwarn)
+        assert (found, warned) == ((f"{op}={ours}", False) if ours in BUILDERS[op] else (f"{op}=auto", True))
+
+
 @pytest.mark.parametrize(
     "setting",
     [
@@ -205,6 +237,7 @@ def test_an_algorithm_that_we_lack_falls_back_with_a_warning(value):
         "ALGO=ring",
         "ALGO=level1:fastest",
         "ALGO=sum=level1:ring",
+        "ALGO=allgather=level1:ring/allgatherv=level1:NHR",
         "IF_IP=eth0",
         "SOCKET_IFNAME==l",
         "SOCKET_IFNAME=^",

@@ -104,6 +104,8 @@ def find(rank: int | None, size: int | None, root: RootInfo | str | None) -> Lau
     if rank is None and size is None and root is None:
         if _text("RANK_ID"):
             raise InvalidArgumentError("RANK_ID is set, so init() also needs RANK_TABLE_FILE")
+        if _number("RANK_SIZE") not in (None, 1):
+            raise InvalidArgumentError("RANK_SIZE is set, so init() also needs RANK_TABLE_FILE and RANK_ID")
         for each in _LAUNCHERS:
             if _number(each.size_variable) not in (None, 1):
                 raise InvalidArgumentError(f"{each.size_variable} is set, so init() also needs {each.rank_variable}")

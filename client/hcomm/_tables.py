@@ -26,15 +26,16 @@ def completed(table: RankTable | str | os.PathLike[str], timeout_s: float) -> Ra
     while True:
         try:
             root = document.read_file(table, "table")
-        except InvalidArgumentError:
+        except InvalidArgumentError as error:
             if not status:  # Once we have seen it unfinished, it may simply be half written.
                 raise
+            status = f"the rank table was unfinished, and then unreadable: {error}"
         else:
             if is_completed(root):
                 return RankTable(*read_document(root, None))
-            status = f"{root.source} still has status {root.text('status')!r}"
+            status = f"{root.source} still has status {root.text('status')!r}, and not 'completed'"
         if time.monotonic() >= deadline_s:
-            raise CommTimeoutError(f"after {timeout_s:g} s (connect_timeout), {status}, and not 'completed'")
+            raise CommTimeoutError(f"after {timeout_s:g} s (connect_timeout), {status}")
         time.sleep(_REREAD_S)
 
 

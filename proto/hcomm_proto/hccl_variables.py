@@ -26,6 +26,12 @@ _ALGORITHMS = {
     "na": "auto",
     **dict.fromkeys(("nhr_v1", "nb", "ahc", "ahc_broke", "fullmesh")),
 }
+_HALVING_OPS = (Op.ALL_REDUCE, Op.ALL_GATHER, Op.REDUCE_SCATTER)
+_OPS_WITH = {
+    **dict.fromkeys(("two_level_ring", "two_level_nhr"), (*_HALVING_OPS, Op.BROADCAST, Op.REDUCE)),
+    "halving_doubling": _HALVING_OPS,
+    "pairwise": (Op.ALL_TO_ALL,),
+}
 
 
 def read(environment: Mapping[str, str], overridden: Collection[str]) -> dict[str, Any]:
@@ -98,7 +104,7 @@ def _interface(text: str, prefers_ipv6: bool) -> Address:
 
 
 def _algorithms(text: str) -> str:
-    chosen = []
+    chosen: dict[str, str] = {}
     for clause in filter(None, text.lower().replace(" ", "").split("/")):
         op, _, levels = clause.rpartition("=")
         named = re.fullmatch(r"(?:level[0-3]:[\w-]+(?:;|$))+", levels) and dict(
@@ -118,7 +124,12 @@ def _algorithms(text: str) -> str:
             if name != "na" and (level != "1" or not _ALGORITHMS[name]):
                 warnings.warn(f"HCCL_ALGO: hcomm has no {name} at level {level}, and chooses for itself", stacklevel=1)
         algorithm = _ALGORITHMS[named.get("1", "na")] or "auto"
-        chosen.append(f"{_OPS[op]}={algorithm}" if op else algorithm)
+        if op and algorithm != "auto" and _OPS[op] not in _OPS_WITH[algorithm]:
+            warnings.warn(f"HCCL_ALGO: hcomm has no {named['1']} for {op}, and chooses for itself", stacklevel=1)
+            algorithm = "auto"
+        setting = f"{_OPS[op]}={algorithm}" if op else algorithm
+        if chosen.setdefault(op, setting) != setting:
+            raise ValueError(f"gives {op} two algorithms (its V forms count as {op}); keep one")
     if not chosen:
         raise ValueError("must name an algorithm, as in level0:NA;level1:ring")
-    return ",".join(sorted(chosen))
+    return ",".join(sorted(chosen.values()))
