@@ -32,6 +32,7 @@ def test_every_call_gives_what_gloo_gives(python):
     flags = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"
     job = python("-m", "torch.distributed.run", *flags, TESTS / "torch_ranks" / "calls.py")
     assert output_of(job).count("all is well") == 3
+    assert "Traceback" not in job.stderr
 
 
 @pytest.mark.parametrize("hosting", [[], ["--daemons"]], ids=["embedded", "daemons"])

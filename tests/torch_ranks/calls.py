@@ -2,11 +2,14 @@
 
 import datetime
 import itertools
+import threading
+import time
 import warnings
 
 import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hcomm
 import hcomm.torch
@@ -160,6 +163,56 @@ def tensors():
     del lane.run
 
 
+def held_back(queue_calls):
+    """What `queue_calls` queues cannot start until it has returned on every rank."""
+    gate = threading.Event()
+    HCOMM._queue.submit(lambda _: gate.wait(60))
+    queued = queue_calls()
+    dist.barrier()
+    gate.set()
+    return queued
+
+
+def lifetimes():
+    tail = data(100)[10:]
+    for size_bytes, part in itertools.product((200, 0), (tail, tail[::2])):
+        tail.untyped_storage().resize_(size_bytes)
+        raises(hcomm.InvalidArgumentError, "freed or shrunk", HCOMM.allreduce, [part])
+    raises(hcomm.InvalidArgumentError, "empty lists", HCOMM.alltoall, [], [])
+
+    def replace_and_resize():
+        replaced, outputs = data(1 << 18), each_rank(lambda _: torch.zeros(3))
+        storage = StorageWeakRef(replaced.untyped_storage())
+        works = dist.all_reduce(replaced, group=HCOMM, async_op=True), dist.all_gather(outputs, data(3), HCOMM, True)
+        replaced.data = torch.zeros(1)
+        assert not storage.expired()
+        outputs[1].resize_(1 << 18)
+        return works
+
+    replaced, resized = held_back(replace_and_resize)
+    replaced.wait()
+    raises(hcomm.InvalidArgumentError, "resized while its call was queued", resized.wait)
+    compare(dist.all_reduce, lambda: [data(3)])
+
+
+def callbacks():
+    def chain():
+        """Forty callbacks wait at once, as PowerSGD's do in a model of many buckets."""
+        *firsts, last = (dist.all_reduce(torch.ones(1), group=HCOMM, async_op=True).get_future() for _ in range(41))
+        return [first.then(lambda _: last.wait()[0].item()) for first in firsts]
+
+    assert torch.futures.wait_all(held_back(chain)) == [SIZE] * 40
+
+
+def after_the_main_thread():
+    threading.main_thread().join()
+    callbacks()
+    # This one ends only while the interpreter exits.
+    HCOMM._queue.submit(lambda _: time.sleep(1))
+    dist.all_reduce(data(3), group=HCOMM, async_op=True).get_future().then(lambda _: None)
+    print("all is well")
+
+
 def errors():
     group = dist.new_group(backend="hcomm")
     work = dist.all_reduce(data(4, dtype=torch.int32 if RANK == 1 else torch.float32), group=group, async_op=True)
@@ -173,7 +226,6 @@ def errors():
     dist.barrier()
 
 
-for check in (reductions, movements, objects, transfers, tensors, errors):
+for check in (reductions, movements, objects, transfers, tensors, lifetimes, callbacks, errors):
     check()
-dist.destroy_process_group()
-print("all is well")
+threading.Thread(target=after_the_main_thread).start()

@@ -176,7 +176,7 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
             self._queue.refuse("a torch collective", error)
             raise
         if getattr(opts, "asyncOp", True):
-            return Work(self._queue.submit(job), results)
+            return Work(self._queue.submit(_jobs.unless_resized(job, [results, columns])), results)
         self._queue.run(job)
         return Work(None, results)
 

@@ -1,7 +1,7 @@
 """torch's collectives as jobs. It gives each part as a tensor of its own, and knows every size beforehand."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 
 from hcomm import _uneven
 from hcomm._arrays import checked_rank, cut, whole
-from hcomm._jobs import Job, Place, apart, job, make_call
+from hcomm._jobs import Job, Place, apart, job, make_call, or_refuse
 from hcomm.torch._tensors import view
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
@@ -19,6 +19,26 @@ from hcomm_proto.session import Lane
 
 def in_turn(jobs: Sequence[Job[Any]]) -> Job[Any]:
     return jobs[0] if len(jobs) == 1 else lambda lane: [each(lane) for each in jobs]
+
+
+def unless_resized(queued: Job[Any], tensors: Sequence[Any]) -> Job[Any]:
+    """A job holds addresses, and resizing a storage frees what they point to. `tensors` may have lists in it."""
+    places = [(storage, storage.data_ptr(), storage.nbytes()) for storage in _storages(tensors)]
+
+    def checked() -> Job[Any]:
+        if any((storage.data_ptr(), storage.nbytes()) != (address, size) for storage, address, size in places):
+            raise InvalidArgumentError("a tensor was resized while its call was queued; wait for the call first")
+        return queued
+
+    return lambda lane: or_refuse(lane, checked)(lane)
+
+
+def _storages(tensors: Sequence[Any]) -> Iterator[Any]:
+    for each in tensors:
+        if isinstance(each, list | tuple):
+            yield from _storages(each)
+        elif each is not None and not each.is_sparse and each.numel():
+            yield each.untyped_storage()
 
 
 def of_lists(
@@ -31,6 +51,8 @@ def of_lists(
     root: int = 0,
 ) -> Job[None]:
     """For an op with a list of tensors, one for each rank, on one side or both."""
+    if not inputs and not outputs:
+        raise InvalidArgumentError(f"{op} has empty lists; give one tensor for each rank")
     sources, targets = [view(tensor) for tensor in inputs], [view(tensor) for tensor in outputs]
     root, dtype = checked_rank(root, "root", place.size), (sources + targets)[0].dtype
     given, taken = tuple(array.size for array in sources), tuple(array.size for array in targets)

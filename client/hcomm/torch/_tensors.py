@@ -7,7 +7,7 @@ import torch
 from torch.distributed import ReduceOp
 
 from hcomm_proto.dtypes import BFLOAT16, Array, DType
-from hcomm_proto.errors import NotSupportedError
+from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 
 _SHARED_NAMES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 _SHARED_NAMES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -30,9 +30,9 @@ _BOOL_REDUCTIONS = {"sum": "max", "prod": "min"}
 
 
 class _Memory:
-    __slots__ = ("__array_interface__", "tensor")
+    __slots__ = ("__array_interface__", "storage")
     __array_interface__: dict[str, Any]
-    tensor: Any
+    storage: Any
 
 
 def view(tensor: Any) -> Array:
@@ -47,16 +47,23 @@ def view(tensor: Any) -> Array:
     if not (address := tensor.data_ptr()):
         if tensor.numel():
             raise NotSupportedError(
-                f"this {type(tensor).__name__} has no memory of its own; pass the tensor that it wraps"
+                f"this {type(tensor).__name__} has no memory of its own; pass the tensor that it wraps, or resize its "
+                "storage if that has been freed"
             )
         return np.empty(tuple(tensor.shape), dtype)
     memory = _Memory()
-    memory.tensor = tensor
+    memory.storage = storage = tensor.untyped_storage()  # The tensor itself can be pointed elsewhere.
+    strides, span_bytes = None, tensor.nbytes
+    if not tensor.is_contiguous():
+        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+        span_bytes = dtype.itemsize + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True))
+    if tensor.storage_offset() * dtype.itemsize + span_bytes > storage.nbytes():
+        raise InvalidArgumentError("this tensor's storage has been freed or shrunk; resize it before the call")
     memory.__array_interface__ = {
         "data": (address, False),
         "shape": tuple(tensor.shape),
         "typestr": _OPAQUE_TYPES[dtype.itemsize],
-        "strides": None if tensor.is_contiguous() else tuple(stride * dtype.itemsize for stride in tensor.stride()),
+        "strides": strides,
     }
     return np.asarray(memory).view(dtype)
 

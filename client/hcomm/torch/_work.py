@@ -2,14 +2,19 @@
 
 import concurrent.futures
 import datetime
+import threading
 from typing import Any
 
 import torch
 
 import hcomm
 
-# A callback on a future may make a collective and wait for it, so it must not run on the stream's own thread.
-_callback_threads = concurrent.futures.ThreadPoolExecutor(16, thread_name_prefix="hcomm-torch-callback")
+
+def _run_callbacks(ended: Any) -> None:
+    """A callback may wait for another collective's future, so it gets a thread that is not the stream's or a pool's."""
+    # Once exit has no thread left to wait for, a new one would be killed inside torch, which aborts the process.
+    if any(thread.is_alive() and not thread.daemon for thread in threading.enumerate()):
+        threading.Thread(target=ended.set_result, args=(None,), name="hcomm-torch-callback", daemon=False).start()
 
 
 class Work(torch.distributed.Work):  # type: ignore[misc]
@@ -42,7 +47,7 @@ class Work(torch.distributed.Work):  # type: ignore[misc]
         ended = torch.futures.Future()
         outcome = ended.then(lambda _: self.result())
         if self._future and not self._future.done():
-            self._future.add_done_callback(lambda _: _callback_threads.submit(ended.set_result, None))
+            self._future.add_done_callback(lambda _: _run_callbacks(ended))
         else:
             ended.set_result(None)
         return outcome
