@@ -38,7 +38,9 @@ async def resolve(host: str, settings: Settings) -> str:
         if host == socket.gethostname():  # Other hosts may know a name that its owner does not.
             return LOOPBACK
         raise
-    return min((str(entry[4][0]) for entry in found), key=lambda ip: (not _has_route(ip), (":" in ip) != settings.prefers_ipv6))
+    return min(
+        (str(entry[4][0]) for entry in found), key=lambda ip: (not _has_route(ip), (":" in ip) != settings.prefers_ipv6)
+    )
 
 
 def _has_route(ip: str) -> bool:
