@@ -8,7 +8,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-compose fuzz lint proto bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables test-torch-suite bench-ddp
+.PHONY: demo test test-compose fuzz lint proto bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables test-torch-suite bench-ddp bench-extras
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
@@ -41,7 +41,7 @@ test-torch-suite: $(PEERS)/.hcomm
 bench-ddp bench-faults bench-hosts: bench-%: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks $* $(ARGS)
 
-bench-join bench-memory bench-tables: bench-%: $(VENV)/.hcomm-dev
+bench-extras bench-join bench-memory bench-tables: bench-%: $(VENV)/.hcomm-dev
 	@$(BIN)/python -m benchmarks $* $(ARGS)
 
 bench-containers: $(VENV)/.hcomm-dev

@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from benchmarks import contenders, ddp, faults, footprint, job, report, slow_link, speed, tables
+from benchmarks import contenders, ddp, extras, faults, footprint, job, report, slow_link, speed, tables
 from benchmarks.contenders import MIB, OPERATIONS, PATHS, PEERS, Cell, Contender
 from hcomm.cli.bench import ByteSize
 
@@ -210,6 +210,23 @@ def ddp_command(rank_counts: list[int], turns: int) -> None:
             f"ratio {ratio:.2f} ({'target' if ratio >= ddp.RATIO_TARGET else 'MISSED'}: {ddp.RATIO_TARGET})"
         )
         _refuse_wrong([] if math.isclose(*losses.values(), rel_tol=1e-3) else [f"training, with losses {losses}"])
+
+
+@main.command("extras")
+@paths_option(["shm", "tcp", "daemons"])
+@click.option("--turns", type=click.IntRange(1), default=15, help="Turns of each thing that is compared.")
+def extras_command(paths: list[str], turns: int) -> None:
+    """Time a plan beside eager calls, and one-sided access beside memcpy or send and recv, on 2 ranks."""
+    for path in paths:
+        with job.started(PATHS[path], 2) as started:
+            for measure in (extras.plan_times_s, extras.access_times_s):
+                (baseline, baseline_s), *others = next(filter(None, started.call(measure, turns))).items()
+                for name, time_s in others:
+                    ratio, target = baseline_s / time_s, extras.TARGETS[baseline]
+                    click.echo(
+                        f"{path}: {name} {time_s * 1e6:,.0f} µs, {baseline} {baseline_s * 1e6:,.0f} µs, "
+                        f"ratio {ratio:.2f} ({'target' if ratio >= target else 'MISSED'}: {target})"
+                    )
 
 
 def _verdict(met: bool, target: str) -> str:

@@ -9,7 +9,7 @@ from hcomm_proto.call import Call
 from hcomm_proto.config import Settings
 from hcomm_proto.parts import Transfer
 from hcomm_proto.root_info import Root
-from hcomm_proto.session import Explanation, Lane, Session
+from hcomm_proto.session import Explanation, Lane, Reach, Session
 from hcomm_proto.v1.rendezvous_pb2 import TableClaim
 from hcomm_service.control.member import Member
 from hcomm_service.daemon import Client, Daemon
@@ -51,6 +51,8 @@ class EmbeddedSession:
         self.name = member.peers.membership.name
         self.rank = member.peers.rank
         self.size = member.peers.size
+        self.reach = Reach.EVERYTHING
+        self.segment_bytes = member.engine.context.geometry.segment_bytes
         self._host = host
         self._member = member
         self._engine = member.engine

@@ -4,6 +4,7 @@ import logging
 
 from hcomm import aio
 from hcomm._api import (
+    alloc_com_resource_by_tiling,
     comm_destroy,
     comm_init_all,
     comm_init_cluster_info,
@@ -15,7 +16,11 @@ from hcomm._api import (
     init,
 )
 from hcomm._communicator import Communicator
-from hcomm._stream import Stream
+from hcomm._one_sided.service import Get, OneSided, Put
+from hcomm._one_sided.windows import Window
+from hcomm._plans.plan import Plan
+from hcomm._stream import Event, Stream
+from hcomm._tiling import Tiling, TilingContext
 from hcomm._transfers import Recv, Send
 from hcomm._work import Work
 from hcomm_proto.config import Config
@@ -46,22 +51,31 @@ __all__ = [
     "Config",
     "ConnectError",
     "DaemonLostError",
+    "Event",
     "Explanation",
+    "Get",
     "HcommError",
     "InvalidArgumentError",
     "MismatchError",
     "NotFoundError",
     "NotSupportedError",
+    "OneSided",
     "PeerLostError",
+    "Plan",
+    "Put",
     "RankTable",
     "Recv",
     "RootInfo",
     "Send",
     "Stream",
     "SuspendedError",
+    "Tiling",
+    "TilingContext",
     "Topology",
+    "Window",
     "Work",
     "aio",
+    "alloc_com_resource_by_tiling",
     "comm_destroy",
     "comm_init_all",
     "comm_init_cluster_info",

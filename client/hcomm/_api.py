@@ -8,6 +8,8 @@ import os
 from hcomm import _launchers, _process, _tables
 from hcomm._arrays import checked_integer
 from hcomm._communicator import Communicator
+from hcomm._stream import Stream
+from hcomm._tiling import Tiling, TilingContext
 from hcomm_proto import root_info as roots
 from hcomm_proto.config import Config, Settings
 from hcomm_proto.errors import InvalidArgumentError
@@ -102,6 +104,13 @@ def get_l0_topo_type(name: str) -> str:
         return kind
     kinds = {topology.topo_type(0, instance) for instance in topology.topo_instances(0)}
     return kinds.pop() if len(kinds) == 1 else CUSTOM
+
+
+def alloc_com_resource_by_tiling(comm: Communicator, tiling: Tiling, stream: Stream | None = None) -> TilingContext:
+    """Windows for a fused operation. The first time for a tiling, it is a collective on `stream`."""
+    if not isinstance(tiling, Tiling):
+        raise InvalidArgumentError(f"tiling must be an hcomm.Tiling, not {type(tiling).__name__}")
+    return _checked_communicator(comm)._tiling_context(tiling, stream)
 
 
 def _join_table(launch: _launchers.TableLaunch, settings: Settings) -> Communicator:

@@ -1,8 +1,9 @@
 """From what users pass to the parts that the engine takes."""
 
 import itertools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,3 +92,19 @@ def checked_rank(value: Any, name: str, size: int) -> int:
     if not 0 <= rank < size:
         raise InvalidArgumentError(f"{name}={rank} is out of range: ranks run from 0 to {size - 1}")
     return rank
+
+
+def checked_dtype(dtype: Any) -> DType:
+    try:
+        element: DType = np.dtype(dtype)
+    except TypeError:
+        raise InvalidArgumentError(f"dtype={dtype!r:.100} is not a NumPy dtype") from None
+    dtype_name(element)
+    return element
+
+
+def checked_shape(shape: Any) -> tuple[int, ...]:
+    lengths = tuple(checked_integer(length, "shape") for length in (shape if isinstance(shape, Iterable) else [shape]))
+    if min(lengths, default=0) < 0 or math.prod(length or 1 for length in lengths) >= 1 << 56:
+        raise InvalidArgumentError(f"shape={shape!r} is not the shape of an array")
+    return lengths

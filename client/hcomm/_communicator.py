@@ -1,6 +1,7 @@
 """One rank's handle on a group of ranks."""
 
 import dataclasses
+import itertools
 import math
 import threading
 from collections.abc import Iterable, Sequence
@@ -12,19 +13,23 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hcomm import _collectives, _process, _tables, _transfers, _uneven
-from hcomm._arrays import checked_integer, checked_rank
+from hcomm._arrays import checked_dtype, checked_integer, checked_rank, checked_shape
 from hcomm._forms import blocking, blocking_batch
 from hcomm._jobs import Place, make_call
+from hcomm._one_sided.service import OneSided
+from hcomm._plans import steps
+from hcomm._plans.plan import Plan
 from hcomm._queue import CallQueue
 from hcomm._stream import Stream
+from hcomm._tiling import Tiling, TilingContext
 from hcomm_proto.call import find_op
-from hcomm_proto.config import Config, Settings, checked_stream_name
-from hcomm_proto.dtypes import Array, DType, dtype_name
+from hcomm_proto.config import Config, Settings, checked_name
+from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import ClosedError, InvalidArgumentError
 from hcomm_proto.limits import STREAMS_MAX
-from hcomm_proto.ops import REDUCING_OPS, Op
+from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op
 from hcomm_proto.regions import Region
-from hcomm_proto.session import Explanation, Session
+from hcomm_proto.session import Explanation, Reach, Session
 from hcomm_proto.topology.graph import Topology
 from hcomm_proto.topology.table import RankTable, cut_down
 
@@ -43,8 +48,12 @@ class Communicator:
         self._rank_in_parent = rank_in_parent
         self._place = Place(session.rank, session.size)
         self._lock = threading.RLock()
-        self._queue = CallQueue(session, DEFAULT_STREAM, self.abort)
+        self._queue = CallQueue(session, DEFAULT_STREAM, self.abort, settings.timeout)
         self._streams = {DEFAULT_STREAM: Stream(DEFAULT_STREAM, self._place, self._queue)}
+        self._one_sided = OneSided(self._queue, self.abort, may_map=settings.link in ("auto", "shm"))
+        self._plans: dict[str, Plan] = {}
+        self._workspaces: dict[str, Array] = {}
+        self._tilings: dict[tuple[Tiling, str], TilingContext] = {}
         self._ended = False
         _process.register(self)
 
@@ -110,22 +119,49 @@ class Communicator:
         """The stream of that name, made on first use."""
         self._check_open()
         with self._lock:
-            if checked_stream_name(name) not in self._streams:
+            if checked_name(name, "stream name") not in self._streams:
                 self._check_open()
                 if len(self._streams) == STREAMS_MAX:
                     raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
-                self._streams[name] = Stream(name, self._place, CallQueue(self._session, name, self.abort))
+                self._streams[name] = Stream(
+                    name, self._place, CallQueue(self._session, name, self.abort, self._settings.timeout)
+                )
             return self._streams[name]
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
         """An array in memory that the daemon and peers on this host read with no copy. It outlives the communicator."""
         self._check_open()
-        element = _checked_dtype(dtype)
-        lengths = [checked_integer(length, "shape") for length in (shape if isinstance(shape, Iterable) else [shape])]
+        element, lengths = checked_dtype(dtype), checked_shape(shape)
         size_bytes = math.prod(lengths) * element.itemsize
-        if min(lengths, default=0) < 0 or size_bytes >= 1 << 62:
-            raise InvalidArgumentError(f"shape={shape!r} is not the shape of an array")
         return np.ndarray(lengths, element, Region.create(size_bytes, discard=True).as_array())
+
+    @property
+    def one_sided(self) -> OneSided:
+        return self._one_sided
+
+    def plan(self, tag: str, *, scratch: Any = None, streams: Iterable[Stream] = ()) -> Plan:
+        """An empty plan, to record collectives in. It may use `scratch` and the helper `streams` while it runs."""
+        self._check_open()
+        helpers = [self._checked_stream(each) for each in (streams if isinstance(streams, Iterable) else [streams])]
+        if len(set(helpers)) < len(helpers):
+            raise InvalidArgumentError(f"streams={helpers} has one of them twice")
+        with self._lock:
+            if checked_name(tag, "tag") in self._plans:
+                raise InvalidArgumentError(f"there is a plan with tag {tag!r} already; close it, or use another tag")
+            self._plans[tag] = Plan(
+                tag, self._session, self._queue, scratch, helpers, lambda: self._plans.pop(tag, None)
+            )
+            return self._plans[tag]
+
+    def workspace(self, tag: str, nbytes: int) -> tuple[Array, bool]:
+        """Zeroed bytes that belong to this rank under `tag`, shared as by `empty`, and whether they are new."""
+        self._check_open()
+        with self._lock:
+            if is_new := (tag if tag == "" else checked_name(tag, "tag")) not in self._workspaces:
+                self._workspaces[tag] = self.empty(checked_integer(nbytes, "nbytes"), np.uint8)
+            if (known := len(self._workspaces[tag])) != nbytes:
+                raise InvalidArgumentError(f"workspace {tag!r} has {known} bytes, not {nbytes}; use another tag")
+            return self._workspaces[tag], is_new
 
     def create_sub_comm(
         self, ranks: Iterable[int], *, name: str | None = None, config: Config | None = None
@@ -150,13 +186,21 @@ class Communicator:
     def explain(self, op: str, nbytes: int, dtype: DTypeLike = np.float32) -> Explanation:
         """What the collective `op` would run here. `nbytes` is the size of one rank's part; the root is rank 0."""
         self._check_open()
-        collective, element = find_op(op), _checked_dtype(dtype)
+        collective, element = find_op(op), checked_dtype(dtype)
         if not 0 <= checked_integer(nbytes, "nbytes") < 1 << 62:
             raise InvalidArgumentError(f"nbytes={nbytes} is not the size of an array")
         reduction = "" if collective not in REDUCING_OPS else "max" if element.kind == "b" else "sum"
         count = int(nbytes) // max(element.itemsize, 1)
         call = make_call(collective, None if collective is Op.BARRIER else element, count, None, reduction)
-        return self._session.explain(call)
+        staged_bytes = sum(map(steps.aligned, itertools.chain(*call.part_bytes(*self._place))))
+        is_staged = nbytes <= steps.SMALL_BYTES_MAX and (
+            collective is Op.ALL_REDUCE or self._session.reach is not Reach.EVERYTHING
+        )
+        return dataclasses.replace(
+            self._session.explain(call),
+            scratch_bytes=is_staged * (steps.aligned(int(nbytes)) if collective in SINGLE_PART_OPS else staged_bytes),
+            helper_streams=steps.helper_streams_for(call),
+        )
 
     def describe(self) -> dict[str, Any]:
         """The communicator's state, for people and logs."""
@@ -167,13 +211,16 @@ class Communicator:
         """Finishes queued work, delivers what was sent, and leaves. Safe to repeat."""
         if self._ended:
             return
-        queues = self._close(f"communicator {self.name} was destroyed")
+        queues = [stream._queue for stream in list(self._streams.values())]
         if any(queue.is_on_our_stack() for queue in queues):
             self.abort("a signal handler destroyed it in the middle of a call")
             return
         try:
             for queue in queues:
+                queue.drain()  # A queued plan has yet to use its helper streams.
+            for queue in self._close(f"communicator {self.name} was destroyed"):
                 queue.join()
+            self._one_sided._target.deregister_all()
             self._session.destroy()
         except BaseException as error:
             self.abort(f"it was interrupted while leaving by {error!r}")
@@ -185,7 +232,8 @@ class Communicator:
         if self._ended:
             return
         why = f": {reason}" if reason else ""
-        self._close(f"communicator {self.name} was aborted{why}")
+        for queue in self._close(f"communicator {self.name} was aborted{why}"):
+            queue.stop_waiting()
         self._session.abort(f"it aborted{why}")
         self._end()
 
@@ -204,6 +252,18 @@ class Communicator:
         return (
             f"<hcomm.Communicator {self.name!r} rank {self.rank} of {self.size}{', closed' * bool(self._queue.closed)}>"
         )
+
+    def _checked_stream(self, stream: Any) -> Stream:
+        if not isinstance(stream, Stream) or stream._queue.session is not self._session:
+            raise InvalidArgumentError(f"{stream!r:.100} is not a stream of {self.name}; get one from its `stream`")
+        return stream
+
+    def _tiling_context(self, tiling: Tiling, stream: Stream | None) -> TilingContext:
+        self._check_open()
+        chosen = self.stream() if stream is None else self._checked_stream(stream)
+        if (tiling, chosen.name) not in self._tilings:
+            self._tilings[tiling, chosen.name] = TilingContext(self, tiling, chosen)
+        return self._tilings[tiling, chosen.name]
 
     def _sub_settings(self, config: Config | None) -> Settings:
         return dataclasses.replace(self._settings, name="").updated(config)
@@ -243,18 +303,12 @@ class Communicator:
     def _end(self) -> None:
         self._ended = True
         _process.unregister(self)
+        for plan in list(self._plans.values()):
+            plan.close()
+        self._workspaces, self._tilings = {}, {}
 
     def _disown(self, reason: str) -> None:
         """In a forked child, where a lock may be held by a thread that is not there."""
         self._ended = True
         for stream in self._streams.values():
             stream._queue.closed = reason
-
-
-def _checked_dtype(dtype: Any) -> DType:
-    try:
-        element: DType = np.dtype(dtype)
-    except TypeError:
-        raise InvalidArgumentError(f"dtype={dtype!r:.100} is not a NumPy dtype") from None
-    dtype_name(element)
-    return element

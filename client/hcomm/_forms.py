@@ -28,7 +28,7 @@ def blocking(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Conca
             raise
         return self._queue.run(job)
 
-    return _named_after(prepare, method)
+    return named_after(prepare, method)
 
 
 def queued(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:
@@ -41,24 +41,24 @@ def queued(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concate
             raise
         return Work(self._queue.submit(job))
 
-    return _named_after(prepare, method)
+    return named_after(prepare, method)
 
 
 def blocking_batch(prepare: Callable[Concatenate[Place, P], Batch[T]]) -> Callable[Concatenate[Caller, P], T]:
     def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
         return self._queue.transfer(prepare(self._place, *args, **kwargs))
 
-    return _named_after(prepare, method)
+    return named_after(prepare, method)
 
 
 def queued_batch(prepare: Callable[Concatenate[Place, P], Batch[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:
     def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
         return Work(self._queue.post(prepare(self._place, *args, **kwargs)))
 
-    return _named_after(prepare, method)
+    return named_after(prepare, method)
 
 
-def _named_after(prepare: Callable[..., Any], method: F) -> F:
+def named_after(prepare: Callable[..., Any], method: F) -> F:
     """So that `help` shows the operation."""
     _, *parameters = inspect.signature(prepare).parameters.values()
     signature = inspect.Signature([inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *parameters])

@@ -11,7 +11,7 @@ from hcomm_proto.dtypes import Array, DType, dtype_name
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ops import Op
 from hcomm_proto.parts import Part
-from hcomm_proto.session import Lane
+from hcomm_proto.session import Lane, Steps
 
 T = TypeVar("T")
 Job: TypeAlias = Callable[[Lane], T]
@@ -20,6 +20,24 @@ Job: TypeAlias = Callable[[Lane], T]
 class Place(NamedTuple):
     rank: int
     size: int
+
+
+class Recorder:
+    """A lane that only takes note."""
+
+    def __init__(self) -> None:
+        self.calls: list[tuple[Call, Sequence[Part]]] = []
+
+    def run(self, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
+        self.calls.append((call, parts))
+
+    run_indirect = run
+
+    def run_steps(self, steps: Steps, timeout_s: float | None) -> None:
+        self.calls += steps.calls
+
+    def refuse(self, description: str) -> None:
+        """What is only recorded has no sequence number."""
 
 
 @lru_cache(maxsize=1024)
@@ -69,6 +87,10 @@ def apart(inputs: Sequence[Array], outputs: Sequence[Array], make_job: Callable[
 
 def or_refuse(lane: Lane, prepare: Callable[[], T]) -> T:
     """For a step that a job takes before its call: if it fails, the call's sequence number must still be used up."""
+    if isinstance(lane, Recorder):
+        raise InvalidArgumentError(
+            "a plan's calls must be complete: give their counts, and an `out` apart from the input"
+        )
     try:
         return prepare()
     except Exception as error:

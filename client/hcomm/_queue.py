@@ -1,29 +1,31 @@
 """One stream's calls, in order."""
 
 import concurrent.futures
+import copy
 import queue
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from hcomm._jobs import Job
 from hcomm._transfers import Batch
 from hcomm._work import running_future
-from hcomm_proto.errors import ClosedError, InvalidArgumentError
+from hcomm_proto.errors import ClosedError, CommTimeoutError, InvalidArgumentError
 from hcomm_proto.limits import QUEUED_CALLS_MAX
-from hcomm_proto.session import Session
+from hcomm_proto.session import Lane, Session
 
 T = TypeVar("T")
 
 
 class CallQueue:
-    def __init__(self, session: Session, name: str, abort: Callable[[str], None]) -> None:
+    def __init__(self, session: Session, name: str, abort: Callable[[str], None], timeout_s: float) -> None:
         # Why no more calls are taken.
         self.closed = ""
-        self._session = session
+        self.session = session
         self._name = name
         self._abort = abort
         self._lane = session.lane(name)
@@ -35,28 +37,59 @@ class CallQueue:
         self._transferring: set[Future[Any]] = set()
         # The first error since the last `synchronize`, so that dropping a Work cannot hide one.
         self._unseen_error: BaseException | None = None
+        self._timeout_s = timeout_s
+        # Queued waits for events, and the transfers that are held behind them.
+        self._gates: set[Future[None]] = set()
+        self._failed_wait: BaseException | None = None
+        self._aborted: Future[None] = running_future()
 
     def run(self, job: Job[T]) -> T:
         """On the caller's own thread, if nothing is ahead of it."""
         if self.closed:
             raise ClosedError(self.closed)
-        future = None
         try:
-            if not self._queued and self._turn.acquire(False):
+            if not self._queued and not self._failed_wait and self._turn.acquire(False):
                 try:
                     return job(self._lane)
                 finally:
                     self._turn.release()
             future = self.submit(job)
+        except BaseException as error:
+            if not isinstance(error, Exception):
+                self._abort(f"it was interrupted by {error!r}")
+            raise
+        return self._result(future)
+
+    def submit(self, job: Job[T]) -> Future[T]:
+        def unless_a_wait_failed(lane: Lane) -> T:
+            if self._failed_wait:
+                lane.refuse(f"refused, after waiting for an event that failed: {self._failed_wait!r}")
+                self._raise_failed_wait()
+            return job(lane)
+
+        return self._enqueue(unless_a_wait_failed)
+
+    def _result(self, future: Future[T]) -> T:
+        try:
             return future.result()
         except BaseException as error:
             # Its buffers are about to be the caller's again, and peers must not be left waiting.
-            if not isinstance(error, Exception) or (future and not future.done()):
+            if not isinstance(error, Exception) or not future.done():
                 self._abort(f"it was interrupted by {error!r}")
-                concurrent.futures.wait([future] if future else [])
+                concurrent.futures.wait([future])
             raise
 
-    def submit(self, job: Job[T]) -> Future[T]:
+    def _raise_failed_wait(self) -> None:
+        if error := self._failed_wait:
+            raise copy.copy(error)
+
+    def _submit_gate(self, act: Callable[[], None]) -> Future[None]:
+        future = self._enqueue(lambda _: act())
+        self._gates.add(future)
+        future.add_done_callback(self._gates.discard)
+        return future
+
+    def _enqueue(self, job: Job[T]) -> Future[T]:
         future = running_future()
         with self._submitting:
             if self.closed:
@@ -79,16 +112,18 @@ class CallQueue:
         description = f"{name}, refused: {error}"
         if self.closed:
             raise ClosedError(self.closed) from None
-        if self._queued or self._turn.locked():
-            self.submit(lambda lane: lane.refuse(description))
+        if self._queued or self._failed_wait or self._turn.locked():
+            self._enqueue(lambda lane: lane.refuse(description))
         else:
             self.run(lambda lane: lane.refuse(description))
 
     def transfer(self, batch: Batch[T]) -> T:
         if self.closed:
             raise ClosedError(self.closed)
+        if self._gates or self._failed_wait:
+            return self._result(self.post(batch))
         if batch.transfers:
-            self._session.transfer(batch.transfers)
+            self.session.transfer(batch.transfers)
         return batch.result()
 
     def post(self, batch: Batch[T]) -> Future[T]:
@@ -98,19 +133,76 @@ class CallQueue:
             if unsettled.pop() is None:
                 self._settle(future, batch.result, self._transferring)
 
+        def post_in_turn() -> None:
+            try:
+                self._raise_failed_wait()
+                self.session.post(batch.transfers)
+            except Exception as error:
+                for transfer in batch.transfers:
+                    transfer.outcome.set_exception(error)
+
         with self._submitting:
             if self.closed:
                 raise ClosedError(self.closed)
             for transfer in batch.transfers:
                 transfer.outcome.add_done_callback(count_down)
-            self._session.post(batch.transfers)
+            if self._gates or self._failed_wait:
+                self._submit_gate(post_in_turn)
+            else:
+                self.session.post(batch.transfers)
             self._transferring.add(future)
         count_down(None)
         return future
 
+    def record(self) -> Future[None]:
+        """Ends when all that has been queued has, with the first error since the last `synchronize`."""
+        event = running_future()
+        with self._submitting:
+            if self.closed:
+                raise ClosedError(self.closed)
+            earlier = list(self._queued.copy() | self._transferring.copy())
+        known_error, unsettled = self._unseen_error, [None, *earlier]
+
+        def count_down(_: object) -> None:
+            if unsettled.pop() is None:
+                error = known_error or next(filter(None, map(Future.exception, earlier)), None)
+                event.set_exception(error) if error else event.set_result(None)
+
+        for future in earlier:
+            future.add_done_callback(count_down)
+        count_down(None)
+        return event
+
+    def wait(self, event: Future[None], timeout_s: float | None) -> Future[None]:
+        """If it fails, so does everything after it until `synchronize`: that would work on data which is not there."""
+        limit_s = timeout_s or self._timeout_s
+
+        def wait_in_turn() -> None:
+            self._raise_failed_wait()
+            either = [event, self._aborted]
+            concurrent.futures.wait(either, min(limit_s, threading.TIMEOUT_MAX), concurrent.futures.FIRST_COMPLETED)
+            if event.done():
+                self._failed_wait = event.exception()
+            elif self._aborted.done():
+                self._failed_wait = ClosedError(self.closed)
+            else:
+                self._failed_wait = CommTimeoutError(f"stream {self._name!r} waited {limit_s:g} s for an event in vain")
+            self._raise_failed_wait()
+
+        with self._submitting:
+            return self._submit_gate(wait_in_turn)
+
+    def stop_waiting(self) -> None:
+        with suppress(concurrent.futures.InvalidStateError):
+            self._aborted.set_result(None)
+
+    def drain(self) -> None:
+        if threading.current_thread() is not self._worker:
+            concurrent.futures.wait(self._queued.copy())
+
     def synchronize(self) -> None:
         concurrent.futures.wait(self._queued.copy() | self._transferring.copy())
-        error, self._unseen_error = self._unseen_error, None
+        error, self._unseen_error, self._failed_wait = self._unseen_error, None, None
         if error:
             raise error
 

@@ -4,6 +4,13 @@ from hcomm import _collectives, _transfers, _uneven
 from hcomm._forms import queued, queued_batch
 from hcomm._jobs import Place
 from hcomm._queue import CallQueue
+from hcomm._work import Work
+from hcomm_proto.config import checked_timeout
+from hcomm_proto.errors import InvalidArgumentError
+
+
+class Event(Work[None]):
+    """From `Stream.record`. It carries the error of whatever it was recorded after."""
 
 
 class QueuedOperations:
@@ -46,6 +53,17 @@ class Stream(QueuedOperations):
     def synchronize(self) -> None:
         """Waits for all that was queued here, and raises the first error among it."""
         self._queue.synchronize()
+
+    def record(self) -> Event:
+        """An event that happens once all that was queued here before has ended."""
+        return Event(self._queue.record())
+
+    def wait(self, event: Event, *, timeout: float | None = None) -> Work[None]:
+        """Holds back what is queued here afterwards until `event`, of any stream or communicator, has happened."""
+        if not isinstance(event, Event):
+            raise InvalidArgumentError(f"event must come from a stream's `record`, not be {event!r:.100}")
+        self._queue.check_room()
+        return Work(self._queue.wait(event._future, checked_timeout(timeout)))
 
     def __repr__(self) -> str:
         return f"<hcomm.Stream {self._name!r}>"

@@ -12,6 +12,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hcomm import _api, _communicator, _process
+from hcomm._one_sided.service import OneSided
+from hcomm._plans.plan import Plan
 from hcomm._stream import QueuedOperations, Stream
 from hcomm._work import Work, running_future
 from hcomm_proto.config import Config
@@ -76,6 +78,18 @@ class Communicator(QueuedOperations):
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
         return self._blocking.empty(shape, dtype)
+
+    @property
+    def one_sided(self) -> OneSided:
+        """Its calls block: make them in a thread."""
+        return self._blocking.one_sided
+
+    def plan(self, tag: str, *, scratch: Any = None, streams: Iterable[Stream] = ()) -> Plan:
+        """Await `plan.run(comm.stream())`."""
+        return self._blocking.plan(tag, scratch=scratch, streams=streams)
+
+    def workspace(self, tag: str, nbytes: int) -> tuple[Array, bool]:
+        return self._blocking.workspace(tag, nbytes)
 
     def explain(self, op: str, nbytes: int, dtype: DTypeLike = np.float32) -> Explanation:
         return self._blocking.explain(op, nbytes, dtype)

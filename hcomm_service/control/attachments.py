@@ -3,7 +3,7 @@
 import concurrent.futures
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -13,15 +13,24 @@ from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, InvalidArgumentError, error_to_proto
 from hcomm_proto.limits import EAGER_BYTES_MAX
-from hcomm_proto.parts import Part, Transfer
+from hcomm_proto.parts import Part, Purpose, Transfer
+from hcomm_proto.session import Steps
 from hcomm_proto.staging import StagedCall
 from hcomm_proto.v1 import common_pb2, daemon_pb2
-from hcomm_proto.v1.daemon_pb2 import CollectiveReply, CollectiveRequest, Span, TransferReply, TransferRequest
+from hcomm_proto.v1.daemon_pb2 import (
+    CollectiveReply,
+    CollectiveRequest,
+    Placement,
+    Span,
+    TransferReply,
+    TransferRequest,
+)
 from hcomm_service.control.pipes import Pipe
 from hcomm_service.engine.engine import Engine
 from hcomm_service.engine.lane import PLANS_MAX, Segments
 
 _DONE = CollectiveReply()
+_KNOWN_STEPS_MAX = 32
 
 
 class ClientGoneError(Exception):
@@ -37,6 +46,7 @@ class CollectiveServer:
         self._pipe = pipe
         self._shared = staging is not None
         self._staging = np.empty(self._geometry.staging_bytes, BYTE) if staging is None else staging
+        self._known_steps: dict[int, Steps] = {}
         self._stage = lru_cache(PLANS_MAX)(partial(_stage, engine, self._staging))
 
     def serve(self) -> None:
@@ -51,26 +61,45 @@ class CollectiveServer:
 
     def _prepare(self, request: CollectiveRequest) -> Callable[[], None]:
         try:
-            staged = self._stage(request.call.SerializeToString())
             timeout_s = checked_timeout(request.timeout) if request.HasField("timeout") else None
+            if request.steps:
+                return partial(self._run_in_place, self._checked_steps(request), timeout_s)
+            staged = self._stage(request.call.SerializeToString())
             if request.placements:
-                return partial(self._run_in_place, staged.call, self._placed_parts(staged.call, request), timeout_s)
+                placed = staged.call, self._placed_parts(staged.call, request.placements, self._pipe.find)
+                return partial(self._run_in_place, Steps(self._staging[:0], [placed]), timeout_s)
             self._load(request, staged.segment(0).all_inputs)
         except HcommError as error:
             self._lane.refuse(f"refused: {error}")
             raise
         return partial(self._lane.run, staged.call, [], timeout_s, self._segments(staged))
 
-    def _run_in_place(self, call: Call, parts: list[Array], timeout_s: float | None) -> None:
-        self._lane.run(call, parts, timeout_s)
-        self._pipe.send(_DONE)
+    def _run_in_place(self, steps: Steps, timeout_s: float | None) -> None:
+        self._lane.run_steps(steps, timeout_s)
+        self._pipe.send(CollectiveReply(data=steps.staging.tobytes()))
 
-    def _placed_parts(self, call: Call, request: CollectiveRequest) -> list[Array]:
+    def _checked_steps(self, request: CollectiveRequest) -> Steps:
+        if not (steps := self._known_steps.get(request.steps_id)):
+            steps = Steps(self._staging[: 0 if self._shared else len(request.data)])
+            find = self._pipe.find if self._shared else partial(_find_in, steps.staging)
+            for step in request.steps:
+                call = self._stage(step.call.SerializeToString()).call
+                steps.calls.append((call, self._placed_parts(call, step.placements, find)))
+            if request.steps_id:
+                if len(self._known_steps) == _KNOWN_STEPS_MAX:
+                    del self._known_steps[next(iter(self._known_steps))]
+                self._known_steps[request.steps_id] = steps
+        self._load(request, steps.staging)
+        return steps
+
+    def _placed_parts(
+        self, call: Call, placements: Sequence[Placement], find: Callable[[Placement, int], Array]
+    ) -> list[Array]:
         input_bytes, output_bytes = call.part_bytes(self._geometry.rank, self._geometry.size)
-        if len(request.placements) != len(input_bytes + output_bytes):
+        if len(placements) != len(input_bytes + output_bytes):
             raise InvalidArgumentError(f"{call} needs a placement for each of its parts")
-        pairs = zip(request.placements, input_bytes + output_bytes, strict=True)
-        return [self._pipe.find(placement, size_bytes).view(call.wire_dtype) for placement, size_bytes in pairs]
+        pairs = zip(placements, input_bytes + output_bytes, strict=True)
+        return [find(placement, size_bytes).view(call.wire_dtype) for placement, size_bytes in pairs]
 
     def _segments(self, staged: StagedCall) -> Segments:
         for offset_bytes in staged.offsets:
@@ -91,6 +120,12 @@ def _stage(engine: Engine, staging: Array, encoded_call: bytes) -> StagedCall:
     call = Call.from_proto(common_pb2.Call.FromString(encoded_call))
     call.check_fits(engine.context.layout.size)
     return StagedCall(call, engine.context.geometry, staging)
+
+
+def _find_in(data: Array, placement: Placement, size_bytes: int) -> Array:
+    if placement.offset_bytes + size_bytes > len(data) or placement.offset_bytes % 16:
+        raise InvalidArgumentError(f"a part at offset {placement.offset_bytes} is outside `data`, or not aligned")
+    return data[placement.offset_bytes : placement.offset_bytes + size_bytes]
 
 
 def _exactly(data: bytes, size_bytes: int) -> Array:
@@ -152,6 +187,8 @@ class TransferServer:
         peer = message.peer if message.HasField("peer") else None
         if (peer or 0) >= size or (message.sending and peer is None):
             raise InvalidArgumentError(f"peer={peer} is out of range: ranks run from 0 to {size - 1}")
+        if message.purpose not in daemon_pb2.Transfer.Purpose.values():
+            raise InvalidArgumentError(f"purpose={message.purpose} is unknown to this daemon")
         timeout_s = checked_timeout(message.timeout) if message.HasField("timeout") else None
         returned: Array | None = None
         part: Part
@@ -163,7 +200,16 @@ class TransferServer:
             part = _exactly(message.data, message.size_bytes)
         else:
             part = returned = np.empty(message.size_bytes, BYTE)
-        transfer = Transfer(message.sending, peer, message.tag, message.dtype, message.size_bytes, part, timeout_s)
+        transfer = Transfer(
+            message.sending,
+            peer,
+            message.tag,
+            message.dtype,
+            message.size_bytes,
+            part,
+            timeout_s,
+            Purpose(message.purpose),
+        )
         reported: concurrent.futures.Future[None] = concurrent.futures.Future()
 
         def report(outcome: concurrent.futures.Future[int]) -> None:

@@ -16,7 +16,7 @@ from google.protobuf.message import DecodeError
 
 from hcomm_proto import auth, monitors
 from hcomm_proto.call import Call
-from hcomm_proto.config import Settings, checked_stream_name
+from hcomm_proto.config import Settings, checked_name
 from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, error_to_proto
 from hcomm_proto.limits import PIECE_BYTES
 from hcomm_proto.root_info import Root
@@ -117,7 +117,8 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
     async def Explain(self, request: pb.ExplainRequest, context: gate.RpcContext) -> pb.Explanation:
         member, call = self._find(request.handle).member, Call.from_proto(request.call)
         call.check_fits(member.peers.size)
-        return pb.Explanation(**dataclasses.asdict(member.engine.explain(call)))
+        explanation = member.engine.explain(call)
+        return pb.Explanation(**{name: getattr(explanation, name) for name in pb.Explanation.DESCRIPTOR.fields_by_name})
 
     @_carrying_errors
     async def Collectives(self, requests: Any, context: gate.RpcContext) -> None:
@@ -203,7 +204,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
             staging = pipe.find(pb.Placement(region_id=attachment.staging_region_id), staging_bytes) if shared else None
             with suppress(ClientGoneError):
                 if stream:
-                    CollectiveServer(engine, checked_stream_name(stream), pipe, staging).serve()
+                    CollectiveServer(engine, checked_name(stream, "stream name"), pipe, staging).serve()
                 else:
                     TransferServer(engine, pipe, staging).serve()
         finally:

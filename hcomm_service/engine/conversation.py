@@ -19,9 +19,9 @@ from hcomm_proto.call import SIGNATURE_BYTES
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import PeerLostError
 from hcomm_proto.limits import EAGER_BYTES_MAX, PIECE_BYTES
-from hcomm_proto.parts import Transfer, read_part, write_part
+from hcomm_proto.parts import Transfer, match_key, read_part, write_part
 from hcomm_service.engine.context import Context
-from hcomm_service.links.frames import HEADER, TRANSFER_LANE_ID, Header, Kind
+from hcomm_service.links.frames import HEADER, PURPOSE_SHIFT, TRANSFER_LANE_ID, Header, Kind
 from hcomm_service.links.link import CAPTURE, LEND, Link, LinkClosedError
 
 CREDIT_BYTES = 1 << 20
@@ -45,6 +45,10 @@ class Arrival(NamedTuple):
     peer: int
     header: Header
     data: Array | None
+
+    @property
+    def key(self) -> int:
+        return match_key(self.header.kind >> PURPOSE_SHIFT, self.header.tag)
 
 
 @dataclass(slots=True)
@@ -97,14 +101,15 @@ class Conversation:
             self._unlinked.append(transfer)
             return
         size_bytes, signature = transfer.size_bytes, dtype_signature(transfer.dtype)
+        purpose = transfer.purpose << PURPOSE_SHIFT
         if size_bytes > EAGER_BYTES_MAX or size_bytes + MESSAGE_OVERHEAD_BYTES > self._credit_bytes:
             number = next(self._numbers)
             self._offered[number] = transfer
-            self._queue(Kind.OFFER, number, size_bytes, signature, transfer.tag)
+            self._queue(Kind.OFFER | purpose, number, size_bytes, signature, transfer.tag)
             return
         self._credit_bytes -= size_bytes + MESSAGE_OVERHEAD_BYTES
         header = HEADER.pack(
-            self._epoch, TRANSFER_LANE_ID, 0, signature, size_bytes, transfer.tag, size_bytes, Kind.EAGER
+            self._epoch, TRANSFER_LANE_ID, 0, signature, size_bytes, transfer.tag, size_bytes, Kind.EAGER | purpose
         )
         payload = _piece(transfer, 0, size_bytes)
         try:
@@ -166,7 +171,7 @@ class Conversation:
                 progressed |= self._give(link)
         return progressed
 
-    def _queue(self, kind: Kind, number: int = 0, whole_bytes: int = 0, signature: bytes = b"", tag: int = 0) -> None:
+    def _queue(self, kind: int, number: int = 0, whole_bytes: int = 0, signature: bytes = b"", tag: int = 0) -> None:
         header = HEADER.pack(self._epoch, TRANSFER_LANE_ID, number, signature, whole_bytes, tag, 0, kind)
         self._frames.append((header, None, CAPTURE))
 
@@ -196,18 +201,19 @@ class Conversation:
 
     def _take(self, link: Link, header: Header) -> bool:
         """Acts on a frame, unless its payload has yet to come."""
+        kind = header.kind % (1 << PURPOSE_SHIFT)
         if header.epoch != self._epoch or header.lane_id != TRANSFER_LANE_ID or header.payload_bytes > PIECE_BYTES:
             raise LinkClosedError(self.peer, "it sent a frame that does not belong on this link")
-        if header.kind != Kind.DATA and header.payload_bytes != header.whole_bytes * (header.kind == Kind.EAGER):
+        if header.kind != Kind.DATA and header.payload_bytes != header.whole_bytes * (kind == Kind.EAGER):
             raise LinkClosedError(self.peer, "it sent a frame whose lengths disagree")
         if header.kind == Kind.DATA and header.sequence in self._inflows:
             return self._take_piece(link, self._inflows[header.sequence], header.payload_bytes)
-        if header.kind == Kind.EAGER:
+        if kind == Kind.EAGER:
             data = link.view(BYTE, header.payload_bytes) if header.payload_bytes else _NO_DATA
             if data is None:
                 return False
             self._arrive(Arrival(self.peer, header, data))
-        elif header.kind == Kind.OFFER:
+        elif kind == Kind.OFFER:
             self._arrive(Arrival(self.peer, header, None))
         elif header.kind == Kind.ACCEPT and header.sequence in self._offered:
             self._outflows.append(_Flow(header.sequence, self._offered.pop(header.sequence)))

@@ -1,13 +1,14 @@
 """The state of all of a rank's sends and receives. One thread at a time advances it; `Mailbox` says which."""
 
 import dataclasses
+import itertools
 import math
 import time
 
 import numpy as np
 
 from hcomm_proto.dtypes import BYTE
-from hcomm_proto.errors import CommTimeoutError, HcommError, InvalidArgumentError, PeerLostError, printable
+from hcomm_proto.errors import ClosedError, CommTimeoutError, HcommError, InvalidArgumentError, PeerLostError, printable
 from hcomm_proto.limits import EAGER_BYTES_MAX, PENDING_TRANSFERS_MAX
 from hcomm_proto.parts import Transfer, read_part
 from hcomm_service.engine.context import FIRST_STALL_REPORT_S, Context, Symptom, Trouble
@@ -51,7 +52,10 @@ class Exchange:
         return bool(self.pending or self._group.backlog) or any(talk.has_frames_to_send for talk, _ in self._open)
 
     def start(self, transfer: Transfer) -> None:
-        if len(self.pending) >= PENDING_TRANSFERS_MAX:
+        if self.leaving and transfer.is_standing:
+            transfer.outcome.set_exception(ClosedError("this rank is leaving"))
+            return
+        if len(self.pending) >= PENDING_TRANSFERS_MAX and not transfer.is_standing:
             complaint = f"{PENDING_TRANSFERS_MAX} sends and receives are unfinished; wait for some before starting more"
             transfer.outcome.set_exception(InvalidArgumentError(complaint))
             return
@@ -59,7 +63,7 @@ class Exchange:
         self._next_deadline_s = min(self._next_deadline_s, now_s + self._timeout_s(transfer))
         peer = transfer.peer
         if not transfer.sending:
-            if (message := self._matcher.take_message(peer, transfer.tag)) is not None:
+            if (message := self._matcher.take_message(peer, transfer.key)) is not None:
                 self._deliver(message, transfer)
                 return
             self._matcher.keep_receive(transfer)
@@ -97,6 +101,9 @@ class Exchange:
     def leave(self) -> None:
         """No more transfers will start. Peers are told, or two ranks that left with receives open would both wait."""
         self.leaving = True
+        for receive in self._matcher.receives():
+            if receive.is_standing and self._matcher.withdraw(receive):
+                self._settle(receive, ClosedError("this rank is leaving"))
         if any(receive.peer is None for receive in self._matcher.receives()):
             for peer in set(range(self._context.layout.size)) - {self._rank}:
                 self._conversation(peer, greet=False)
@@ -106,12 +113,17 @@ class Exchange:
             self._turn_away(message)
         self._review_silent_peers()
 
+    def oldest(self) -> tuple[Transfer, float] | None:
+        """The transfer that has waited longest, and when it started. From any thread."""
+        first_two = list(itertools.islice(self.pending.items(), 2))  # In one step, and only one can be standing.
+        return next((entry for entry in first_two if not entry[0].is_standing), None)
+
     def check_waiting(self) -> float:
         """Reports a stall, and gives the seconds until the next report or timeout is due."""
         now_s = time.monotonic()
-        if not self.pending:
+        if not (found := self.oldest()):
             return math.inf
-        oldest, started_s = next(iter(self.pending.items()))
+        oldest, started_s = found
         waited_s = now_s - started_s
         report_s = self._reported[1] if self._reported[0] is oldest else FIRST_STALL_REPORT_S
         if waited_s >= report_s:
@@ -157,13 +169,13 @@ class Exchange:
                 talk.ended = str(error)
 
     def _arrive(self, arrival: Arrival) -> None:
-        if receive := self._matcher.take_receive(arrival.peer, arrival.header.tag):
+        if receive := self._matcher.take_receive(arrival.peer, arrival.key):
             self._deliver(arrival, receive)
         elif self.leaving:
             self._turn_away(arrival)
         else:
             kept = arrival if arrival.data is None else arrival._replace(data=arrival.data.copy())
-            self._matcher.keep_message(arrival.peer, arrival.header.tag, kept)
+            self._matcher.keep_message(arrival.peer, arrival.key, kept)
 
     def _turn_away(self, message: Arrival | Transfer) -> None:
         if isinstance(message, Arrival):
@@ -172,7 +184,7 @@ class Exchange:
             self._settle(message, PeerLostError(f"rank {self._rank} left with no receive for {message}", [self._rank]))
 
     def _send_to_self(self, send: Transfer) -> None:
-        if receive := self._matcher.take_receive(self._rank, send.tag):
+        if receive := self._matcher.take_receive(self._rank, send.key):
             self._deliver(send, receive)
             return
         if send.size_bytes <= EAGER_BYTES_MAX and self._own_copies_bytes < CREDIT_BYTES:
@@ -181,7 +193,7 @@ class Exchange:
             read_part(send.part, 0, data)
             self._settle(send, self._rank)
             send = dataclasses.replace(send, part=data)
-        self._matcher.keep_message(self._rank, send.tag, send)
+        self._matcher.keep_message(self._rank, send.key, send)
 
     def _deliver(self, message: Arrival | Transfer, receive: Transfer) -> None:
         if isinstance(message, Arrival):

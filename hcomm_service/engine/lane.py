@@ -12,7 +12,9 @@ import numpy as np
 from hcomm_proto.call import Call
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, printable
+from hcomm_proto.limits import PLAN_CALLS_MAX
 from hcomm_proto.parts import Part
+from hcomm_proto.session import Steps
 from hcomm_proto.staging import StagedCall
 from hcomm_proto.v1 import peer_pb2
 from hcomm_service.engine.context import FIRST_STALL_REPORT_S, Context, Symptom, Trouble
@@ -37,7 +39,7 @@ T = TypeVar("T")
 # Each gives the offset of a segment, that of the next, and its parts. Outputs are ready when the next is asked for.
 Segments = Iterator[tuple[int, int, list[Array]]]
 
-PLANS_MAX = 256
+PLANS_MAX = PLAN_CALLS_MAX + 256  # So that replaying a user's plan never compiles anything.
 
 
 class _StoppedError(Exception):
@@ -105,6 +107,10 @@ class Lane:
                 staged.copy_out(offset_bytes, segment, parts)
 
         self.run(call, [], timeout_s, segments())
+
+    def run_steps(self, steps: Steps, timeout_s: float | None) -> None:
+        for call, parts in steps.calls:
+            self.run(call, parts, timeout_s)
 
     def refuse(self, description: str) -> None:
         with self.running:

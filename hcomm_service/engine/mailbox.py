@@ -68,7 +68,8 @@ class Mailbox:
 
     def report(self) -> TransferReport | None:
         """From any thread."""
-        for transfer, started_s in self._exchange.pending.copy().items():
+        if oldest := self._exchange.oldest():
+            transfer, started_s = oldest
             peers = [] if transfer.peer is None else [transfer.peer]
             return TransferReport(description=str(transfer), waiting_for=peers, waited=time.monotonic() - started_s)
         return None

@@ -26,18 +26,18 @@ class Matcher(Generic[M]):
         return _take_earliest(self._messages, tag, tuple(self._messages.get(tag, ())) if peer is None else (peer,))
 
     def keep_receive(self, receive: Transfer) -> None:
-        self._keep(self._receives, receive.tag, receive.peer, receive)
+        self._keep(self._receives, receive.key, receive.peer, receive)
 
     def keep_message(self, peer: int, tag: int, message: M) -> None:
         self._keep(self._messages, tag, peer, message)
 
     def withdraw(self, receive: Transfer) -> bool:
         """False if it is not waiting here."""
-        line = self._receives.get(receive.tag, {}).get(receive.peer, deque())
+        line = self._receives.get(receive.key, {}).get(receive.peer, deque())
         for entry in line:
             if entry[1] is receive:
                 line.remove(entry)
-                _prune(self._receives, receive.tag, receive.peer)
+                _prune(self._receives, receive.key, receive.peer)
                 return True
         return False
 

@@ -125,13 +125,11 @@ class Plan:
 
         full_rounds, rest = divmod(self.length, self.window)
         last_bytes = sent_bytes(self.round_at(full_rounds * self.window)) if rest else 0
-        slots = {block.slot for step in self._schedule.steps for block in _blocks_of(step) if _is_scratch(block)}
         return Explanation(
             algorithm=self.algorithm,
             steps=len(self.first_round.instructions),
             rounds=max(full_rounds + bool(rest), 1),
             sent_bytes=full_rounds * sent_bytes(self.first_round) + last_bytes,
-            scratch_bytes=len(slots) * max((block.nbytes for block in self.first_round.scratch), default=0),
         )
 
     def _in_window(self, length: int, offset: int) -> int:

@@ -15,6 +15,8 @@ PAYLOAD_OFFSET = 64
 HEADER_OFFSET = PAYLOAD_OFFSET - HEADER_BYTES
 
 TRANSFER_LANE_ID = 0
+# The `kind` of a message's first frame has the transfer's purpose above this bit.
+PURPOSE_SHIFT = 8
 
 
 class Kind(IntEnum):

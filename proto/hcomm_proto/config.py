@@ -139,8 +139,8 @@ def checked_timeout(value: Any) -> float | None:
     return None if value is None else float(_checked("timeout", value, source="timeout"))
 
 
-def checked_stream_name(value: Any) -> str:
-    return str(_checked("name", value, source="stream name"))
+def checked_name(value: Any, source: str) -> str:
+    return str(_checked("name", value, source=source))
 
 
 def _text(value: Any) -> str:

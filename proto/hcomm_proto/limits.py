@@ -19,6 +19,9 @@ QUEUED_CALLS_MAX = 1 << 16
 PENDING_TRANSFERS_MAX = 1 << 16
 RECORDS_MAX = 256  # Calls in each stream's flight recorder.
 HANDSHAKE_S = 3.0  # For a new connection to show that it is one of ours.
+PLAN_CALLS_MAX = 1024
+REGISTRATIONS_MAX = 4096
+NOTIFY_MAX = 2**32 - 1
 TAG_MAX = 2**63 - 1
 
 

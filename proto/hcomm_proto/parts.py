@@ -4,11 +4,13 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Protocol, TypeAlias
 
 import numpy as np
 
 from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.limits import NOTIFY_MAX
 
 
 class IndirectPart(Protocol):
@@ -45,6 +47,7 @@ class StridedPart:
         self._word = np.dtype(f"u{math.gcd(array.itemsize, 8)}")
         self._words = array[..., np.newaxis].view(self._word)
         self._start_bytes = start_bytes
+        self.array = array
 
     def read(self, offset_bytes: int, into: Array) -> None:
         for box, run in self._pairs(offset_bytes, into):
@@ -83,6 +86,19 @@ def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
         yield from _boxes(array[last], 0, tail)
 
 
+class Purpose(IntEnum):
+    """`Transfer.Purpose` of v1/daemon.proto. Transfers match only within one."""
+
+    MESSAGE = 0
+    NOTIFY = 1
+    REQUEST = 2
+    ACCESS = 3
+
+
+def match_key(purpose: int, tag: int) -> int:
+    return (purpose << 64) + tag
+
+
 @dataclass(eq=False, slots=True)
 class Transfer:
     """One send or receive. An array `part` is of bytes. `outcome` gets the other rank."""
@@ -94,9 +110,23 @@ class Transfer:
     size_bytes: int
     part: Part
     timeout_s: float | None
+    purpose: Purpose = Purpose.MESSAGE
     outcome: Future[int] = field(default_factory=Future)
+
+    @property
+    def key(self) -> int:
+        return match_key(self.purpose, self.tag)
+
+    @property
+    def is_standing(self) -> bool:
+        """It waits for requests that may never come, and holds nothing up."""
+        return self.purpose is Purpose.REQUEST and not self.sending
 
     def __str__(self) -> str:
         peer = "any rank" if self.peer is None else f"rank {self.peer}"
+        if self.purpose is Purpose.NOTIFY:
+            return f"notify {self.tag & NOTIFY_MAX} {'to' if self.sending else 'from'} {peer}"
+        if self.purpose:
+            return f"a one-sided access with {peer}"
         call = f"send to {peer}" if self.sending else f"recv from {peer}"
         return f"{call} ({self.size_bytes} bytes of {self.dtype}, tag={self.tag})"

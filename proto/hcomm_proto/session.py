@@ -1,7 +1,8 @@
 """What the client needs from its daemon. There are two implementations: embedded and remote."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from hcomm_proto.call import Call
@@ -14,13 +15,30 @@ from hcomm_proto.v1.rendezvous_pb2 import TableClaim
 
 @dataclass(frozen=True)
 class Explanation:
-    """What a call would run on this rank. `steps` are those of one round."""
+    """What a call would run on this rank. `steps` are those of one round. The last two are for a plan."""
 
     algorithm: str
     steps: int
     rounds: int
     sent_bytes: int
-    scratch_bytes: int
+    scratch_bytes: int = 0
+    helper_streams: int = 0
+
+
+class Reach(Enum):
+    """Which of its client's arrays a daemon can use where they lie."""
+
+    EVERYTHING = auto()
+    SHARED = auto()
+    NOTHING = auto()
+
+
+@dataclass(eq=False)
+class Steps:
+    """Calls to run one after another. Each part is in `staging`, or within the daemon's reach."""
+
+    staging: Array
+    calls: list[tuple[Call, list[Array]]] = field(default_factory=list)
 
 
 class Lane(Protocol):
@@ -30,6 +48,9 @@ class Lane(Protocol):
         """For aligned arrays of the call's wire dtype."""
 
     def run_indirect(self, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None: ...
+
+    def run_steps(self, steps: Steps, timeout_s: float | None) -> None:
+        """In one hand-off. `steps` do not change once they have run."""
 
     def refuse(self, description: str) -> None:
         """Uses up a sequence number, so that ranks which made the call are not matched with our next one."""
@@ -41,6 +62,8 @@ class Session(Protocol):
     name: str
     rank: int
     size: int
+    reach: Reach
+    segment_bytes: int
 
     def lane(self, stream: str) -> Lane: ...
 

@@ -1,7 +1,10 @@
 """One stream's collectives, handed to the daemon: where they lie if it can reach them, or else segment by segment."""
 
+import itertools
 import threading
+import weakref
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import numpy as np
 
@@ -11,8 +14,11 @@ from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, error_from_proto, printable
 from hcomm_proto.packets import PLACEMENTS_MAX, PacketSocket
 from hcomm_proto.parts import Part
+from hcomm_proto.session import Steps
 from hcomm_proto.staging import Geometry, StagedCall
-from hcomm_proto.v1.daemon_pb2 import CollectiveReply, CollectiveRequest
+from hcomm_proto.v1.daemon_pb2 import CollectiveReply, CollectiveRequest, Placement, Step
+
+T = TypeVar("T")
 
 # Below this, copying an array costs less than finding out where it lies.
 PLACED_BYTES_MIN = 32 << 10
@@ -35,13 +41,25 @@ class RemoteLane:
         self._pipe: Pipe | None = None
         self._staging = np.empty(0, BYTE)
         self._staged: dict[Call, tuple[StagedCall, CollectiveRequest]] = {}
+        self._described: weakref.WeakKeyDictionary[Steps, CollectiveRequest] = weakref.WeakKeyDictionary()
+        self._steps_ids = itertools.count(1)
         self._running = threading.Lock()
         self._closed = False
 
     def run(self, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
+        self._guarded(self._run, call, parts, timeout_s)
+
+    run_indirect = run
+
+    def run_steps(self, steps: Steps, timeout_s: float | None) -> None:
+        self._guarded(self._run_steps, steps.calls[0][0], steps, timeout_s)
+
+    def _guarded(
+        self, act: Callable[[Pipe, Call, T, float | None], None], call: Call, data: T, timeout_s: float | None
+    ) -> None:
         try:
             with self._running:
-                self._run(self._pipe or self._open(), call, parts, timeout_s)
+                act(self._pipe or self._open(), call, data, timeout_s)
         except HcommError:
             raise
         except BaseException as error:
@@ -50,8 +68,6 @@ class RemoteLane:
         finally:
             if self._closed:
                 self.close()
-
-    run_indirect = run
 
     def refuse(self, description: str) -> None:
         with self._running:
@@ -98,6 +114,20 @@ class RemoteLane:
                 request = CollectiveRequest()
             staged.copy_out(offset_bytes, segment, parts)
 
+    def _run_steps(self, pipe: Pipe, first_call: Call, steps: Steps, timeout_s: float | None) -> None:
+        if steps not in self._described:
+            described = [
+                Step(call=call.proto, placements=_placements(pipe, steps, parts)) for call, parts in steps.calls
+            ]
+            self._described[steps] = CollectiveRequest(steps=described, steps_id=next(self._steps_ids))
+        request, shared = self._described[steps], isinstance(pipe, PacketSocket)
+        if timeout_s is not None or not shared:
+            data = b"" if shared else steps.staging.tobytes()
+            request = CollectiveRequest(steps=request.steps, steps_id=request.steps_id, timeout=timeout_s, data=data)
+        reply = self._ask(pipe, request)
+        if not shared:
+            steps.staging[:] = np.frombuffer(reply.data, BYTE)
+
     def _stage(self, call: Call) -> tuple[StagedCall, CollectiveRequest]:
         if len(self._staged) == _STAGED_CALLS_MAX:
             del self._staged[next(iter(self._staged))]
@@ -112,3 +142,9 @@ class RemoteLane:
         if reply.HasField("error"):
             raise error_from_proto(reply.error)
         return reply
+
+
+def _placements(pipe: Pipe, steps: Steps, parts: list[Array]) -> list[Placement] | None:
+    if isinstance(pipe, PacketSocket):
+        return pipe.place(parts)
+    return [Placement(offset_bytes=part.ctypes.data - steps.staging.ctypes.data if part.size else 0) for part in parts]

@@ -60,6 +60,7 @@ class RemoteMailbox:
             dtype=transfer.dtype,
             size_bytes=transfer.size_bytes,
             timeout=transfer.timeout_s,
+            purpose=transfer.purpose.name,
         )
         if transfer.size_bytes <= EAGER_BYTES_MAX:
             if transfer.sending:

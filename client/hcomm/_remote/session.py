@@ -25,7 +25,7 @@ from hcomm_proto.packets import PacketSocket
 from hcomm_proto.parts import Transfer
 from hcomm_proto.regions import Region
 from hcomm_proto.root_info import Root
-from hcomm_proto.session import Explanation, Lane, Session
+from hcomm_proto.session import Explanation, Lane, Reach, Session
 from hcomm_proto.staging import Geometry
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1.rendezvous_pb2 import TableClaim
@@ -70,6 +70,8 @@ class RemoteSession:
             on_failure.pop_all()
         self.name, self.rank, self.size = info.name, info.rank, info.size
         self._geometry = Geometry(info.rank, info.size, info.segment_bytes, info.split_segment_bytes)
+        self.reach = Reach.SHARED if connection.is_local else Reach.NOTHING
+        self.segment_bytes = info.segment_bytes
         self._handle = info.handle
         self._daemon_settings = daemon_settings
         self._connection = connection

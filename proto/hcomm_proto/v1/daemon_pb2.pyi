@@ -2,6 +2,7 @@ from hcomm_proto.v1 import common_pb2 as _common_pb2
 from hcomm_proto.v1 import rendezvous_pb2 as _rendezvous_pb2
 from hcomm_proto.v1 import status_pb2 as _status_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -112,34 +113,44 @@ class ExplainRequest(_message.Message):
     def __init__(self, handle: _Optional[bytes] = ..., call: _Optional[_Union[_common_pb2.Call, _Mapping]] = ...) -> None: ...
 
 class Explanation(_message.Message):
-    __slots__ = ("algorithm", "steps", "rounds", "sent_bytes", "scratch_bytes")
+    __slots__ = ("algorithm", "steps", "rounds", "sent_bytes")
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     ROUNDS_FIELD_NUMBER: _ClassVar[int]
     SENT_BYTES_FIELD_NUMBER: _ClassVar[int]
-    SCRATCH_BYTES_FIELD_NUMBER: _ClassVar[int]
     algorithm: str
     steps: int
     rounds: int
     sent_bytes: int
-    scratch_bytes: int
-    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., rounds: _Optional[int] = ..., sent_bytes: _Optional[int] = ..., scratch_bytes: _Optional[int] = ...) -> None: ...
+    def __init__(self, algorithm: _Optional[str] = ..., steps: _Optional[int] = ..., rounds: _Optional[int] = ..., sent_bytes: _Optional[int] = ...) -> None: ...
 
 class CollectiveRequest(_message.Message):
-    __slots__ = ("attachment", "call", "timeout", "data", "refused", "placements")
+    __slots__ = ("attachment", "call", "timeout", "data", "refused", "placements", "steps", "steps_id")
     ATTACHMENT_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     REFUSED_FIELD_NUMBER: _ClassVar[int]
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_ID_FIELD_NUMBER: _ClassVar[int]
     attachment: Attachment
     call: _common_pb2.Call
     timeout: float
     data: bytes
     refused: str
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
-    def __init__(self, attachment: _Optional[_Union[Attachment, _Mapping]] = ..., call: _Optional[_Union[_common_pb2.Call, _Mapping]] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., refused: _Optional[str] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
+    steps: _containers.RepeatedCompositeFieldContainer[Step]
+    steps_id: int
+    def __init__(self, attachment: _Optional[_Union[Attachment, _Mapping]] = ..., call: _Optional[_Union[_common_pb2.Call, _Mapping]] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., refused: _Optional[str] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., steps_id: _Optional[int] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("call", "placements")
+    CALL_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    call: _common_pb2.Call
+    placements: _containers.RepeatedCompositeFieldContainer[Placement]
+    def __init__(self, call: _Optional[_Union[_common_pb2.Call, _Mapping]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
 
 class CollectiveReply(_message.Message):
     __slots__ = ("data", "error")
@@ -170,7 +181,17 @@ class TransferRequest(_message.Message):
     def __init__(self, attachment: _Optional[_Union[Attachment, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., answer: _Optional[bytes] = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("id", "sending", "peer", "tag", "dtype", "size_bytes", "timeout", "data", "placement")
+    __slots__ = ("id", "sending", "peer", "tag", "dtype", "size_bytes", "timeout", "data", "placement", "purpose")
+    class Purpose(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MESSAGE: _ClassVar[Transfer.Purpose]
+        NOTIFY: _ClassVar[Transfer.Purpose]
+        REQUEST: _ClassVar[Transfer.Purpose]
+        ACCESS: _ClassVar[Transfer.Purpose]
+    MESSAGE: Transfer.Purpose
+    NOTIFY: Transfer.Purpose
+    REQUEST: Transfer.Purpose
+    ACCESS: Transfer.Purpose
     ID_FIELD_NUMBER: _ClassVar[int]
     SENDING_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +201,7 @@ class Transfer(_message.Message):
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
     id: int
     sending: bool
     peer: int
@@ -189,7 +211,8 @@ class Transfer(_message.Message):
     timeout: float
     data: bytes
     placement: Placement
-    def __init__(self, id: _Optional[int] = ..., sending: _Optional[bool] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., dtype: _Optional[str] = ..., size_bytes: _Optional[int] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ...) -> None: ...
+    purpose: Transfer.Purpose
+    def __init__(self, id: _Optional[int] = ..., sending: _Optional[bool] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., dtype: _Optional[str] = ..., size_bytes: _Optional[int] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., purpose: _Optional[_Union[Transfer.Purpose, str]] = ...) -> None: ...
 
 class TransferReply(_message.Message):
     __slots__ = ("id", "fetch", "store", "done", "error", "data")

@@ -1,0 +1,49 @@
+"""The messages between an origin and a target."""
+
+import math
+import struct
+from enum import IntEnum
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.parts import Part, Purpose, Transfer
+
+_REQUEST = struct.Struct("<??QQQQ")
+REQUEST_BYTES = _REQUEST.size
+NOTHING = np.empty(0, BYTE)
+
+
+class Request(NamedTuple):
+    writes: bool
+    mapped: bool
+    key: int
+    offset_bytes: int
+    size_bytes: int
+    # Counts the origin's accesses. What the origin sends has twice this as its tag, and what the target sends one more.
+    number: int
+
+    def pack(self) -> Array:
+        return np.frombuffer(_REQUEST.pack(*self), BYTE)
+
+    @classmethod
+    def unpack(cls, message: Array) -> Self:
+        return cls._make(_REQUEST.unpack(message.data))
+
+
+class Answer(IntEnum):
+    GRANTED = 0
+    UNKNOWN = 1
+    OUT_OF_BOUNDS = 2
+    READ_ONLY = 3
+
+
+def message(
+    purpose: Purpose, sending: bool, peer: int | None, tag: int, part: Part, size_bytes: int, timeout_s: float | None
+) -> Transfer:
+    return Transfer(sending, peer, tag, "bytes", size_bytes, part, timeout_s, purpose)
+
+
+def next_request() -> Transfer:
+    return message(Purpose.REQUEST, False, None, 0, np.empty(REQUEST_BYTES, BYTE), REQUEST_BYTES, math.inf)

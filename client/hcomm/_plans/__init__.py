@@ -1,0 +1,1 @@
+"""Plans: collectives on fixed arrays, recorded once and replayed."""

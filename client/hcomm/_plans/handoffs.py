@@ -1,0 +1,157 @@
+"""From a plan's steps to as few hand-offs to the daemon as this rank's arrays allow. Ranks may differ in these."""
+
+import concurrent.futures
+import dataclasses
+import itertools
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+
+from hcomm._jobs import job, run
+from hcomm._plans.steps import Footprint, Step, aligned, helper_streams_for
+from hcomm._queue import CallQueue
+from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.ops import SINGLE_PART_OPS
+from hcomm_proto.packets import PLACEMENTS_MAX
+from hcomm_proto.parts import Part, StridedPart, read_part, write_part
+from hcomm_proto.regions import locate
+from hcomm_proto.session import Lane, Reach, Session, Steps
+
+Handoff = Callable[[Lane, float | None], None]
+
+_STEPS_PER_HANDOFF_MAX = 128  # More might not fit in a packet.
+
+
+def staged_bytes(step: Step, session: Session) -> int | None:
+    """The scratch that a step takes: 0 if the daemon reaches its arrays, and None if it must run by itself."""
+    parts = [part for member in step.members for part in (*member.inputs, *member.outputs)]
+    if len(step.members) == 1 and all(_is_reached(part, session.reach) for part in parts):
+        return 0
+    if len(step.members) == 1 and session.reach is Reach.EVERYTHING:
+        return None
+    input_bytes, output_bytes = step.call.part_bytes(session.rank, session.size)
+    if step.call.op in SINGLE_PART_OPS:
+        return aligned(max(input_bytes + output_bytes))
+    return sum(map(aligned, input_bytes + output_bytes))
+
+
+def to_handoffs(steps: Sequence[Step], session: Session, scratch: Array, helpers: Sequence[CallQueue]) -> list[Handoff]:
+    """`scratch` has room for any fused step."""
+    handoffs: list[Handoff] = []
+    batch: _Batch | None = None
+    for step in steps:
+        size_bytes, used_helpers = staged_bytes(step, session), helpers[: helper_streams_for(step.call)]
+        parts = [*step.members[0].inputs, *step.members[0].outputs]
+        if used_helpers or size_bytes is None or size_bytes > len(scratch) or len(parts) > PLACEMENTS_MAX:
+            handoffs.append(partial(_run_in_slices, step, parts, used_helpers))
+            batch = None
+            continue
+        if not batch or not batch.takes(step, size_bytes):
+            batch = _Batch(session, scratch)
+            handoffs.append(batch.run)
+        batch.add(step, size_bytes)
+    return handoffs
+
+
+class _Batch:
+    """Copies in, hands its steps off together, and copies out. So no staged step may depend on another step."""
+
+    def __init__(self, session: Session, scratch: Array) -> None:
+        self._place = session.rank, session.size
+        self._scratch = scratch
+        self._steps = Steps(scratch[:0])
+        self._part_count = 0
+        self._staged, self._unstaged = Footprint(), Footprint()
+        self._copies_in: list[Callable[[], None]] = []
+        self._copies_out: list[Callable[[], None]] = []
+
+    def takes(self, step: Step, size_bytes: int) -> bool:
+        first = step.members[0]
+        return (
+            len(self._steps.calls) < _STEPS_PER_HANDOFF_MAX
+            and self._part_count + len(first.inputs) + len(first.outputs) <= PLACEMENTS_MAX
+            and len(self._steps.staging) + size_bytes <= len(self._scratch)
+            and not self._staged.depends_on(step.members)
+            and not (size_bytes and self._unstaged.depends_on(step.members))
+        )
+
+    def add(self, step: Step, size_bytes: int) -> None:
+        first = step.members[0]
+        (self._staged if size_bytes else self._unstaged).add(step.members)
+        parts = self._stage(step, size_bytes) if size_bytes else [*first.inputs, *first.outputs]
+        arrays = [part if isinstance(part, np.ndarray) else np.empty(0, step.call.wire_dtype) for part in parts]
+        self._steps.calls.append((step.call, arrays))
+        self._part_count += len(arrays)
+
+    def run(self, lane: Lane, timeout_s: float | None) -> None:
+        for copy in self._copies_in:
+            copy()
+        lane.run_steps(self._steps, timeout_s)
+        for copy in self._copies_out:
+            copy()
+
+    def _stage(self, step: Step, size_bytes: int) -> list[Part]:
+        start = len(self._steps.staging)
+        self._steps.staging = self._scratch[: start + size_bytes]
+        input_bytes, output_bytes = step.call.part_bytes(*self._place)
+        slots = []
+        for part_bytes in input_bytes + output_bytes:
+            slots.append(self._scratch[start : start + part_bytes])
+            start += 0 if step.call.op in SINGLE_PART_OPS else aligned(part_bytes)
+        offset = 0
+        for member in step.members:
+            stop = offset + member.size_bytes if len(step.members) > 1 else None
+            for part, slot in zip(member.inputs, slots, strict=False):
+                self._copies_in.append(_copier(part, slot[offset:stop], outward=False))
+            for part, slot in zip(member.outputs, slots[len(input_bytes) :], strict=True):
+                self._copies_out.append(_copier(part, slot[offset:stop], outward=True))
+            offset = stop or 0
+        return [slot.view(step.call.wire_dtype) for slot in slots]
+
+
+def _copier(part: Part, slot: Array, *, outward: bool) -> Callable[[], None]:
+    if not isinstance(part, np.ndarray):
+        return partial(write_part if outward else read_part, part, 0, slot)
+    # A memoryview copies a kilobyte in a third of NumPy's time.
+    own, staged = part.view(BYTE).data, slot.data
+    return partial(own.__setitem__, slice(None), staged) if outward else partial(staged.__setitem__, slice(None), own)
+
+
+def _is_reached(part: Part, reach: Reach) -> bool:
+    if not isinstance(part, np.ndarray):
+        return False
+    return reach is Reach.EVERYTHING or not part.size or (reach is Reach.SHARED and locate(part) is not None)
+
+
+def _run_in_slices(
+    step: Step, parts: Sequence[Part], helpers: Sequence[CallQueue], lane: Lane, timeout_s: float | None
+) -> None:
+    if not helpers:
+        run(lane, step.call, parts, timeout_s)
+        return
+    bounds = [step.call.count * index // (len(helpers) + 1) for index in range(len(helpers) + 2)]
+    own, *others = (
+        job(
+            dataclasses.replace(step.call, count=stop - start),
+            [_slice(part, start, stop) for part in parts],
+            timeout_s,
+            None,
+        )
+        for start, stop in itertools.pairwise(bounds)
+    )
+    futures = []
+    try:
+        futures += [helper.submit(each) for helper, each in zip(helpers, others, strict=True)]
+        own(lane)
+    finally:
+        concurrent.futures.wait(futures)
+    for future in futures:
+        future.result()
+
+
+def _slice(part: Part, start: int, stop: int) -> Part:
+    if isinstance(part, StridedPart):
+        return StridedPart(part.array, start * part.array.itemsize)
+    assert isinstance(part, np.ndarray)
+    return part[start:stop]

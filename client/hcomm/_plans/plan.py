@@ -1,0 +1,181 @@
+"""`Plan`: what users record and run."""
+
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, overload
+
+import numpy as np
+
+from hcomm import _collectives, _uneven
+from hcomm._arrays import SCALAR_TYPES, as_output
+from hcomm._forms import named_after
+from hcomm._jobs import Job, Place, Recorder
+from hcomm._plans import handoffs, steps
+from hcomm._queue import CallQueue
+from hcomm._stream import Stream
+from hcomm._work import Work
+from hcomm_proto.config import checked_timeout
+from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.errors import ClosedError, InvalidArgumentError
+from hcomm_proto.limits import PLAN_CALLS_MAX
+from hcomm_proto.regions import Region, locate
+from hcomm_proto.session import Lane, Reach, Session
+
+P = ParamSpec("P")
+
+
+def _recorded(prepare: Callable[Concatenate[Place, P], Job[Any]]) -> Callable[Concatenate["Plan", P], Any]:
+    def method(self: "Plan", /, *args: P.args, **kwargs: P.kwargs) -> Any:
+        if isinstance(kwargs.get("x", args[0] if args else None), SCALAR_TYPES) or kwargs.get("timeout") is not None:
+            raise InvalidArgumentError("a plan records arrays, not scalars, and takes its timeout in `run`")
+        return self._record(prepare(self._place, *args, **kwargs))
+
+    return named_after(prepare, method)
+
+
+class Plan:
+    """From `Communicator.plan`. Each operation only records its call, and gives the array that `run` will fill."""
+
+    def __init__(
+        self,
+        tag: str,
+        session: Session,
+        queue: CallQueue,
+        scratch: Any,
+        helpers: Sequence[Stream],
+        forget: Callable[[], object],
+    ) -> None:
+        self._tag = tag
+        self._session = session
+        self._place = Place(session.rank, session.size)
+        self._queue = queue
+        self._scratch = None if scratch is None else _checked_scratch(scratch, session)
+        self._helpers = list(helpers)
+        self._forget = forget
+        self._recorded: list[steps.Recorded] = []
+        self._handoffs: list[handoffs.Handoff] | None = None
+        self._closed = False
+        self._lock = threading.Lock()
+        self._running = threading.Lock()
+
+    all_reduce = _recorded(_collectives.all_reduce)
+    reduce = _recorded(_collectives.reduce)
+    broadcast = _recorded(_collectives.broadcast)
+    all_gather = _recorded(_collectives.all_gather)
+    gather = _recorded(_collectives.gather)
+    scatter = _recorded(_collectives.scatter)
+    reduce_scatter = _recorded(_collectives.reduce_scatter)
+    all_to_all = _recorded(_collectives.all_to_all)
+    barrier = _recorded(_collectives.barrier)
+    all_gather_v = _recorded(_uneven.all_gather_v)
+    all_to_all_v = _recorded(_uneven.all_to_all_v)
+    reduce_scatter_v = _recorded(_uneven.reduce_scatter_v)
+
+    @property
+    def tag(self) -> str:
+        return self._tag
+
+    @overload
+    def run(self, stream: None = None, *, timeout: float | None = None) -> None: ...
+
+    @overload
+    def run(self, stream: Stream, *, timeout: float | None = None) -> Work[None]: ...
+
+    def run(self, stream: Stream | None = None, *, timeout: float | None = None) -> Work[None] | None:
+        """Replays the calls: blocking, or queued on `stream`. `timeout` is for each of them. Recording is then over."""
+        if stream is not None and not (isinstance(stream, Stream) and stream._queue.session is self._session):
+            raise InvalidArgumentError(f"stream={stream!r:.100} must be a stream of the plan's communicator")
+        queue = stream._queue if stream else self._queue
+        try:
+            queue.check_room()
+            if any(helper._queue is queue for helper in self._helpers):
+                raise InvalidArgumentError(f"plan {self._tag!r} cannot run on one of its own helper streams")
+            timeout_s, ready = checked_timeout(timeout), self._handoffs or self._compile()
+        except Exception as error:
+            queue.refuse(f"plan {self._tag}", error)
+            raise
+
+        def replay(lane: Lane) -> None:
+            if not self._running.acquire(blocking=False):  # Waiting could deadlock ranks that chose differently.
+                lane.refuse(complaint := f"plan {self._tag!r} is running on another stream; wait for that first")
+                raise InvalidArgumentError(complaint)
+            try:
+                for handoff in ready:
+                    handoff(lane, timeout_s)
+            finally:
+                self._running.release()
+
+        if stream:
+            return Work(queue.submit(replay))
+        queue.run(replay)
+        return None
+
+    def close(self) -> None:
+        """Lets go of the arrays, the scratch and the tag. Runs that are queued still finish. Safe to repeat."""
+        with self._lock:
+            if not self._closed:
+                self._closed = True
+                self._recorded, self._handoffs, self._scratch, self._helpers = [], None, None, []
+                self._forget()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<hcomm.Plan {self._tag!r}, {'closed' if self._closed else f'{len(self._recorded)} calls'}>"
+
+    def _check_open(self) -> None:
+        if self._closed or self._queue.closed:
+            raise ClosedError(self._queue.closed or f"plan {self._tag!r} was closed")
+
+    def _record(self, job: Job[Any]) -> Any:
+        with self._lock:
+            self._check_open()
+            if self._handoffs:
+                raise InvalidArgumentError(f"plan {self._tag!r} has run, and takes no more calls; make another")
+            if len(self._recorded) == PLAN_CALLS_MAX:
+                raise InvalidArgumentError(f"a plan has at most {PLAN_CALLS_MAX} calls; split it")
+            result = job(recorder := Recorder())
+            call, parts = recorder.calls[-1]  # The plan's digest makes an exchange of counts needless.
+            input_count = len(call.part_bytes(*self._place)[0])
+            self._recorded.append(steps.Recorded(call, parts[:input_count], parts[input_count:]))
+            return result
+
+    def _compile(self) -> list[handoffs.Handoff]:
+        with self._lock:
+            self._check_open()
+            session, helpers = self._session, [helper._queue for helper in self._helpers]
+            wire = steps.to_steps(
+                self._tag, self._recorded, [each.name for each in self._helpers], session.segment_bytes
+            )
+            sizes = [handoffs.staged_bytes(step, session) or 0 for step in wire]
+            least_bytes = max(
+                (size for size, step in zip(sizes, wire, strict=True) if len(step.members) > 1), default=0
+            )
+            most_bytes, scratch = 2 * session.segment_bytes, self._scratch
+            if scratch is None:
+                size_bytes = min(sum(size for size in sizes if size <= most_bytes), most_bytes)
+                is_shared = session.reach is Reach.SHARED and size_bytes
+                scratch = (
+                    Region.create(size_bytes, discard=True).as_array() if is_shared else np.empty(size_bytes, BYTE)
+                )
+            elif len(scratch) < least_bytes:
+                raise InvalidArgumentError(
+                    f"plan {self._tag!r} needs {least_bytes} bytes of scratch, but has {len(scratch)}; "
+                    "add up `scratch_bytes` from comm.explain for its calls"
+                )
+            usable = scratch[:most_bytes] if session.reach is Reach.NOTHING else scratch  # It travels in one message.
+            self._handoffs = self._handoffs or handoffs.to_handoffs(wire, session, usable, helpers)
+            return self._handoffs
+
+
+def _checked_scratch(scratch: Any, session: Session) -> Array:
+    array = as_output(scratch, "scratch")
+    if not array.flags.c_contiguous or array.dtype.hasobject or (array.size and array.ctypes.data % 16):
+        raise InvalidArgumentError("scratch must be a contiguous array that starts on a 16-byte boundary")
+    if session.reach is Reach.SHARED and array.size and not locate(array):
+        raise InvalidArgumentError("a separate daemon cannot reach this scratch; make it with comm.empty")
+    return array.reshape(-1).view(BYTE)
