@@ -1,6 +1,8 @@
 """The process group. torch calls these methods by name, from Python and from C++."""
 
 import dataclasses
+import datetime
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +10,12 @@ import torch
 
 from hcomm import _api, _collectives, _transfers
 from hcomm._communicator import Communicator
-from hcomm._jobs import Job
+from hcomm._jobs import Job, Place
 from hcomm.torch import _jobs, _store
-from hcomm.torch._tensors import reduction, view
+from hcomm.torch._tensors import plain_address, reduction, view, view_at
 from hcomm.torch._work import Work
 from hcomm_proto.config import Settings
-from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.errors import HcommError, InvalidArgumentError
 from hcomm_proto.ops import Op
 
 BACKEND_NAME = "hcomm"
@@ -65,14 +67,25 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
         self._comm.abort("its process group was aborted")
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        if opts and not opts.asyncOp and len(tensors) == 1 and (address := plain_address(tensor := tensors[0])):
+            try:
+                job = _all_reduce_at(
+                    self._place, address, tensor.dtype, tensor.numel(), reduction(opts, tensor), opts.timeout
+                )
+            except HcommError:
+                pass  # The usual way refuses it properly.
+            else:
+                self._queue.run(job)
+                return Work(None, tensors)
+        return self.allreduce_coalesced(tensors, opts)
+
+    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
         def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
             if tensor.is_sparse:
                 return _jobs.sparse_all_reduce(self._place, tensor, reduction(opts, tensor), timeout_s)
             return _collectives.all_reduce(self._place, view(tensor), op=reduction(opts, tensor), timeout=timeout_s)
 
         return self._start(opts, tensors, prepare, tensors)
-
-    allreduce_coalesced = allreduce
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
@@ -164,14 +177,12 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
     def _start(self, opts: Any, results: Tensors, prepare: Callable[..., Job[Any]], *columns: Sequence[Any]) -> Work:
         """Runs `prepare(timeout_s, *row)` for each row of `columns`, in turn."""
         try:
-            timeout_s = opts.timeout.total_seconds() if opts else 0
+            timeout_s = _seconds(opts.timeout) if opts else None
             if not columns[0] or any(len(column) != len(columns[0]) for column in columns):
                 raise InvalidArgumentError(
                     f"the lists of tensors have lengths {list(map(len, columns))}; give as many of each"
                 )
-            job = _jobs.in_turn(
-                [prepare(timeout_s if timeout_s > 0 else None, *row) for row in zip(*columns, strict=True)]
-            )
+            job = _jobs.in_turn([prepare(timeout_s, *row) for row in zip(*columns, strict=True)])
         except Exception as error:
             self._queue.refuse("a torch collective", error)
             raise
@@ -179,6 +190,19 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
             return Work(self._queue.submit(_jobs.unless_resized(job, [results, columns])), results)
         self._queue.run(job)
         return Work(None, results)
+
+
+@functools.lru_cache(maxsize=256)
+def _all_reduce_at(
+    place: Place, address: int, dtype: Any, count: int, op: str, timeout: datetime.timedelta
+) -> Job[Any]:
+    """Programs reduce the same tensors again and again, and preparing a small call costs more than running it."""
+    return _collectives.all_reduce(place, view_at(address, dtype, count), op=op, timeout=_seconds(timeout))
+
+
+def _seconds(timeout: datetime.timedelta) -> float | None:
+    """torch leaves it negative to mean the group's."""
+    return max(timeout.total_seconds(), 0) or None
 
 
 def _only(tensors: Tensors) -> Any:

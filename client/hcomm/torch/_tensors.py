@@ -17,14 +17,14 @@ _DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _S
 _OPAQUE_TYPES = {size_bytes: f"|V{size_bytes}" for size_bytes in (1, 2, 4, 8, 16)}
 
 _REDUCTIONS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.AVG: "avg",
-    ReduceOp.BAND: "band",
-    ReduceOp.BOR: "bor",
-    ReduceOp.BXOR: "bxor",
+    ReduceOp.SUM.value: "sum",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.AVG.value: "avg",
+    ReduceOp.BAND.value: "band",
+    ReduceOp.BOR.value: "bor",
+    ReduceOp.BXOR.value: "bxor",
 }
 _BOOL_REDUCTIONS = {"sum": "max", "prod": "min"}
 
@@ -59,17 +59,34 @@ def view(tensor: Any) -> Array:
         span_bytes = dtype.itemsize + sum((n - 1) * step for n, step in zip(tensor.shape, strides, strict=True))
     if tensor.storage_offset() * dtype.itemsize + span_bytes > storage.nbytes():
         raise InvalidArgumentError("this tensor's storage has been freed or shrunk; resize it before the call")
-    memory.__array_interface__ = {
-        "data": (address, False),
-        "shape": tuple(tensor.shape),
-        "typestr": _OPAQUE_TYPES[dtype.itemsize],
-        "strides": strides,
-    }
+    return _array_over(memory, address, dtype, tuple(tensor.shape), strides)
+
+
+def plain_address(tensor: Any) -> int:
+    """Where a dense, contiguous tensor's elements start. 0 for any that needs a closer look, or is empty."""
+    if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
+        return 0
+    if not tensor.is_contiguous() or tensor.dtype not in _DTYPES or not (address := tensor.data_ptr()):
+        return 0
+    storage = tensor.untyped_storage()
+    return int(address) if address + tensor.nbytes <= storage.data_ptr() + storage.nbytes() else 0
+
+
+def view_at(address: int, dtype: Any, count: int) -> Array:
+    """It keeps nothing alive, so it is good only while a tensor is there."""
+    return _array_over(_Memory(), address, _DTYPES[dtype], (count,), None)
+
+
+def _array_over(
+    memory: _Memory, address: int, dtype: DType, shape: tuple[int, ...], strides: tuple[int, ...] | None
+) -> Array:
+    typestr = _OPAQUE_TYPES[dtype.itemsize]
+    memory.__array_interface__ = {"data": (address, False), "shape": shape, "typestr": typestr, "strides": strides}
     return np.asarray(memory).view(dtype)
 
 
 def reduction(opts: Any, tensor: Any) -> str:
-    name = "sum" if opts is None else _REDUCTIONS.get(opts.reduceOp.op)
+    name = "sum" if opts is None else _REDUCTIONS.get(opts.reduceOp.op.value)
     if not name:
         raise NotSupportedError(f"hcomm has no {opts.reduceOp.op}; scale the tensor, and use ReduceOp.SUM")
     return _BOOL_REDUCTIONS.get(name, name) if tensor.dtype is torch.bool else name
