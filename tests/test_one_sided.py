@@ -232,3 +232,25 @@ def test_an_example_checks_its_own_result(cluster, name, hosting):
         "-m", "hcomm", "run", "-n", 3, *hosting, Path(__file__).parents[1] / "examples" / f"{name}.py"
     )
     assert (process.wait(), process.stdout.count("correct"), process.stderr) == (0, 3, "")
+
+
+def deregister_under_fire(comm, shared):
+    array = comm.empty(4 * COUNT, np.int64) if shared else np.empty(4 * COUNT, np.int64)
+    for _ in range(10):
+        window = windows_of(comm, array)[1]
+        if comm.rank == 0:
+            with raises(hcomm.NotFoundError):
+                comm.one_sided.put(ones := np.ones(len(array), np.int64), window, notify=0)
+                while True:
+                    comm.one_sided.put(ones, window)
+        else:
+            comm.one_sided.wait(0)
+            comm.one_sided.deregister(window)
+            array[::-1] = 0
+        comm.barrier()
+        assert comm.rank == 0 or not array.any()
+
+
+@pytest.mark.parametrize("shared", [False, True])
+def test_nothing_writes_an_array_once_it_is_deregistered(cluster, shared):
+    cluster.run(deregister_under_fire, Setup(2), shared)

@@ -50,7 +50,7 @@ class Communicator:
         self._lock = threading.RLock()
         self._queue = CallQueue(session, DEFAULT_STREAM, self.abort, settings.timeout)
         self._streams = {DEFAULT_STREAM: Stream(DEFAULT_STREAM, self._place, self._queue)}
-        self._one_sided = OneSided(self._queue, self.abort, may_map=settings.link in ("auto", "shm"))
+        self._one_sided = OneSided(self._queue, self.abort, settings)
         self._plans: dict[str, Plan] = {}
         self._workspaces: dict[str, Array] = {}
         self._tilings: dict[tuple[Tiling, str], TilingContext] = {}

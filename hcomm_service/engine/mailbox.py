@@ -132,7 +132,7 @@ class Mailbox:
                 lambda: self._advance() or done(),
                 exchange.open_links,
                 exchange.check_waiting,
-                spin=spin or exchange.busy,
+                spin=spin or bool(exchange.oldest()),
             )
 
     def _advance(self) -> bool:

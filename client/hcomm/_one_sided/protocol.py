@@ -10,14 +10,13 @@ import numpy as np
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.parts import Part, Purpose, Transfer
 
-_REQUEST = struct.Struct("<??QQQQ")
+_REQUEST = struct.Struct("<?QQQQ")
 REQUEST_BYTES = _REQUEST.size
 NOTHING = np.empty(0, BYTE)
 
 
 class Request(NamedTuple):
     writes: bool
-    mapped: bool
     key: int
     offset_bytes: int
     size_bytes: int
@@ -37,6 +36,12 @@ class Answer(IntEnum):
     UNKNOWN = 1
     OUT_OF_BOUNDS = 2
     READ_ONLY = 3
+
+
+def judge(request: Request, size_bytes: int, read_only: bool) -> Answer:
+    if request.offset_bytes + request.size_bytes > size_bytes:
+        return Answer.OUT_OF_BOUNDS
+    return Answer.READ_ONLY if request.writes and read_only else Answer.GRANTED
 
 
 def message(

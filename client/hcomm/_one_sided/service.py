@@ -11,16 +11,18 @@ from hcomm import _uneven
 from hcomm._arrays import as_array, as_bytes, as_output, checked_integer, checked_rank
 from hcomm._jobs import Place
 from hcomm._one_sided import windows
-from hcomm._one_sided.protocol import NOTHING, REQUEST_BYTES, Answer, Request, message
+from hcomm._one_sided.mapping import Gate, SharedPlace, entering
+from hcomm._one_sided.protocol import NOTHING, REQUEST_BYTES, Answer, Request, judge, message
 from hcomm._one_sided.target import Target
-from hcomm._one_sided.windows import SharedPlace, Window
+from hcomm._one_sided.windows import Window
 from hcomm._queue import CallQueue
 from hcomm._transfers import Batch
-from hcomm_proto.config import checked_timeout
+from hcomm_proto.config import Settings, checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import ClosedError, CommTimeoutError, HcommError, InvalidArgumentError, NotFoundError
 from hcomm_proto.limits import NOTIFY_MAX
 from hcomm_proto.parts import Part, Purpose, Transfer, read_part, write_part
+from hcomm_proto.regions import locate
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +54,12 @@ class _Access(NamedTuple):
 class OneSided:
     """From `Communicator.one_sided`. Calls block, and are thread-safe. The target's own code takes no part."""
 
-    def __init__(self, queue: CallQueue, abort: Callable[[str], None], *, may_map: bool) -> None:
+    def __init__(self, queue: CallQueue, abort: Callable[[str], None], settings: Settings) -> None:
         self._queue = queue
         self._place = Place(queue.session.rank, queue.session.size)
         self._abort = abort
-        self._may_map = may_map
+        self._may_map = settings.link in ("auto", "shm")
+        self._timeout_s = settings.timeout
         self._target = Target(queue.session)
         self._numbers = itertools.count()
 
@@ -67,12 +70,13 @@ class OneSided:
         dtype, data = as_bytes(viewed)
         if not isinstance(data, np.ndarray):
             raise InvalidArgumentError("only a C-contiguous array can be registered; pass np.ascontiguousarray(...)")
-        key, place = self._target.register(data, bool(read_only)), SharedPlace.of(data) if self._may_map else None
+        gate = Gate() if self._may_map and data.size and locate(data) else None
+        key, place = self._target.register(data, bool(read_only), gate), SharedPlace.of(data, gate) if gate else None
         return Window(self._place.rank, viewed.shape, dtype, bool(read_only), self, key, len(data), place, data)
 
     def deregister(self, window: Window) -> None:
         """Refuses later accesses, and waits for those under way. Safe to repeat."""
-        self._target.deregister(self._checked_own(window)._key)
+        self._target.deregister(self._checked_own(window)._key, self._timeout_s)
 
     def exchange(self, window: Window | None, *, timeout: float | None = None) -> list[Window | None]:
         """A collective: gives every rank's window, or None where a rank gave that."""
@@ -163,10 +167,7 @@ class OneSided:
         if not 0 <= offset * array.itemsize < 1 << 62:
             raise InvalidArgumentError(f"offset={offset} is out of bounds for {window}")
         notify = checked_notify(op.notify) if isinstance(op, Put) and op.notify is not None else None
-        mapped = window._data is not None
-        request = Request(
-            isinstance(op, Put), mapped, window._key, offset * array.itemsize, array.nbytes, next(self._numbers)
-        )
+        request = Request(isinstance(op, Put), window._key, offset * array.itemsize, array.nbytes, next(self._numbers))
         return _Access(window, request, part, notify)
 
     def _move(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
@@ -174,26 +175,23 @@ class OneSided:
             tag = 2 * access.request.number + (not sending)
             return message(Purpose.ACCESS, sending, access.window.rank, tag, part, size_bytes, timeout_s)
 
-        answers, asking, moving = np.full(len(accesses), Answer.UNKNOWN, BYTE), [], []
+        answers, asked, asking, moving = np.full(len(accesses), Answer.UNKNOWN, BYTE), [], [], []
         for index, access in enumerate(accesses):
             if access.window.rank == self._place.rank:
                 answers[index] = self._move_here(access)
+            elif _move_mapped(access):
+                answers[index] = Answer.GRANTED
             else:
+                asked.append(index)
                 packed = access.request.pack()
                 asking.append(message(Purpose.REQUEST, True, access.window.rank, 0, packed, REQUEST_BYTES, timeout_s))
                 asking.append(exchange(access, False, answers[index : index + 1], 1))
         try:
             self._run(asking)
         finally:  # If one target has left, the others still wait for what they granted.
-            for access, answer in zip(accesses, answers, strict=True):
-                if answer != Answer.GRANTED or access.window.rank == self._place.rank:
-                    continue
-                if access.request.mapped:
-                    _copy(access)
-                    moving.append(exchange(access, True, NOTHING, 0))
-                else:
-                    moving.append(exchange(access, access.request.writes, access.part, access.request.size_bytes))
-                    moving += [exchange(access, False, NOTHING, 0)] * access.request.writes
+            for access in (accesses[index] for index in asked if answers[index] == Answer.GRANTED):
+                moving.append(exchange(access, access.request.writes, access.part, access.request.size_bytes))
+                moving += [exchange(access, False, NOTHING, 0)] * access.request.writes
             self._run(moving)
         return list(map(Answer, answers.tolist()))
 
@@ -209,6 +207,17 @@ class OneSided:
     def _run(self, transfers: list[Transfer]) -> None:
         if transfers:
             self._queue.transfer(Batch(transfers, lambda: [each.outcome.result() for each in transfers]))
+
+
+def _move_mapped(access: _Access) -> bool:
+    """False if the target must be asked: it then says what is wrong, or is found to be gone."""
+    window = access.window
+    if window._data is None or not window._place or judge(access.request, window._size_bytes, window.read_only):
+        return False
+    with entering(window._place.gate) as is_open:
+        if is_open:
+            _copy(access)
+        return is_open
 
 
 def _copy(access: _Access) -> None:

@@ -8,9 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from hcomm._one_sided.protocol import NOTHING, Answer, Request, message, next_request
+from hcomm._one_sided.mapping import Gate
+from hcomm._one_sided.protocol import NOTHING, Answer, Request, judge, message, next_request
 from hcomm_proto.dtypes import BYTE, Array
-from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.errors import CommTimeoutError, InvalidArgumentError
 from hcomm_proto.limits import REGISTRATIONS_MAX
 from hcomm_proto.parts import Purpose, Transfer
 from hcomm_proto.session import Session
@@ -20,6 +21,7 @@ from hcomm_proto.session import Session
 class _Registration:
     data: Array
     read_only: bool
+    gate: Gate | None
     accesses: int = 0
 
 
@@ -30,24 +32,35 @@ class Target:
         self._changed = threading.Condition()
         self._listening = False
 
-    def register(self, data: Array, read_only: bool) -> int:
+    def register(self, data: Array, read_only: bool, gate: Gate | None) -> int:
         key = secrets.randbits(63)
         with self._changed:
             if len(self._registered) == REGISTRATIONS_MAX:
                 raise InvalidArgumentError(f"{REGISTRATIONS_MAX} arrays are registered already; deregister some")
-            self._registered[key] = _Registration(data, read_only)
+            self._registered[key] = _Registration(data, read_only, gate)
             was_listening, self._listening = self._listening, True
         if not was_listening:
             self._listen()
         return key
 
-    def deregister(self, key: int) -> None:
-        """Waits for accesses that were granted. Each has the communicator's timeout."""
+    def deregister(self, key: int, timeout_s: float) -> None:
+        """Waits for accesses that were granted. Those by message have the communicator's timeout of their own."""
         with self._changed:
-            if registration := self._registered.pop(key, None):
-                self._changed.wait_for(lambda: not registration.accesses)
+            if not (registration := self._registered.pop(key, None)):
+                return
+            if registration.gate:
+                registration.gate.shut()
+            self._changed.wait_for(lambda: not registration.accesses)
+        if registration.gate and not registration.gate.wait_until_empty(timeout_s):
+            raise CommTimeoutError(f"a rank on this host has been in the middle of an access for {timeout_s:g} s")
+
+    def shut_gates(self) -> None:
+        for registration in self._registered.copy().values():
+            if registration.gate:
+                registration.gate.shut()
 
     def deregister_all(self) -> None:
+        self.shut_gates()
         with self._changed:
             registrations, self._registered = list(self._registered.values()), {}
             self._changed.wait_for(lambda: not any(each.accesses for each in registrations))
@@ -58,10 +71,8 @@ class Target:
             registration = self._registered.get(request.key)
             if not registration:
                 return Answer.UNKNOWN, None
-            if request.offset_bytes + request.size_bytes > len(registration.data):
-                return Answer.OUT_OF_BOUNDS, None
-            if request.writes and registration.read_only:
-                return Answer.READ_ONLY, None
+            if answer := judge(request, len(registration.data), registration.read_only):
+                return answer, None
             registration.accesses += 1
             return Answer.GRANTED, registration
 
@@ -77,6 +88,7 @@ class Target:
 
     def _serve(self, incoming: Transfer, outcome: Future[int]) -> None:
         if outcome.exception():  # The communicator has ended, or every other rank has left.
+            self.shut_gates()
             return
         assert isinstance(incoming.part, np.ndarray)
         origin, request = outcome.result(), Request.unpack(incoming.part)
@@ -87,14 +99,14 @@ class Target:
 
         def finish(moved: Future[int]) -> None:
             assert registration
-            if request.writes and not request.mapped and not moved.exception():
+            if request.writes and not moved.exception():
                 self._session.post([exchange(True, NOTHING)])  # It has landed.
             self.release(registration)
 
         transfers = [exchange(True, np.array([answer], BYTE))]
         if registration:
             span = registration.data[request.offset_bytes : request.offset_bytes + request.size_bytes]
-            transfers.append(exchange(False, NOTHING) if request.mapped else exchange(not request.writes, span))
+            transfers.append(exchange(not request.writes, span))
             transfers[-1].outcome.add_done_callback(finish)
         self._session.post(transfers)
         self._listen()
