@@ -8,13 +8,15 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-compose fuzz lint proto bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables test-torch-suite bench-ddp bench-extras
+.PHONY: demo test test-compose test-torch-suite fuzz lint proto
+.PHONY: bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables bench-ddp bench-extras
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
 
+# Most tests spend much of their time waiting, so three run at once. ARGS="-n 0" runs one at a time.
 test: $(VENV)/.hcomm-dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
 
 test-compose: $(VENV)/.hcomm-dev
 	$(BIN)/python -m pytest tests/integration $(ARGS)
@@ -62,5 +64,5 @@ $(PEERS)/bin/mpirun:
 	micromamba create -y -p $(abspath $(PEERS)) -c conda-forge python=3.11 pip pytorch-cpu openmpi mpi4py
 
 $(PEERS)/.hcomm: pyproject.toml | $(PEERS)/bin/mpirun
-	$(PEERS)/bin/python $(INSTALL) -e .
+	$(PEERS)/bin/python $(INSTALL) -e . expecttest
 	@touch $@

@@ -12,6 +12,14 @@ pytest.register_assert_rewrite("harness")
 _FAILED = pytest.StashKey[bool]()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests share fixtures, and so do all the container tests, so each such group stays in one process."""
+    for item in items:
+        is_container_test = item.path.parent.name == "integration"
+        item.add_marker(pytest.mark.xdist_group("integration" if is_container_test else item.path.stem))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
