@@ -258,3 +258,14 @@ def test_an_exception_that_leaves_async_with_aborts(cluster, setup):
     lost, raised = cluster.start(raise_inside_async_with, setup).outcomes()
     assert (type(lost), lost.ranks, type(raised)) == (hcomm.PeerLostError, (1,), KeyError)
     assert "no such batch" in str(lost)
+
+
+async def add_up_on_one_loop():
+    comms = await hcomm.aio.comm_init_all(3)
+    totals = await asyncio.gather(*(comm.all_reduce(comm.rank + 1) for comm in comms))
+    await asyncio.gather(*(comm.destroy() for comm in comms))
+    return totals
+
+
+def test_all_ranks_can_share_one_event_loop(cluster):
+    assert cluster.call(add_up_on_one_loop) == [6, 6, 6]

@@ -23,7 +23,7 @@ from hcomm_proto.session import Explanation
 from hcomm_proto.topology.graph import Topology
 from hcomm_proto.topology.table import RankTable
 
-__all__ = ["Communicator", "comm_init_cluster_info", "comm_init_root_info", "get_root_info", "init"]
+__all__ = ["Communicator", "comm_init_all", "comm_init_cluster_info", "comm_init_root_info", "get_root_info", "init"]
 
 _T = TypeVar("_T")
 _C = TypeVar("_C", bound="Communicator | None")
@@ -182,6 +182,10 @@ def comm_init_cluster_info(
     table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
 ) -> _Joining[Communicator]:
     return _Joining(lambda: _api.comm_init_cluster_info(table, rank, config))
+
+
+def comm_init_all(n_ranks: int, config: Config | None = None) -> Work[list[Communicator]]:
+    return Work(_in_thread(lambda: [Communicator(each) for each in _api.comm_init_all(n_ranks, config)]))
 
 
 def init(
