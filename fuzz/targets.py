@@ -204,7 +204,7 @@ def root_info(data):
     sealed = "hcomm1-" + urlsafe_b64encode(data + zlib.crc32(data).to_bytes(4)).decode().rstrip("=")
     for text in (data.decode(errors="surrogateescape"), sealed):
         try:
-            root = find_root(text, "token")
+            root = find_root(text, "token", "")
         except InvalidArgumentError as error:
             assert str(error).isprintable()
             continue

@@ -89,7 +89,7 @@ def test_empty_messages_arrive_past_the_credit(cluster):
 
 
 def receive_over_a_slow_handshake(comm):
-    readable = handshake._readable
+    readable = handshake.readable
 
     async def slowly(connection):
         await asyncio.sleep(0.4)
@@ -98,11 +98,11 @@ def receive_over_a_slow_handshake(comm):
     if comm.rank == 1:
         wait_until(lambda: comm.describe()["links"])
         return comm.send(np.full(3, 7), 0)
-    handshake._readable = slowly
+    handshake.readable = slowly
     try:
         comm.recv(out := np.zeros(3, int), 1)
     finally:
-        handshake._readable = readable
+        handshake.readable = readable
     return out.tolist()
 
 

@@ -126,8 +126,9 @@ def test_when_two_die_together_no_survivor_is_blamed(cluster, setup):
 
 def test_two_deaths_that_are_heard_of_together_are_both_named(cluster):
     job = start_work(cluster, Setup(3, "tcp"), "small")
-    job.workers[1].signal(signal.SIGSTOP)
-    wait_until(lambda: psutil.Process(job.workers[1].pid).status() == psutil.STATUS_STOPPED)
+    for worker in job.workers:  # The second victim too, or it would hear of the first, and leave in good order.
+        worker.signal(signal.SIGSTOP)
+    wait_until(lambda: all(psutil.Process(each.pid).status() == psutil.STATUS_STOPPED for each in job.workers))
     for victim in (0, 2):
         job.workers[victim].signal(signal.SIGKILL)
         job.workers[victim].wait()
