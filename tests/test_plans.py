@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hcomm
-from harness import Setup, assert_same, each_hosting, each_path, raises, reduced, setups, values
+from harness import Setup, assert_same, each_hosting, each_path, raises, reduced, setups, values, wait_until
 
 MIXED = Setup(5, "mixed", "mixed")
 
@@ -178,6 +178,52 @@ def misuse_plans(comm):
 @each_hosting
 def test_misuse_is_refused_and_breaks_nothing(cluster, setup):
     cluster.run(misuse_plans, setup)
+
+
+def share_between_plans(comm, shared):
+    streams, scratch = [comm.stream("first"), comm.stream("second")], comm.empty(1024, np.uint8)
+    arrays = [values(10 * index + comm.rank, (2, 8 if shared == "scratch" else 2 << 20)) for index in range(2)]
+    expected = [reduced([values(10 * index + rank, arrays[0].shape) for rank in range(2)]) for index in range(2)]
+    plans = [
+        comm.plan(f"p{index}", **({"scratch": scratch} if shared == "scratch" else {"streams": [streams[1 - index]]}))
+        for index in range(2)
+    ]
+    for plan, array in zip(plans, arrays, strict=True):
+        for row in array:
+            plan.all_reduce(row)
+    if shared == "scratch":
+        with raises(hcomm.InvalidArgumentError, "overlaps the scratch"):
+            plans[0].all_reduce(scratch[-8:])
+    # Rank 0 starts the second plan while its first waits for rank 1, which refuses a call to stay in step.
+    if comm.rank == 0:
+        streams[1].wait(gate_after_recv(comm))
+        second, first = plans[1].run(streams[1]), plans[0].run(streams[0])
+        wait_until(lambda: comm.describe()["streams"].get("first", {}).get("started"))
+        comm.send(np.zeros(1), comm.rank)
+        with raises(hcomm.InvalidArgumentError, "plan 'p1'", shared, "plan 'p0'"):
+            second.wait(20)
+        comm.barrier()
+    else:
+        with raises(hcomm.InvalidArgumentError):
+            streams[1].barrier(timeout=-1)
+        comm.barrier()
+        first = plans[0].run(streams[0])
+    first.wait()
+    plans[1].run()
+    for array, due in zip(arrays, expected, strict=True):
+        assert_same(array, due)
+
+
+def gate_after_recv(comm):
+    """An event that happens when this rank sends itself one number."""
+    (source := comm.stream("source")).recv(np.zeros(1), comm.rank)
+    return source.record()
+
+
+@pytest.mark.parametrize("shared", ["scratch", "helper stream"])
+@setups(Setup(2), Setup(2, hosting="unix"))
+def test_plans_that_share_something_run_only_in_turn(cluster, setup, shared):
+    cluster.run(share_between_plans, setup, shared)
 
 
 def order_streams(comm):

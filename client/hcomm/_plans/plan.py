@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, overload
+from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, overload
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from hcomm._arrays import SCALAR_TYPES, as_output
 from hcomm._forms import named_after
 from hcomm._jobs import Job, Place, Recorder
 from hcomm._plans import handoffs, steps
+from hcomm._plans.claims import Claim
 from hcomm._queue import CallQueue
 from hcomm._stream import Stream
 from hcomm._work import Work
@@ -33,6 +34,12 @@ def _recorded(prepare: Callable[Concatenate[Place, P], Job[Any]]) -> Callable[Co
     return named_after(prepare, method)
 
 
+class _Compiled(NamedTuple):
+    handoffs: list[handoffs.Handoff]
+    scratch: Array
+    used_helpers: frozenset[CallQueue]
+
+
 class Plan:
     """From `Communicator.plan`. Each operation only records its call, and gives the array that `run` will fill."""
 
@@ -53,10 +60,9 @@ class Plan:
         self._helpers = list(helpers)
         self._forget = forget
         self._recorded: list[steps.Recorded] = []
-        self._handoffs: list[handoffs.Handoff] | None = None
+        self._compiled: _Compiled | None = None
         self._closed = False
         self._lock = threading.Lock()
-        self._running = threading.Lock()
 
     all_reduce = _recorded(_collectives.all_reduce)
     reduce = _recorded(_collectives.reduce)
@@ -90,20 +96,21 @@ class Plan:
             queue.check_room()
             if any(helper._queue is queue for helper in self._helpers):
                 raise InvalidArgumentError(f"plan {self._tag!r} cannot run on one of its own helper streams")
-            timeout_s, ready = checked_timeout(timeout), self._handoffs or self._compile()
+            timeout_s, ready = checked_timeout(timeout), self._compiled or self._compile()
         except Exception as error:
             queue.refuse(f"plan {self._tag}", error)
             raise
 
         def replay(lane: Lane) -> None:
-            if not self._running.acquire(blocking=False):  # Waiting could deadlock ranks that chose differently.
-                lane.refuse(complaint := f"plan {self._tag!r} is running on another stream; wait for that first")
-                raise InvalidArgumentError(complaint)
+            claim = Claim(self, self._tag, ready.scratch, queue, ready.used_helpers)
             try:
-                for handoff in ready:
+                if complaint := claim.take():
+                    lane.refuse(complaint)
+                    raise InvalidArgumentError(complaint)
+                for handoff in ready.handoffs:
                     handoff(lane, timeout_s)
             finally:
-                self._running.release()
+                claim.drop()
 
         if stream:
             return Work(queue.submit(replay))
@@ -115,7 +122,7 @@ class Plan:
         with self._lock:
             if not self._closed:
                 self._closed = True
-                self._recorded, self._handoffs, self._scratch, self._helpers = [], None, None, []
+                self._recorded, self._compiled, self._scratch, self._helpers = [], None, None, []
                 self._forget()
 
     def __enter__(self) -> Self:
@@ -134,17 +141,20 @@ class Plan:
     def _record(self, job: Job[Any]) -> Any:
         with self._lock:
             self._check_open()
-            if self._handoffs:
+            if self._compiled:
                 raise InvalidArgumentError(f"plan {self._tag!r} has run, and takes no more calls; make another")
             if len(self._recorded) == PLAN_CALLS_MAX:
                 raise InvalidArgumentError(f"a plan has at most {PLAN_CALLS_MAX} calls; split it")
             result = job(recorder := Recorder())
             call, parts = recorder.calls[-1]  # The plan's digest makes an exchange of counts needless.
             input_count = len(call.part_bytes(*self._place)[0])
-            self._recorded.append(steps.Recorded(call, parts[:input_count], parts[input_count:]))
+            recorded = steps.Recorded(call, parts[:input_count], parts[input_count:])
+            if self._scratch is not None and recorded.touches(self._scratch):
+                raise InvalidArgumentError(f"an array overlaps the scratch of plan {self._tag!r}; keep them apart")
+            self._recorded.append(recorded)
             return result
 
-    def _compile(self) -> list[handoffs.Handoff]:
+    def _compile(self) -> _Compiled:
         with self._lock:
             self._check_open()
             session, helpers = self._session, [helper._queue for helper in self._helpers]
@@ -168,8 +178,11 @@ class Plan:
                     "add up `scratch_bytes` from comm.explain for its calls"
                 )
             usable = scratch[:most_bytes] if session.reach is Reach.NOTHING else scratch  # It travels in one message.
-            self._handoffs = self._handoffs or handoffs.to_handoffs(wire, session, usable, helpers)
-            return self._handoffs
+            used_helpers = frozenset(helpers[: max(steps.helper_streams_for(step.call) for step in wire)])
+            self._compiled = self._compiled or _Compiled(
+                handoffs.to_handoffs(wire, session, usable, helpers), usable, used_helpers
+            )
+            return self._compiled
 
 
 def _checked_scratch(scratch: Any, session: Session) -> Array:

@@ -31,6 +31,9 @@ class Recorded(NamedTuple):
         """Of an all-reduce."""
         return self.call.count * self.call.item_bytes
 
+    def touches(self, memory: Array) -> bool:
+        return any(np.shares_memory(array, memory) for _, _, array, _ in _spans([self]))
+
 
 class Step(NamedTuple):
     """One call on the wire: for one recorded call, or for several all-reduces end to end."""

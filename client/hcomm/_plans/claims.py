@@ -1,0 +1,45 @@
+"""What a running plan must have to itself. A clash is refused: waiting could deadlock ranks that chose differently."""
+
+import threading
+from dataclasses import dataclass
+
+import numpy as np
+
+from hcomm._queue import CallQueue
+from hcomm_proto.dtypes import Array
+
+_lock = threading.Lock()
+_held: set["Claim"] = set()  # For the whole process: plans of different communicators may be given one scratch.
+
+
+@dataclass(eq=False, slots=True)
+class Claim:
+    """For one run."""
+
+    plan: object
+    tag: str
+    scratch: Array
+    queue: CallQueue
+    helpers: frozenset[CallQueue]
+
+    def take(self) -> str:
+        """Gives why it cannot be had, or else nothing."""
+        with _lock:
+            for other in _held:
+                if clash := self._clash_with(other):
+                    return f"plan {self.tag!r} {clash}; wait for that first"
+            _held.add(self)
+            return ""
+
+    def drop(self) -> None:
+        with _lock:
+            _held.discard(self)
+
+    def _clash_with(self, other: "Claim") -> str:
+        if self.plan is other.plan:
+            return "is running on another stream"
+        if np.may_share_memory(self.scratch, other.scratch):
+            return f"shares its scratch with plan {other.tag!r}, which is running"
+        if self.helpers & {other.queue, *other.helpers} or self.queue in other.helpers:
+            return f"shares a helper stream with plan {other.tag!r}, which is running"
+        return ""
