@@ -1,6 +1,7 @@
 """Plans, and the order of streams."""
 
 import gc
+import signal
 import weakref
 
 import numpy as np
@@ -224,6 +225,37 @@ def gate_after_recv(comm):
 @setups(Setup(2), Setup(2, hosting="unix"))
 def test_plans_that_share_something_run_only_in_turn(cluster, setup, shared):
     cluster.run(share_between_plans, setup, shared)
+
+
+def interrupt_a_plan(comm, where):
+    def interrupt(*_):
+        raise ZeroDivisionError
+
+    helper, x = comm.stream("helper"), np.ones(2 << 20, np.float32)
+    plan = comm.plan("p", streams=[helper])
+    plan.all_reduce(np.ones(3))
+    plan.all_reduce(x)
+    if comm.rank == 1:
+        helper.wait(gate_after_recv(comm))  # Its slice never starts.
+        with raises(hcomm.PeerLostError, "ZeroDivisionError", ranks=[0]):
+            plan.run()
+        return
+    lane = comm._queue._lane
+    if where == "between calls":
+        lane.run_steps = lambda *args, run=lane.run_steps: interrupt(run(*args))
+    else:
+        signal.signal(signal.SIGALRM, interrupt)
+        lane.run = lambda call, *args, run=lane.run: (run(call, *args), call.count > 3 and signal.alarm(1))
+    with pytest.raises(ZeroDivisionError):
+        plan.run()
+    assert all(future.done() for future in helper._queue._queued.copy())
+    with raises(hcomm.ClosedError, "ZeroDivisionError"):
+        comm.barrier(timeout=1)
+
+
+@pytest.mark.parametrize("where", ["between calls", "waiting for a helper"])
+def test_an_interrupted_plan_leaves_nothing_running_or_waiting(cluster, where):
+    cluster.run(interrupt_a_plan, Setup(2), where, fresh=True)
 
 
 def order_streams(comm):

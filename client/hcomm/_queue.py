@@ -27,7 +27,7 @@ class CallQueue:
         self.closed = ""
         self.session = session
         self._name = name
-        self._abort = abort
+        self.abort = abort
         self._lane = session.lane(name)
         self._turn = threading.Lock()
         self._submitting = threading.RLock()
@@ -56,7 +56,7 @@ class CallQueue:
             future = self.submit(job)
         except BaseException as error:
             if not isinstance(error, Exception):
-                self._abort(f"it was interrupted by {error!r}")
+                self.abort(f"it was interrupted by {error!r}")
             raise
         return self._result(future)
 
@@ -75,7 +75,7 @@ class CallQueue:
         except BaseException as error:
             # Its buffers are about to be the caller's again, and peers must not be left waiting.
             if not isinstance(error, Exception) or not future.done():
-                self._abort(f"it was interrupted by {error!r}")
+                self.abort(f"it was interrupted by {error!r}")
                 concurrent.futures.wait([future])
             raise
 

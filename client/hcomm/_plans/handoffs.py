@@ -12,6 +12,7 @@ from hcomm._jobs import job, run
 from hcomm._plans.steps import Footprint, Step, aligned, helper_streams_for
 from hcomm._queue import CallQueue
 from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.errors import HcommError
 from hcomm_proto.ops import SINGLE_PART_OPS
 from hcomm_proto.packets import PLACEMENTS_MAX
 from hcomm_proto.parts import Part, StridedPart, read_part, write_part
@@ -142,10 +143,15 @@ def _run_in_slices(
     )
     futures = []
     try:
-        futures += [helper.submit(each) for helper, each in zip(helpers, others, strict=True)]
+        for helper, each in zip(helpers, others, strict=True):
+            futures.append(helper.submit(each))
         own(lane)
-    finally:
         concurrent.futures.wait(futures)
+    except BaseException as error:
+        if not isinstance(error, HcommError):
+            helpers[0].abort(f"it was interrupted in {step.call} by {error!r}")
+        concurrent.futures.wait(futures)  # The array is about to be the caller's again.
+        raise
     for future in futures:
         future.result()
 

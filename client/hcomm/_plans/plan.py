@@ -17,7 +17,7 @@ from hcomm._stream import Stream
 from hcomm._work import Work
 from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
-from hcomm_proto.errors import ClosedError, InvalidArgumentError
+from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError
 from hcomm_proto.limits import PLAN_CALLS_MAX
 from hcomm_proto.regions import Region, locate
 from hcomm_proto.session import Lane, Reach, Session
@@ -109,6 +109,11 @@ class Plan:
                     raise InvalidArgumentError(complaint)
                 for handoff in ready.handoffs:
                     handoff(lane, timeout_s)
+            except HcommError:
+                raise
+            except BaseException as error:  # Peers must not be left waiting for the rest.
+                queue.abort(f"it was interrupted in plan {self._tag!r} by {error!r}")
+                raise
             finally:
                 claim.drop()
 
