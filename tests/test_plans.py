@@ -2,6 +2,7 @@
 
 import gc
 import signal
+import threading
 import weakref
 
 import numpy as np
@@ -305,3 +306,50 @@ def wait_in_vain(comm):
 @setups(Setup(2), Setup(2, hosting="unix"))
 def test_an_error_or_a_timeout_reaches_whatever_waits(cluster, setup):
     cluster.run(wait_in_vain, setup)
+
+
+def send_past_a_collective(comm):
+    stream, x = comm.stream("side"), np.full(3, comm.rank + 1.0)
+    if comm.rank == 0:
+        stream.wait(gate_after_recv(comm))
+        stream.barrier()
+        stream.send(x, 1)
+        comm.send(np.zeros(1), comm.rank)
+    else:
+        comm.recv(x, 0, timeout=5)
+        stream.barrier()
+    stream.synchronize()
+    assert (x == 1).all()
+
+
+def test_a_held_send_waits_for_the_event_and_not_for_later_collectives(cluster):
+    cluster.run(send_past_a_collective, Setup(2))
+
+
+def hold_too_many(comm):
+    (stream := comm.stream()).wait(gate_after_recv(comm))
+    for _ in range(1 << 16):
+        stream.send(b"", 0)
+    with raises(hcomm.InvalidArgumentError, "65536 sends and receives"):
+        stream.send(b"", 0)
+    comm.abort()
+
+
+def test_sends_held_behind_an_event_are_bounded(cluster):
+    cluster.run(hold_too_many, Setup(1), fresh=True)
+
+
+def record_after_synchronize(comm):
+    stream, may_go_on = comm.stream("side"), threading.Event()
+    failing = stream.wait(gate_after_recv(comm), timeout=0.2)
+    failing._future.add_done_callback(lambda _: may_go_on.wait(5))  # As if its thread had lost the core here.
+    with raises(hcomm.CommTimeoutError):
+        stream.synchronize()
+    event = stream.record()
+    may_go_on.set()
+    comm.send(np.zeros(1), 0)
+    assert event.wait() is None
+
+
+def test_an_event_does_not_carry_an_error_from_before_synchronize(cluster):
+    cluster.run(record_after_synchronize, Setup(1))

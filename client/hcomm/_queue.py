@@ -6,6 +6,7 @@ import queue
 import sys
 import threading
 import traceback
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
@@ -15,7 +16,7 @@ from hcomm._jobs import Job
 from hcomm._transfers import Batch
 from hcomm._work import running_future
 from hcomm_proto.errors import ClosedError, CommTimeoutError, InvalidArgumentError
-from hcomm_proto.limits import QUEUED_CALLS_MAX
+from hcomm_proto.limits import PENDING_TRANSFERS_MAX, QUEUED_CALLS_MAX
 from hcomm_proto.session import Lane, Session
 
 T = TypeVar("T")
@@ -38,8 +39,8 @@ class CallQueue:
         # The first error since the last `synchronize`, so that dropping a Work cannot hide one.
         self._unseen_error: BaseException | None = None
         self._timeout_s = timeout_s
-        # Queued waits for events, and the transfers that are held behind them.
-        self._gates: set[Future[None]] = set()
+        # For each queued wait for an event, what will post the transfers that are held behind it.
+        self._gates: deque[list[Callable[[], None]]] = deque()
         self._failed_wait: BaseException | None = None
         self._aborted: Future[None] = running_future()
 
@@ -82,12 +83,6 @@ class CallQueue:
     def _raise_failed_wait(self) -> None:
         if error := self._failed_wait:
             raise copy.copy(error)
-
-    def _submit_gate(self, act: Callable[[], None]) -> Future[None]:
-        future = self._enqueue(lambda _: act())
-        self._gates.add(future)
-        future.add_done_callback(self._gates.discard)
-        return future
 
     def _enqueue(self, job: Job[T]) -> Future[T]:
         future = running_future()
@@ -133,7 +128,7 @@ class CallQueue:
             if unsettled.pop() is None:
                 self._settle(future, batch.result, self._transferring)
 
-        def post_in_turn() -> None:
+        def post_held() -> None:
             try:
                 self._raise_failed_wait()
                 self.session.post(batch.transfers)
@@ -144,10 +139,16 @@ class CallQueue:
         with self._submitting:
             if self.closed:
                 raise ClosedError(self.closed)
+            if self._gates and len(self._transferring) >= PENDING_TRANSFERS_MAX:
+                raise InvalidArgumentError(
+                    f"stream {self._name!r} has {PENDING_TRANSFERS_MAX} sends and receives queued; wait for some first"
+                )
             for transfer in batch.transfers:
                 transfer.outcome.add_done_callback(count_down)
-            if self._gates or self._failed_wait:
-                self._submit_gate(post_in_turn)
+            if self._gates:
+                self._gates[-1].append(post_held)  # Not as a job: it must not wait for collectives queued since.
+            elif self._failed_wait:
+                post_held()
             else:
                 self.session.post(batch.transfers)
             self._transferring.add(future)
@@ -160,7 +161,8 @@ class CallQueue:
         with self._submitting:
             if self.closed:
                 raise ClosedError(self.closed)
-            earlier = list(self._queued.copy() | self._transferring.copy())
+            # One that has ended may still be listed, with an error that `synchronize` has raised already.
+            earlier = [future for future in self._queued.copy() | self._transferring.copy() if not future.done()]
         known_error, unsettled = self._unseen_error, [None, *earlier]
 
         def count_down(_: object) -> None:
@@ -177,7 +179,7 @@ class CallQueue:
         """If it fails, so does everything after it until `synchronize`: that would work on data which is not there."""
         limit_s = timeout_s or self._timeout_s
 
-        def wait_in_turn() -> None:
+        def await_event() -> None:
             self._raise_failed_wait()
             either = [event, self._aborted]
             concurrent.futures.wait(either, min(limit_s, threading.TIMEOUT_MAX), concurrent.futures.FIRST_COMPLETED)
@@ -189,8 +191,22 @@ class CallQueue:
                 self._failed_wait = CommTimeoutError(f"stream {self._name!r} waited {limit_s:g} s for an event in vain")
             self._raise_failed_wait()
 
+        def wait_in_turn(_: Lane) -> None:
+            try:
+                await_event()
+            finally:
+                with self._submitting:
+                    for post_held in self._gates[0]:
+                        post_held()
+                    self._gates.popleft()
+
         with self._submitting:
-            return self._submit_gate(wait_in_turn)
+            self._gates.append([])
+            try:
+                return self._enqueue(wait_in_turn)
+            except Exception:
+                self._gates.pop()
+                raise
 
     def stop_waiting(self) -> None:
         with suppress(concurrent.futures.InvalidStateError):
