@@ -1,5 +1,7 @@
 """One-sided access, tiling contexts, workspaces, and the examples that use them."""
 
+import contextlib
+import os
 import signal
 import time
 from pathlib import Path
@@ -9,6 +11,7 @@ import pytest
 
 import hcomm
 from harness import Setup, assert_same, each_hosting, each_path, hear, in_threads, raises, reduced, setups, tell, values
+from hcomm._one_sided import service as accesses
 
 COUNT = 300_000
 
@@ -147,6 +150,70 @@ def test_a_target_that_has_gone_is_named(cluster, setup, how):
         job.tell(ranks=[1])
         job.results([1])
     job.results([0])
+
+
+def access_beside_a_wait(comm):
+    array, stream, source = np.zeros(3), comm.stream(), comm.stream("source")
+    window = windows_of(comm, array)[1 - comm.rank]
+    source.recv(np.zeros(1), comm.rank)
+    waiting = stream.wait(source.record(), timeout=0.2)
+    for value in (1.0, 2.0):  # While the stream waits, and when it has done so in vain.
+        comm.one_sided.put(np.full(3, value), window, notify=0)
+        comm.one_sided.wait(0)
+        with raises(hcomm.CommTimeoutError):
+            waiting.wait()
+    with raises(hcomm.CommTimeoutError):
+        stream.synchronize()
+    comm.send(np.zeros(1), comm.rank)
+    assert (array == 2).all() and comm.all_reduce(1) == 2
+
+
+def test_accesses_take_no_notice_of_a_streams_waits(cluster):
+    cluster.run(access_beside_a_wait, Setup(2))
+
+
+def put_a_long_batch(comm):
+    array, sent = np.zeros(40_000), values(1, 40_000, np.float64)
+    window = windows_of(comm, array)[0]
+    if comm.rank == 1:
+        comm.one_sided.batch([hcomm.Put(sent[at : at + 1], window, at) for at in range(len(sent))], timeout=10)
+    comm.barrier()
+    assert_same(array, sent if comm.rank == 0 else np.zeros(len(sent)))
+
+
+def test_a_batch_may_be_longer_than_the_limit_on_transfers(cluster):
+    cluster.run(put_a_long_batch, Setup(2))
+
+
+def interrupt_a_copy(comm, how):
+    windows = windows_of(comm, comm.empty(3))
+    if comm.rank == 1:
+        with raises(hcomm.PeerLostError, ranks=[0]):
+            comm.one_sided.wait(0, timeout=5)
+        comm.one_sided.deregister(windows[1])
+        return
+
+    def handle_signal(_):
+        if how == "raises":
+            raise KeyboardInterrupt
+        if how == "forks":
+            if not (child := os.fork()):
+                signal.alarm(3)
+                comm.one_sided.deregister(windows[0])
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        comm.destroy()
+
+    accesses._copy = handle_signal
+    with pytest.raises(KeyboardInterrupt) if how == "raises" else contextlib.nullcontext():
+        comm.one_sided.put(np.ones(3), windows[how == "raises"])
+    with raises(hcomm.ClosedError, "aborted"):
+        comm.barrier(timeout=1)
+
+
+@pytest.mark.parametrize("how", ["raises", "destroys", "forks"])
+def test_a_signal_in_the_middle_of_a_copy_leaves_nobody_waiting(cluster, how):
+    cluster.run(interrupt_a_copy, Setup(2), how, fresh=True)
 
 
 def use_tilings(comm):

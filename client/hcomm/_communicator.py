@@ -17,9 +17,10 @@ from hcomm._arrays import checked_dtype, checked_integer, checked_rank, checked_
 from hcomm._forms import blocking, blocking_batch
 from hcomm._jobs import Place, make_call
 from hcomm._one_sided.service import OneSided
+from hcomm._one_sided.target import Target
 from hcomm._plans import steps
 from hcomm._plans.plan import Plan
-from hcomm._queue import CallQueue
+from hcomm._queue import CallQueue, is_on_stack
 from hcomm._stream import Stream
 from hcomm._tiling import Tiling, TilingContext
 from hcomm_proto.call import find_op
@@ -50,7 +51,7 @@ class Communicator:
         self._lock = threading.RLock()
         self._queue = CallQueue(session, DEFAULT_STREAM, self.abort, settings.timeout)
         self._streams = {DEFAULT_STREAM: Stream(DEFAULT_STREAM, self._place, self._queue)}
-        self._one_sided = OneSided(self._queue, self.abort, may_map=settings.link in ("auto", "shm"))
+        self._one_sided = OneSided(self._queue, may_map=settings.link in ("auto", "shm"))
         self._plans: dict[str, Plan] = {}
         self._workspaces: dict[str, Array] = {}
         self._tilings: dict[tuple[Tiling, str], TilingContext] = {}
@@ -212,7 +213,7 @@ class Communicator:
         if self._ended:
             return
         queues = [stream._queue for stream in list(self._streams.values())]
-        if any(queue.is_on_our_stack() for queue in queues):
+        if any(queue.is_on_our_stack() for queue in queues) or is_on_stack(self._one_sided, OneSided.batch):
             self.abort("a signal handler destroyed it in the middle of a call")
             return
         try:
@@ -312,3 +313,4 @@ class Communicator:
         self._ended = True
         for stream in self._streams.values():
             stream._queue.closed = reason
+        self._one_sided._target = Target(self._session)  # Accesses under way end only in the parent.

@@ -22,6 +22,12 @@ from hcomm_proto.session import Lane, Session
 T = TypeVar("T")
 
 
+def is_on_stack(owner: object, *methods: Callable[..., Any]) -> bool:
+    codes = [method.__code__ for method in methods]
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(frame.f_code in codes and frame.f_locals["self"] is owner for frame in frames)
+
+
 class CallQueue:
     def __init__(self, session: Session, name: str, abort: Callable[[str], None], timeout_s: float) -> None:
         # Why no more calls are taken.
@@ -112,10 +118,10 @@ class CallQueue:
         else:
             self.run(lambda lane: lane.refuse(description))
 
-    def transfer(self, batch: Batch[T]) -> T:
+    def transfer(self, batch: Batch[T], *, heeds_events: bool = True) -> T:
         if self.closed:
             raise ClosedError(self.closed)
-        if self._gates or self._failed_wait:
+        if (self._gates or self._failed_wait) and heeds_events:
             return self._result(self.post(batch))
         if batch.transfers:
             self.session.transfer(batch.transfers)
@@ -224,9 +230,7 @@ class CallQueue:
 
     def is_on_our_stack(self) -> bool:
         """Whether this thread is in a signal handler that interrupted one of our blocking calls."""
-        blocking = (CallQueue.run.__code__, CallQueue.transfer.__code__)
-        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-        return any(frame.f_code in blocking and frame.f_locals["self"] is self for frame in frames)
+        return is_on_stack(self, CallQueue.run, CallQueue.transfer)
 
     def close(self, reason: str) -> None:
         """What is queued still runs."""

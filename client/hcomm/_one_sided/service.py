@@ -1,7 +1,7 @@
 """`OneSided`: what users call."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,9 +18,22 @@ from hcomm._queue import CallQueue
 from hcomm._transfers import Batch
 from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
-from hcomm_proto.errors import ClosedError, CommTimeoutError, HcommError, InvalidArgumentError, NotFoundError
+from hcomm_proto.errors import (
+    ClosedError,
+    DaemonLostError,
+    HcommError,
+    InvalidArgumentError,
+    MismatchError,
+    NotFoundError,
+    PeerLostError,
+)
 from hcomm_proto.limits import NOTIFY_MAX
 from hcomm_proto.parts import Part, Purpose, Transfer, read_part, write_part
+
+# A longer batch goes in turns, or it could pass the limit on unfinished transfers, here or on its target.
+_ACCESSES_AT_ONCE_MAX = 256
+# After these no target is left waiting.
+_ENDINGS = (ClosedError, DaemonLostError, MismatchError, PeerLostError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,10 +65,9 @@ class _Access(NamedTuple):
 class OneSided:
     """From `Communicator.one_sided`. Calls block, and are thread-safe. The target's own code takes no part."""
 
-    def __init__(self, queue: CallQueue, abort: Callable[[str], None], *, may_map: bool) -> None:
+    def __init__(self, queue: CallQueue, *, may_map: bool) -> None:
         self._queue = queue
         self._place = Place(queue.session.rank, queue.session.size)
-        self._abort = abort
         self._may_map = may_map
         self._target = Target(queue.session)
         self._numbers = itertools.count()
@@ -93,14 +105,10 @@ class OneSided:
         """Runs puts and gets together, in no order. If any is refused, the rest are done, and then it raises."""
         self._check_open()
         timeout_s = checked_timeout(timeout)
-        accesses = [self._access(op) for op in (ops if isinstance(ops, Iterable) else [None])]
-        try:
-            answers = self._move(accesses, timeout_s)
-        except CommTimeoutError as error:
-            self._abort(str(error))  # Or the target would go on waiting for the rest of the access.
-            raise
-        done = [access for access, answer in zip(accesses, answers, strict=True) if answer is Answer.GRANTED]
-        self._run([_notify(True, each.window.rank, each.notify, timeout_s) for each in done if each.notify is not None])
+        accesses = [self._access(op) for op in (ops if isinstance(ops, Iterable) else [ops])]
+        answers: list[Answer] = []
+        for start in range(0, len(accesses), _ACCESSES_AT_ONCE_MAX):
+            answers += self._complete(accesses[start : start + _ACCESSES_AT_ONCE_MAX], timeout_s)
         for access, answer in zip(accesses, answers, strict=True):
             if answer is not Answer.GRANTED:
                 raise _refusal(access, answer)
@@ -169,6 +177,19 @@ class OneSided:
         )
         return _Access(window, request, part, notify)
 
+    def _complete(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
+        try:
+            answers = self._move(accesses, timeout_s)
+        except BaseException as error:
+            if isinstance(error, _ENDINGS):
+                raise
+            # Or the target would go on waiting for the rest of the access.
+            self._queue.abort(str(error) if isinstance(error, HcommError) else f"an access was interrupted by {error!r}")
+            raise
+        done = [access for access, answer in zip(accesses, answers, strict=True) if answer is Answer.GRANTED]
+        self._run([_notify(True, each.window.rank, each.notify, timeout_s) for each in done if each.notify is not None])
+        return answers
+
     def _move(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
         def exchange(access: _Access, sending: bool, part: Part, size_bytes: int) -> Transfer:
             tag = 2 * access.request.number + (not sending)
@@ -182,9 +203,8 @@ class OneSided:
                 packed = access.request.pack()
                 asking.append(message(Purpose.REQUEST, True, access.window.rank, 0, packed, REQUEST_BYTES, timeout_s))
                 asking.append(exchange(access, False, answers[index : index + 1], 1))
-        try:
-            self._run(asking)
-        finally:  # If one target has left, the others still wait for what they granted.
+
+        def finish() -> None:
             for access, answer in zip(accesses, answers, strict=True):
                 if answer != Answer.GRANTED or access.window.rank == self._place.rank:
                     continue
@@ -195,6 +215,13 @@ class OneSided:
                     moving.append(exchange(access, access.request.writes, access.part, access.request.size_bytes))
                     moving += [exchange(access, False, NOTHING, 0)] * access.request.writes
             self._run(moving)
+
+        try:
+            self._run(asking)
+        except PeerLostError:  # If one target has left, the others still wait for what they granted.
+            finish()
+            raise
+        finish()
         return list(map(Answer, answers.tolist()))
 
     def _move_here(self, access: _Access) -> Answer:
@@ -208,7 +235,8 @@ class OneSided:
 
     def _run(self, transfers: list[Transfer]) -> None:
         if transfers:
-            self._queue.transfer(Batch(transfers, lambda: [each.outcome.result() for each in transfers]))
+            batch = Batch(transfers, lambda: [each.outcome.result() for each in transfers])
+            self._queue.transfer(batch, heeds_events=False)
 
 
 def _copy(access: _Access) -> None:
