@@ -264,6 +264,7 @@ def tile_differently(comm):
     for change, error in [
         ({"collective": "broadcast"}, hcomm.NotSupportedError),
         ({"reduction": "bor"}, hcomm.NotSupportedError),
+        ({"collective": "all_gather", "reduction": ["sum"]}, hcomm.InvalidArgumentError),
         ({"tile_count": 0}, hcomm.InvalidArgumentError),
         ({"collective": "all_to_all"}, hcomm.InvalidArgumentError),
     ]:
@@ -275,6 +276,17 @@ def tile_differently(comm):
 
 def test_bad_and_differing_tilings_are_refused(cluster):
     cluster.run(tile_differently, Setup(3))
+
+
+def tile_from_threads(comm):
+    tiling, contexts = hcomm.Tiling(collective="all_reduce", dtype="f4", tile_shape=(4,), tile_count=2), []
+    time.sleep(0.3 * comm.rank)  # So that both threads of rank 0 are asking at once.
+    in_threads(lambda _: contexts.append(hcomm.alloc_com_resource_by_tiling(comm, tiling)), range(2 - comm.rank))
+    assert contexts[0] is contexts[-1] and comm.all_reduce(1) == 2
+
+
+def test_threads_that_ask_at_once_get_one_context(cluster):
+    cluster.run(tile_from_threads, Setup(2), config={"timeout": 5})
 
 
 def use_workspaces(comm):

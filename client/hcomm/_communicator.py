@@ -55,6 +55,7 @@ class Communicator:
         self._plans: dict[str, Plan] = {}
         self._workspaces: dict[str, Array] = {}
         self._tilings: dict[tuple[Tiling, str], TilingContext] = {}
+        self._tiling_locks: dict[tuple[Tiling, str], threading.Lock] = {}
         self._ended = False
         _process.register(self)
 
@@ -262,9 +263,10 @@ class Communicator:
     def _tiling_context(self, tiling: Tiling, stream: Stream | None) -> TilingContext:
         self._check_open()
         chosen = self.stream() if stream is None else self._checked_stream(stream)
-        if (tiling, chosen.name) not in self._tilings:
-            self._tilings[tiling, chosen.name] = TilingContext(self, tiling, chosen)
-        return self._tilings[tiling, chosen.name]
+        key = tiling, chosen.name
+        with self._tiling_locks.setdefault(key, threading.Lock()):
+            context = self._tilings[key] = self._tilings.get(key) or TilingContext(self, tiling, chosen)
+        return context
 
     def _sub_settings(self, config: Config | None) -> Settings:
         return dataclasses.replace(self._settings, name="").updated(config)

@@ -41,6 +41,8 @@ class Tiling:
             raise NotSupportedError(f"collective={self.collective!r:.100} must be one of {', '.join(_COLLECTIVES)}")
         if checked_integer(self.tile_count, "tile_count") < 1:
             raise InvalidArgumentError(f"tile_count={self.tile_count} must be at least 1")
+        if not isinstance(self.reduction, str):
+            raise InvalidArgumentError(f"reduction={self.reduction!r:.100} must be text, such as 'sum'")
         dtype = checked_dtype(self.dtype)
         if self.collective in REDUCING_OPS:
             reducible_dtype(str(dtype), self.reduction)
