@@ -151,6 +151,19 @@ def test_ranks_that_recorded_different_plans_are_told_so(cluster, setup):
     cluster.run(record_differently, setup)
 
 
+def miscount(comm, sent, expected):
+    plan, rows = comm.plan("step"), sent if comm.rank == 0 else 1
+    plan.all_to_all_v([np.ones(1), np.ones(rows)], recv_counts=[expected if comm.rank == 1 else 1, 1])
+    with raises(hcomm.MismatchError):
+        plan.run()
+        comm.barrier()
+
+
+@pytest.mark.parametrize(("sent", "expected"), [(0, 2), (2, 0), (1 << 16, 1 << 17)])
+def test_counts_that_disagree_in_a_plan_are_a_mismatch(cluster, sent, expected):
+    cluster.run(miscount, Setup(2), sent, expected, config={"timeout": 5})
+
+
 def misuse_plans(comm):
     plan, x = comm.plan("p", scratch=comm.empty(64, np.uint8)), np.ones(4 * comm.size)
     for call, words in [
