@@ -5,6 +5,7 @@ import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -173,10 +174,11 @@ def test_accesses_take_no_notice_of_a_streams_waits(cluster):
 
 
 def put_a_long_batch(comm):
-    array, sent = np.zeros(40_000), values(1, 40_000, np.float64)
+    array, sent = np.zeros(1500), values(1, 1500, np.float64)
     window = windows_of(comm, array)[0]
     if comm.rank == 1:
-        comm.one_sided.batch([hcomm.Put(sent[at : at + 1], window, at) for at in range(len(sent))], timeout=10)
+        with mock.patch("hcomm_service.engine.exchange.PENDING_TRANSFERS_MAX", 1000):
+            comm.one_sided.batch([hcomm.Put(sent[at : at + 1], window, at) for at in range(len(sent))], timeout=10)
     comm.barrier()
     assert_same(array, sent if comm.rank == 0 else np.zeros(len(sent)))
 
@@ -204,8 +206,8 @@ def interrupt_a_copy(comm, how):
             assert os.waitpid(child, 0)[1] == 0
         comm.destroy()
 
-    accesses._copy = handle_signal
-    with pytest.raises(KeyboardInterrupt) if how == "raises" else contextlib.nullcontext():
+    outcome = pytest.raises(KeyboardInterrupt) if how == "raises" else contextlib.nullcontext()
+    with mock.patch.object(accesses, "_copy", handle_signal), outcome:
         comm.one_sided.put(np.ones(3), windows[how == "raises"])
     with raises(hcomm.ClosedError, "aborted"):
         comm.barrier(timeout=1)

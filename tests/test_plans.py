@@ -4,6 +4,7 @@ import gc
 import signal
 import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -243,6 +244,7 @@ def test_plans_that_share_something_run_only_in_turn(cluster, setup, shared):
 
 def interrupt_a_plan(comm, where):
     def interrupt(*_):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
         raise ZeroDivisionError
 
     helper, x = comm.stream("helper"), np.ones(2 << 20, np.float32)
@@ -341,9 +343,9 @@ def test_a_held_send_waits_for_the_event_and_not_for_later_collectives(cluster):
 
 def hold_too_many(comm):
     (stream := comm.stream()).wait(gate_after_recv(comm))
-    for _ in range(1 << 16):
+    for _ in range(100):
         stream.send(b"", 0)
-    with raises(hcomm.InvalidArgumentError, "65536 sends and receives"):
+    with mock.patch("hcomm._queue.PENDING_TRANSFERS_MAX", 100), raises(hcomm.InvalidArgumentError, "100 sends and"):
         stream.send(b"", 0)
     comm.abort()
 

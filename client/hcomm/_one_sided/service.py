@@ -180,11 +180,10 @@ class OneSided:
     def _complete(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
         try:
             answers = self._move(accesses, timeout_s)
-        except BaseException as error:
-            if isinstance(error, _ENDINGS):
-                raise
-            # Or the target would go on waiting for the rest of the access.
-            self._queue.abort(str(error) if isinstance(error, HcommError) else f"an access was interrupted by {error!r}")
+        except _ENDINGS:
+            raise
+        except BaseException as error:  # Or the target would go on waiting for the rest of the access.
+            self._queue.abort(str(error) if isinstance(error, HcommError) else f"it was interrupted by {error!r}")
             raise
         done = [access for access, answer in zip(accesses, answers, strict=True) if answer is Answer.GRANTED]
         self._run([_notify(True, each.window.rank, each.notify, timeout_s) for each in done if each.notify is not None])
@@ -195,7 +194,7 @@ class OneSided:
             tag = 2 * access.request.number + (not sending)
             return message(Purpose.ACCESS, sending, access.window.rank, tag, part, size_bytes, timeout_s)
 
-        answers, asking, moving = np.full(len(accesses), Answer.UNKNOWN, BYTE), [], []
+        answers, asking = np.full(len(accesses), Answer.UNKNOWN, BYTE), []
         for index, access in enumerate(accesses):
             if access.window.rank == self._place.rank:
                 answers[index] = self._move_here(access)
@@ -205,6 +204,7 @@ class OneSided:
                 asking.append(exchange(access, False, answers[index : index + 1], 1))
 
         def finish() -> None:
+            moving = []
             for access, answer in zip(accesses, answers, strict=True):
                 if answer != Answer.GRANTED or access.window.rank == self._place.rank:
                     continue
