@@ -1,14 +1,18 @@
 """One-sided access, tiling contexts, workspaces, and the examples that use them."""
 
+import contextlib
+import os
 import signal
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import hcomm
 from harness import Setup, assert_same, each_hosting, each_path, hear, in_threads, raises, reduced, setups, tell, values
+from hcomm._one_sided import service as accesses
 
 COUNT = 300_000
 
@@ -149,6 +153,71 @@ def test_a_target_that_has_gone_is_named(cluster, setup, how):
     job.results([0])
 
 
+def access_beside_a_wait(comm):
+    array, stream, source = np.zeros(3), comm.stream(), comm.stream("source")
+    window = windows_of(comm, array)[1 - comm.rank]
+    source.recv(np.zeros(1), comm.rank)
+    waiting = stream.wait(source.record(), timeout=0.2)
+    for value in (1.0, 2.0):  # While the stream waits, and when it has done so in vain.
+        comm.one_sided.put(np.full(3, value), window, notify=0)
+        comm.one_sided.wait(0)
+        with raises(hcomm.CommTimeoutError):
+            waiting.wait()
+    with raises(hcomm.CommTimeoutError):
+        stream.synchronize()
+    comm.send(np.zeros(1), comm.rank)
+    assert (array == 2).all() and comm.all_reduce(1) == 2
+
+
+def test_accesses_take_no_notice_of_a_streams_waits(cluster):
+    cluster.run(access_beside_a_wait, Setup(2))
+
+
+def put_a_long_batch(comm):
+    array, sent = np.zeros(1500), values(1, 1500, np.float64)
+    window = windows_of(comm, array)[0]
+    if comm.rank == 1:
+        with mock.patch("hcomm_service.engine.exchange.PENDING_TRANSFERS_MAX", 1000):
+            comm.one_sided.batch([hcomm.Put(sent[at : at + 1], window, at) for at in range(len(sent))], timeout=10)
+    comm.barrier()
+    assert_same(array, sent if comm.rank == 0 else np.zeros(len(sent)))
+
+
+def test_a_batch_may_be_longer_than_the_limit_on_transfers(cluster):
+    cluster.run(put_a_long_batch, Setup(2))
+
+
+def interrupt_a_copy(comm, how):
+    windows = windows_of(comm, comm.empty(3))
+    if comm.rank == 1:
+        with raises(hcomm.PeerLostError, ranks=[0]):
+            comm.one_sided.wait(0, timeout=5)
+        comm.one_sided.deregister(windows[1])
+        return
+
+    def handle_signal(_):
+        if how == "raises":
+            raise KeyboardInterrupt
+        if how == "forks":
+            if not (child := os.fork()):
+                signal.alarm(3)
+                comm.one_sided.deregister(windows[0])
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+        comm.destroy()
+
+    outcome = pytest.raises(KeyboardInterrupt) if how == "raises" else contextlib.nullcontext()
+    with mock.patch.object(accesses, "_copy", handle_signal), outcome:
+        comm.one_sided.put(np.ones(3), windows[how == "raises"])
+    with raises(hcomm.ClosedError, "aborted"):
+        comm.barrier(timeout=1)
+
+
+@pytest.mark.parametrize("how", ["raises", "destroys", "forks"])
+def test_a_signal_in_the_middle_of_a_copy_leaves_nobody_waiting(cluster, how):
+    cluster.run(interrupt_a_copy, Setup(2), how, fresh=True)
+
+
 def use_tilings(comm):
     rank, size, shape = comm.rank, comm.size, (2 * comm.size, 5)
     tiles = np.stack([values(each, (2, *shape)) for each in range(size)], axis=1)  # By tile, then by rank.
@@ -197,6 +266,7 @@ def tile_differently(comm):
     for change, error in [
         ({"collective": "broadcast"}, hcomm.NotSupportedError),
         ({"reduction": "bor"}, hcomm.NotSupportedError),
+        ({"collective": "all_gather", "reduction": ["sum"]}, hcomm.InvalidArgumentError),
         ({"tile_count": 0}, hcomm.InvalidArgumentError),
         ({"collective": "all_to_all"}, hcomm.InvalidArgumentError),
     ]:
@@ -208,6 +278,17 @@ def tile_differently(comm):
 
 def test_bad_and_differing_tilings_are_refused(cluster):
     cluster.run(tile_differently, Setup(3))
+
+
+def tile_from_threads(comm):
+    tiling, contexts = hcomm.Tiling(collective="all_reduce", dtype="f4", tile_shape=(4,), tile_count=2), []
+    time.sleep(0.3 * comm.rank)  # So that both threads of rank 0 are asking at once.
+    in_threads(lambda _: contexts.append(hcomm.alloc_com_resource_by_tiling(comm, tiling)), range(2 - comm.rank))
+    assert contexts[0] is contexts[-1] and comm.all_reduce(1) == 2
+
+
+def test_threads_that_ask_at_once_get_one_context(cluster):
+    cluster.run(tile_from_threads, Setup(2), config={"timeout": 5})
 
 
 def use_workspaces(comm):

@@ -1,13 +1,16 @@
 """Plans, and the order of streams."""
 
 import gc
+import signal
+import threading
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import hcomm
-from harness import Setup, assert_same, each_hosting, each_path, raises, reduced, setups, values
+from harness import Setup, assert_same, each_hosting, each_path, raises, reduced, setups, values, wait_until
 
 MIXED = Setup(5, "mixed", "mixed")
 
@@ -149,6 +152,19 @@ def test_ranks_that_recorded_different_plans_are_told_so(cluster, setup):
     cluster.run(record_differently, setup)
 
 
+def miscount(comm, sent, expected):
+    plan, rows = comm.plan("step"), sent if comm.rank == 0 else 1
+    plan.all_to_all_v([np.ones(1), np.ones(rows)], recv_counts=[expected if comm.rank == 1 else 1, 1])
+    with raises(hcomm.MismatchError):
+        plan.run()
+        comm.barrier()
+
+
+@pytest.mark.parametrize(("sent", "expected"), [(0, 2), (2, 0), (1 << 16, 1 << 17)])
+def test_counts_that_disagree_in_a_plan_are_a_mismatch(cluster, sent, expected):
+    cluster.run(miscount, Setup(2), sent, expected, config={"timeout": 5})
+
+
 def misuse_plans(comm):
     plan, x = comm.plan("p", scratch=comm.empty(64, np.uint8)), np.ones(4 * comm.size)
     for call, words in [
@@ -178,6 +194,84 @@ def misuse_plans(comm):
 @each_hosting
 def test_misuse_is_refused_and_breaks_nothing(cluster, setup):
     cluster.run(misuse_plans, setup)
+
+
+def share_between_plans(comm, shared):
+    streams, scratch = [comm.stream("first"), comm.stream("second")], comm.empty(1024, np.uint8)
+    arrays = [values(10 * index + comm.rank, (2, 8 if shared == "scratch" else 2 << 20)) for index in range(2)]
+    expected = [reduced([values(10 * index + rank, arrays[0].shape) for rank in range(2)]) for index in range(2)]
+    plans = [
+        comm.plan(f"p{index}", **({"scratch": scratch} if shared == "scratch" else {"streams": [streams[1 - index]]}))
+        for index in range(2)
+    ]
+    for plan, array in zip(plans, arrays, strict=True):
+        for row in array:
+            plan.all_reduce(row)
+    if shared == "scratch":
+        with raises(hcomm.InvalidArgumentError, "overlaps the scratch"):
+            plans[0].all_reduce(scratch[-8:])
+    # Rank 0 starts the second plan while its first waits for rank 1, which refuses a call to stay in step.
+    if comm.rank == 0:
+        streams[1].wait(gate_after_recv(comm))
+        second, first = plans[1].run(streams[1]), plans[0].run(streams[0])
+        wait_until(lambda: comm.describe()["streams"].get("first", {}).get("started"))
+        comm.send(np.zeros(1), comm.rank)
+        with raises(hcomm.InvalidArgumentError, "plan 'p1'", shared, "plan 'p0'"):
+            second.wait(20)
+        comm.barrier()
+    else:
+        with raises(hcomm.InvalidArgumentError):
+            streams[1].barrier(timeout=-1)
+        comm.barrier()
+        first = plans[0].run(streams[0])
+    first.wait()
+    plans[1].run()
+    for array, due in zip(arrays, expected, strict=True):
+        assert_same(array, due)
+
+
+def gate_after_recv(comm):
+    """An event that happens when this rank sends itself one number."""
+    (source := comm.stream("source")).recv(np.zeros(1), comm.rank)
+    return source.record()
+
+
+@pytest.mark.parametrize("shared", ["scratch", "helper stream"])
+@setups(Setup(2), Setup(2, hosting="unix"))
+def test_plans_that_share_something_run_only_in_turn(cluster, setup, shared):
+    cluster.run(share_between_plans, setup, shared)
+
+
+def interrupt_a_plan(comm, where):
+    def interrupt(*_):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        raise ZeroDivisionError
+
+    helper, x = comm.stream("helper"), np.ones(2 << 20, np.float32)
+    plan = comm.plan("p", streams=[helper])
+    plan.all_reduce(np.ones(3))
+    plan.all_reduce(x)
+    if comm.rank == 1:
+        helper.wait(gate_after_recv(comm))  # Its slice never starts.
+        with raises(hcomm.PeerLostError, "ZeroDivisionError", ranks=[0]):
+            plan.run()
+        return
+    lane = comm._queue._lane
+    if where == "between calls":
+        lane.run_steps = lambda *args, run=lane.run_steps: interrupt(run(*args))
+    else:
+        signal.signal(signal.SIGALRM, interrupt)
+        lane.run = lambda call, *args, run=lane.run: (run(call, *args), call.count > 3 and signal.alarm(1))
+    with pytest.raises(ZeroDivisionError):
+        plan.run()
+    assert all(future.done() for future in helper._queue._queued.copy())
+    with raises(hcomm.ClosedError, "ZeroDivisionError"):
+        comm.barrier(timeout=1)
+
+
+@pytest.mark.parametrize("where", ["between calls", "waiting for a helper"])
+def test_an_interrupted_plan_leaves_nothing_running_or_waiting(cluster, where):
+    cluster.run(interrupt_a_plan, Setup(2), where, fresh=True)
 
 
 def order_streams(comm):
@@ -227,3 +321,50 @@ def wait_in_vain(comm):
 @setups(Setup(2), Setup(2, hosting="unix"))
 def test_an_error_or_a_timeout_reaches_whatever_waits(cluster, setup):
     cluster.run(wait_in_vain, setup)
+
+
+def send_past_a_collective(comm):
+    stream, x = comm.stream("side"), np.full(3, comm.rank + 1.0)
+    if comm.rank == 0:
+        stream.wait(gate_after_recv(comm))
+        stream.barrier()
+        stream.send(x, 1)
+        comm.send(np.zeros(1), comm.rank)
+    else:
+        comm.recv(x, 0, timeout=5)
+        stream.barrier()
+    stream.synchronize()
+    assert (x == 1).all()
+
+
+def test_a_held_send_waits_for_the_event_and_not_for_later_collectives(cluster):
+    cluster.run(send_past_a_collective, Setup(2))
+
+
+def hold_too_many(comm):
+    (stream := comm.stream()).wait(gate_after_recv(comm))
+    for _ in range(100):
+        stream.send(b"", 0)
+    with mock.patch("hcomm._queue.PENDING_TRANSFERS_MAX", 100), raises(hcomm.InvalidArgumentError, "100 sends and"):
+        stream.send(b"", 0)
+    comm.abort()
+
+
+def test_sends_held_behind_an_event_are_bounded(cluster):
+    cluster.run(hold_too_many, Setup(1), fresh=True)
+
+
+def record_after_synchronize(comm):
+    stream, may_go_on = comm.stream("side"), threading.Event()
+    failing = stream.wait(gate_after_recv(comm), timeout=0.2)
+    failing._future.add_done_callback(lambda _: may_go_on.wait(5))  # As if its thread had lost the core here.
+    with raises(hcomm.CommTimeoutError):
+        stream.synchronize()
+    event = stream.record()
+    may_go_on.set()
+    comm.send(np.zeros(1), 0)
+    assert event.wait() is None
+
+
+def test_an_event_does_not_carry_an_error_from_before_synchronize(cluster):
+    cluster.run(record_after_synchronize, Setup(1))

@@ -1,7 +1,7 @@
 """`OneSided`: what users call."""
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,10 +19,23 @@ from hcomm._queue import CallQueue
 from hcomm._transfers import Batch
 from hcomm_proto.config import Settings, checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
-from hcomm_proto.errors import ClosedError, CommTimeoutError, HcommError, InvalidArgumentError, NotFoundError
+from hcomm_proto.errors import (
+    ClosedError,
+    DaemonLostError,
+    HcommError,
+    InvalidArgumentError,
+    MismatchError,
+    NotFoundError,
+    PeerLostError,
+)
 from hcomm_proto.limits import NOTIFY_MAX
 from hcomm_proto.parts import Part, Purpose, Transfer, read_part, write_part
 from hcomm_proto.regions import locate
+
+# A longer batch goes in turns, or it could pass the limit on unfinished transfers, here or on its target.
+_ACCESSES_AT_ONCE_MAX = 256
+# After these no target is left waiting.
+_ENDINGS = (ClosedError, DaemonLostError, MismatchError, PeerLostError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,10 +67,9 @@ class _Access(NamedTuple):
 class OneSided:
     """From `Communicator.one_sided`. Calls block, and are thread-safe. The target's own code takes no part."""
 
-    def __init__(self, queue: CallQueue, abort: Callable[[str], None], settings: Settings) -> None:
+    def __init__(self, queue: CallQueue, settings: Settings) -> None:
         self._queue = queue
         self._place = Place(queue.session.rank, queue.session.size)
-        self._abort = abort
         self._may_map = settings.link in ("auto", "shm")
         self._timeout_s = settings.timeout
         self._target = Target(queue.session)
@@ -97,14 +109,10 @@ class OneSided:
         """Runs puts and gets together, in no order. If any is refused, the rest are done, and then it raises."""
         self._check_open()
         timeout_s = checked_timeout(timeout)
-        accesses = [self._access(op) for op in (ops if isinstance(ops, Iterable) else [None])]
-        try:
-            answers = self._move(accesses, timeout_s)
-        except CommTimeoutError as error:
-            self._abort(str(error))  # Or the target would go on waiting for the rest of the access.
-            raise
-        done = [access for access, answer in zip(accesses, answers, strict=True) if answer is Answer.GRANTED]
-        self._run([_notify(True, each.window.rank, each.notify, timeout_s) for each in done if each.notify is not None])
+        accesses = [self._access(op) for op in (ops if isinstance(ops, Iterable) else [ops])]
+        answers: list[Answer] = []
+        for start in range(0, len(accesses), _ACCESSES_AT_ONCE_MAX):
+            answers += self._complete(accesses[start : start + _ACCESSES_AT_ONCE_MAX], timeout_s)
         for access, answer in zip(accesses, answers, strict=True):
             if answer is not Answer.GRANTED:
                 raise _refusal(access, answer)
@@ -170,12 +178,24 @@ class OneSided:
         request = Request(isinstance(op, Put), window._key, offset * array.itemsize, array.nbytes, next(self._numbers))
         return _Access(window, request, part, notify)
 
+    def _complete(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
+        try:
+            answers = self._move(accesses, timeout_s)
+        except _ENDINGS:
+            raise
+        except BaseException as error:  # Or the target would go on waiting for the rest of the access.
+            self._queue.abort(str(error) if isinstance(error, HcommError) else f"it was interrupted by {error!r}")
+            raise
+        done = [access for access, answer in zip(accesses, answers, strict=True) if answer is Answer.GRANTED]
+        self._run([_notify(True, each.window.rank, each.notify, timeout_s) for each in done if each.notify is not None])
+        return answers
+
     def _move(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
         def exchange(access: _Access, sending: bool, part: Part, size_bytes: int) -> Transfer:
             tag = 2 * access.request.number + (not sending)
             return message(Purpose.ACCESS, sending, access.window.rank, tag, part, size_bytes, timeout_s)
 
-        answers, asked, asking, moving = np.full(len(accesses), Answer.UNKNOWN, BYTE), [], [], []
+        answers, asked, asking = np.full(len(accesses), Answer.UNKNOWN, BYTE), [], []
         for index, access in enumerate(accesses):
             if access.window.rank == self._place.rank:
                 answers[index] = self._move_here(access)
@@ -186,13 +206,20 @@ class OneSided:
                 packed = access.request.pack()
                 asking.append(message(Purpose.REQUEST, True, access.window.rank, 0, packed, REQUEST_BYTES, timeout_s))
                 asking.append(exchange(access, False, answers[index : index + 1], 1))
-        try:
-            self._run(asking)
-        finally:  # If one target has left, the others still wait for what they granted.
+
+        def finish() -> None:
+            moving = []
             for access in (accesses[index] for index in asked if answers[index] == Answer.GRANTED):
                 moving.append(exchange(access, access.request.writes, access.part, access.request.size_bytes))
                 moving += [exchange(access, False, NOTHING, 0)] * access.request.writes
             self._run(moving)
+
+        try:
+            self._run(asking)
+        except PeerLostError:  # If one target has left, the others still wait for what they granted.
+            finish()
+            raise
+        finish()
         return list(map(Answer, answers.tolist()))
 
     def _move_here(self, access: _Access) -> Answer:
@@ -206,7 +233,8 @@ class OneSided:
 
     def _run(self, transfers: list[Transfer]) -> None:
         if transfers:
-            self._queue.transfer(Batch(transfers, lambda: [each.outcome.result() for each in transfers]))
+            batch = Batch(transfers, lambda: [each.outcome.result() for each in transfers])
+            self._queue.transfer(batch, heeds_events=False)
 
 
 def _move_mapped(access: _Access) -> bool:
