@@ -235,7 +235,7 @@ class Communicator:
             return
         why = f": {reason}" if reason else ""
         for queue in self._close(f"communicator {self.name} was aborted{why}"):
-            queue.stop_waiting()
+            queue.waits.abort(queue.closed)
         self._session.abort(f"it aborted{why}")
         self._end()
 

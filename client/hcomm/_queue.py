@@ -1,21 +1,19 @@
 """One stream's calls, in order."""
 
 import concurrent.futures
-import copy
 import queue
 import sys
 import threading
 import traceback
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import Any, TypeVar
 
+from hcomm._events import Waits, event_after, when_all_end
 from hcomm._jobs import Job
 from hcomm._transfers import Batch
 from hcomm._work import running_future
-from hcomm_proto.errors import ClosedError, CommTimeoutError, InvalidArgumentError
+from hcomm_proto.errors import ClosedError, InvalidArgumentError
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX, QUEUED_CALLS_MAX
 from hcomm_proto.session import Lane, Session
 
@@ -44,18 +42,14 @@ class CallQueue:
         self._transferring: set[Future[Any]] = set()
         # The first error since the last `synchronize`, so that dropping a Work cannot hide one.
         self._unseen_error: BaseException | None = None
-        self._timeout_s = timeout_s
-        # For each queued wait for an event, what will post the transfers that are held behind it.
-        self._gates: deque[list[Callable[[], None]]] = deque()
-        self._failed_wait: BaseException | None = None
-        self._aborted: Future[None] = running_future()
+        self.waits = Waits(name, timeout_s)
 
     def run(self, job: Job[T]) -> T:
         """On the caller's own thread, if nothing is ahead of it."""
         if self.closed:
             raise ClosedError(self.closed)
         try:
-            if not self._queued and not self._failed_wait and self._turn.acquire(False):
+            if not self._queued and not self.waits.failure and self._turn.acquire(False):
                 try:
                     return job(self._lane)
                 finally:
@@ -69,9 +63,9 @@ class CallQueue:
 
     def submit(self, job: Job[T]) -> Future[T]:
         def unless_a_wait_failed(lane: Lane) -> T:
-            if self._failed_wait:
-                lane.refuse(f"refused, after waiting for an event that failed: {self._failed_wait!r}")
-                self._raise_failed_wait()
+            if self.waits.failure:
+                lane.refuse(f"refused, after waiting for an event that failed: {self.waits.failure!r}")
+                self.waits.raise_failure()
             return job(lane)
 
         return self._enqueue(unless_a_wait_failed)
@@ -85,10 +79,6 @@ class CallQueue:
                 self.abort(f"it was interrupted by {error!r}")
                 concurrent.futures.wait([future])
             raise
-
-    def _raise_failed_wait(self) -> None:
-        if error := self._failed_wait:
-            raise copy.copy(error)
 
     def _enqueue(self, job: Job[T]) -> Future[T]:
         future = running_future()
@@ -113,7 +103,7 @@ class CallQueue:
         description = f"{name}, refused: {error}"
         if self.closed:
             raise ClosedError(self.closed) from None
-        if self._queued or self._failed_wait or self._turn.locked():
+        if self._queued or self.waits.failure or self._turn.locked():
             self._enqueue(lambda lane: lane.refuse(description))
         else:
             self.run(lambda lane: lane.refuse(description))
@@ -121,22 +111,18 @@ class CallQueue:
     def transfer(self, batch: Batch[T], *, heeds_events: bool = True) -> T:
         if self.closed:
             raise ClosedError(self.closed)
-        if (self._gates or self._failed_wait) and heeds_events:
+        if (self.waits.holding or self.waits.failure) and heeds_events:
             return self._result(self.post(batch))
         if batch.transfers:
             self.session.transfer(batch.transfers)
         return batch.result()
 
     def post(self, batch: Batch[T]) -> Future[T]:
-        future, unsettled = running_future(), [None, *batch.transfers]
-
-        def count_down(_: object) -> None:
-            if unsettled.pop() is None:
-                self._settle(future, batch.result, self._transferring)
+        future = running_future()
 
         def post_held() -> None:
             try:
-                self._raise_failed_wait()
+                self.waits.raise_failure()
                 self.session.post(batch.transfers)
             except Exception as error:
                 for transfer in batch.transfers:
@@ -145,78 +131,47 @@ class CallQueue:
         with self._submitting:
             if self.closed:
                 raise ClosedError(self.closed)
-            if self._gates and len(self._transferring) >= PENDING_TRANSFERS_MAX:
+            if self.waits.holding and len(self._transferring) >= PENDING_TRANSFERS_MAX:
                 raise InvalidArgumentError(
                     f"stream {self._name!r} has {PENDING_TRANSFERS_MAX} sends and receives queued; wait for some first"
                 )
-            for transfer in batch.transfers:
-                transfer.outcome.add_done_callback(count_down)
-            if self._gates:
-                self._gates[-1].append(post_held)  # Not as a job: it must not wait for collectives queued since.
-            elif self._failed_wait:
+            if self.waits.holding:
+                self.waits.holding[-1].append(post_held)  # Not as a job: it must not wait for collectives queued since.
+            elif self.waits.failure:
                 post_held()
             else:
                 self.session.post(batch.transfers)
             self._transferring.add(future)
-        count_down(None)
+        outcomes = [transfer.outcome for transfer in batch.transfers]
+        when_all_end(outcomes, lambda: self._settle(future, batch.result, self._transferring))
         return future
 
     def record(self) -> Future[None]:
         """Ends when all that has been queued has, with the first error since the last `synchronize`."""
-        event = running_future()
         with self._submitting:
             if self.closed:
                 raise ClosedError(self.closed)
             # One that has ended may still be listed, with an error that `synchronize` has raised already.
             earlier = [future for future in self._queued.copy() | self._transferring.copy() if not future.done()]
-        known_error, unsettled = self._unseen_error, [None, *earlier]
-
-        def count_down(_: object) -> None:
-            if unsettled.pop() is None:
-                error = known_error or next(filter(None, map(Future.exception, earlier)), None)
-                event.set_exception(error) if error else event.set_result(None)
-
-        for future in earlier:
-            future.add_done_callback(count_down)
-        count_down(None)
-        return event
+        return event_after(earlier, self._unseen_error)
 
     def wait(self, event: Future[None], timeout_s: float | None) -> Future[None]:
-        """If it fails, so does everything after it until `synchronize`: that would work on data which is not there."""
-        limit_s = timeout_s or self._timeout_s
-
-        def await_event() -> None:
-            self._raise_failed_wait()
-            either = [event, self._aborted]
-            concurrent.futures.wait(either, min(limit_s, threading.TIMEOUT_MAX), concurrent.futures.FIRST_COMPLETED)
-            if event.done():
-                self._failed_wait = event.exception()
-            elif self._aborted.done():
-                self._failed_wait = ClosedError(self.closed)
-            else:
-                self._failed_wait = CommTimeoutError(f"stream {self._name!r} waited {limit_s:g} s for an event in vain")
-            self._raise_failed_wait()
-
         def wait_in_turn(_: Lane) -> None:
             try:
-                await_event()
+                self.waits.wait(event, timeout_s)
             finally:
                 with self._submitting:
-                    for post_held in self._gates[0]:
+                    for post_held in self.waits.holding[0]:
                         post_held()
-                    self._gates.popleft()
+                    self.waits.holding.popleft()
 
         with self._submitting:
-            self._gates.append([])
+            self.waits.holding.append([])
             try:
                 return self._enqueue(wait_in_turn)
             except Exception:
-                self._gates.pop()
+                self.waits.holding.pop()
                 raise
-
-    def stop_waiting(self) -> None:
-        with suppress(concurrent.futures.InvalidStateError):
-            self._aborted.set_result(None)
 
     def drain(self) -> None:
         if threading.current_thread() is not self._worker:
@@ -224,7 +179,7 @@ class CallQueue:
 
     def synchronize(self) -> None:
         concurrent.futures.wait(self._queued.copy() | self._transferring.copy())
-        error, self._unseen_error, self._failed_wait = self._unseen_error, None, None
+        error, self._unseen_error, self.waits.failure = self._unseen_error, None, None
         if error:
             raise error
 

@@ -1,0 +1,72 @@
+"""Waiting for events: what holds a stream back, and what a wait that failed does to the calls after it."""
+
+import concurrent.futures
+import copy
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from hcomm._work import running_future
+from hcomm_proto.errors import ClosedError, CommTimeoutError
+
+
+def when_all_end(futures: Sequence[Future[Any]], then: Callable[[], None]) -> None:
+    unsettled = [None, *futures]
+
+    def count_down(_: object) -> None:
+        if unsettled.pop() is None:
+            then()
+
+    for future in futures:
+        future.add_done_callback(count_down)
+    count_down(None)
+
+
+def event_after(earlier: Sequence[Future[Any]], known_error: BaseException | None) -> Future[None]:
+    event: Future[None] = running_future()
+
+    def happen() -> None:
+        if error := known_error or next(filter(None, map(Future.exception, earlier)), None):
+            event.set_exception(error)
+        else:
+            event.set_result(None)
+
+    when_all_end(earlier, happen)
+    return event
+
+
+class Waits:
+    """One stream's."""
+
+    def __init__(self, stream: str, timeout_s: float) -> None:
+        # For each queued wait, what will post the transfers that are held behind it.
+        self.holding: deque[list[Callable[[], None]]] = deque()
+        # Everything fails with it until `synchronize`: it would work on data that is not there.
+        self.failure: BaseException | None = None
+        self._stream = stream
+        self._timeout_s = timeout_s
+        self._aborted: Future[str] = running_future()
+
+    def wait(self, event: Future[None], timeout_s: float | None) -> None:
+        self.raise_failure()
+        limit_s = timeout_s or self._timeout_s
+        either: list[Future[Any]] = [event, self._aborted]
+        concurrent.futures.wait(either, min(limit_s, threading.TIMEOUT_MAX), concurrent.futures.FIRST_COMPLETED)
+        if event.done():
+            self.failure = event.exception()
+        elif self._aborted.done():
+            self.failure = ClosedError(self._aborted.result())
+        else:
+            self.failure = CommTimeoutError(f"stream {self._stream!r} waited {limit_s:g} s for an event in vain")
+        self.raise_failure()
+
+    def raise_failure(self) -> None:
+        if error := self.failure:
+            raise copy.copy(error)
+
+    def abort(self, reason: str) -> None:
+        with suppress(concurrent.futures.InvalidStateError):
+            self._aborted.set_result(reason)
