@@ -27,7 +27,8 @@ Metadata = tuple[tuple[str, str], ...]
 
 _TLS_FAILURE = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_|Peer name|Hostname Verification")
 _MILLISECONDS_MAX = 2**31 - 1
-_PING_INTERVAL_S_MAX = 0.5
+# gRPC skips a ping after traffic, so silence is timed from up to two of these after it began.
+_PING_INTERVAL_S_MAX = 0.4
 _STATUS_CODES: dict[type[HcommError], grpc.StatusCode] = {
     InvalidArgumentError: grpc.StatusCode.INVALID_ARGUMENT,
     NotSupportedError: grpc.StatusCode.UNIMPLEMENTED,
