@@ -1,9 +1,12 @@
 """Rare orders of events, in which a call could give a wrong result or none."""
 
 import asyncio
+import gc
+import os
 import resource
 import signal
 import time
+import weakref
 
 import numpy as np
 import psutil
@@ -187,3 +190,23 @@ if __name__ == "__main__":
 """)
     process = cluster.python(script)
     assert (process.wait(), process.stdout.count("3"), process.stderr) == (0, 2, "")
+
+
+class Cycle:
+    def __init__(self):
+        self.itself = self
+
+
+def collect_in_a_child(comm):
+    cycle = Cycle()
+    gc.collect()  # It is now too old for a chance collection to find.
+    garbage = weakref.ref(cycle)
+    del cycle
+    if (pid := os.fork()) == 0:
+        gc.collect()
+        os._exit(0 if garbage() and gc.isenabled() else 1)
+    return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), gc.isenabled()
+
+
+def test_a_forked_child_finalises_none_of_its_parents_garbage(cluster):
+    assert cluster.run(collect_in_a_child, Setup(1)) == [(0, True)]

@@ -16,7 +16,7 @@ from harness.faults import (
     await_random_moment,
     work_until_stopped,
 )
-from harness.relay import HOST, Relay, touching
+from harness.relay import HOST, Relay, Touching
 
 
 def start_behind(relay, cluster, function, setup, *args, **config):
@@ -90,7 +90,7 @@ def test_a_stall_shorter_than_the_liveness_timeout_harms_nothing(cluster, relay,
 def test_a_rank_whose_network_fails_is_lost(cluster, relay, setup, call, victim, fault):
     job = start_behind(relay, cluster, work_until_stopped, setup, call, LARGE, liveness_timeout=LIVENESS_S)
     await_random_moment(job, setup, fault)
-    getattr(relay, fault)(touching(job.daemons.get(victim, job.workers[victim]).pid))
+    getattr(relay, fault)(Touching(job.daemons.get(victim, job.workers[victim]).pid))
     assert_others_lose(job, victim, "network")
     (own,) = job.outcomes([victim])
     assert type(own) is hcomm.PeerLostError and own.ranks and victim not in own.ranks, own

@@ -6,6 +6,7 @@ own, so the child finds them by address.
 
 import collections
 import contextlib
+import gc
 import os
 import socket
 import stat
@@ -20,6 +21,8 @@ os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 # TCP ports and Unix socket paths at either end of gRPC's connections.
 _grpc_ends: collections.Counter[int | str] = collections.Counter()
+_grpc_was_used = False
+_collector_paused = False
 
 
 def parent_only(connection: socket.socket) -> socket.socket:
@@ -29,6 +32,8 @@ def parent_only(connection: socket.socket) -> socket.socket:
 
 @contextlib.contextmanager
 def parent_only_grpc(port_or_socket_name: int | str) -> Iterator[None]:
+    global _grpc_was_used
+    _grpc_was_used = True
     _grpc_ends[port_or_socket_name] += 1
     try:
         yield
@@ -68,4 +73,25 @@ def _close_inherited() -> None:
     _grpc_ends.clear()
 
 
-os.register_at_fork(after_in_child=_close_inherited)
+def _pause_collector() -> None:
+    global _collector_paused
+    if _grpc_was_used and gc.isenabled():
+        _collector_paused = True
+        gc.disable()
+
+
+def _resume_collector() -> None:
+    global _collector_paused
+    if _collector_paused:
+        _collector_paused = False
+        gc.enable()
+
+
+def _start_child() -> None:
+    if _grpc_was_used:
+        gc.freeze()  # Collecting one of the parent's gRPC objects would wait for ever on threads that are not here.
+    _resume_collector()
+    _close_inherited()
+
+
+os.register_at_fork(before=_pause_collector, after_in_parent=_resume_collector, after_in_child=_start_child)

@@ -70,6 +70,8 @@ class Relay:
         with contextlib.ExitStack() as held, contextlib.suppress(OSError, asyncio.CancelledError):
             held.callback(self._connections.pop, asyncio.current_task())
             held.callback(writer.close)
+            if isinstance(self._is_affected, Touching) and not self._is_affected(ports):
+                await asyncio.to_thread(self._is_affected.look)
             if self._refusing and self._is_affected(ports):
                 return
             far_reader, far_writer = await asyncio.open_connection("127.0.0.1", writer.get_extra_info("sockname")[1])
@@ -98,14 +100,21 @@ class Relay:
             writer.write_eof()
 
 
-def touching(pid):
+class Touching:
     """For `stall` and `cut`: the connections to and from one process."""
-    known = {}
 
-    def is_affected(ports):
-        if ports not in known:
-            sockets = psutil.Process(pid).net_connections("tcp")
-            known[ports] = any(each.laddr.port in ports for each in sockets)
-        return known[ports]
+    def __init__(self, pid):
+        self._process = psutil.Process(pid)
+        self._listening, self._dialled = set(), set()
+        self.look()
 
-    return is_affected
+    def look(self):
+        """Takes seconds on a machine with many sockets, so the relay's own thread must not do it."""
+        for each in self._process.net_connections("tcp"):
+            if each.status == psutil.CONN_LISTEN:
+                self._listening.add(each.laddr.port)
+            elif each.raddr and each.raddr.ip.endswith(HOST):
+                self._dialled.add(frozenset((each.laddr.port, each.raddr.port)))
+
+    def __call__(self, ports):
+        return ports in self._dialled or not self._listening.isdisjoint(ports)
