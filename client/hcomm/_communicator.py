@@ -26,7 +26,7 @@ from hcomm._tiling import Tiling, TilingContext
 from hcomm_proto.call import find_op
 from hcomm_proto.config import Config, Settings, checked_name
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import ClosedError, InvalidArgumentError
+from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import STREAMS_MAX
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op
 from hcomm_proto.regions import Region
@@ -119,10 +119,10 @@ class Communicator:
 
     def stream(self, name: str = DEFAULT_STREAM) -> Stream:
         """The stream of that name, made on first use."""
-        self._check_open()
+        self._queue.check_open()
         with self._lock:
             if checked_name(name, "stream name") not in self._streams:
-                self._check_open()
+                self._queue.check_open()
                 if len(self._streams) == STREAMS_MAX:
                     raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
                 self._streams[name] = Stream(
@@ -132,7 +132,7 @@ class Communicator:
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
         """An array in memory that the daemon and peers on this host read with no copy. It outlives the communicator."""
-        self._check_open()
+        self._queue.check_open()
         element, lengths = checked_dtype(dtype), checked_shape(shape)
         size_bytes = math.prod(lengths) * element.itemsize
         return np.ndarray(lengths, element, Region.create(size_bytes, discard=True).as_array())
@@ -143,7 +143,7 @@ class Communicator:
 
     def plan(self, tag: str, *, scratch: Any = None, streams: Iterable[Stream] = ()) -> Plan:
         """An empty plan, to record collectives in. It may use `scratch` and the helper `streams` while it runs."""
-        self._check_open()
+        self._queue.check_open()
         helpers = [self._checked_stream(each) for each in (streams if isinstance(streams, Iterable) else [streams])]
         if len(set(helpers)) < len(helpers):
             raise InvalidArgumentError(f"streams={helpers} has one of them twice")
@@ -157,7 +157,7 @@ class Communicator:
 
     def workspace(self, tag: str, nbytes: int) -> tuple[Array, bool]:
         """Zeroed bytes that belong to this rank under `tag`, shared as by `empty`, and whether they are new."""
-        self._check_open()
+        self._queue.check_open()
         with self._lock:
             if is_new := (tag if tag == "" else checked_name(tag, "tag")) not in self._workspaces:
                 self._workspaces[tag] = self.empty(checked_integer(nbytes, "nbytes"), np.uint8)
@@ -169,7 +169,7 @@ class Communicator:
         self, ranks: Iterable[int], *, name: str | None = None, config: Config | None = None
     ) -> "Communicator":
         """A communicator of `ranks`, which alone call this. A member's new rank is its index there."""
-        self._check_open()
+        self._queue.check_open()
         if not isinstance(ranks, Iterable):
             raise InvalidArgumentError(f"ranks={ranks!r:.100} must be a list of ranks")
         members = [checked_rank(rank, "ranks entry", self.size) for rank in ranks]
@@ -187,7 +187,7 @@ class Communicator:
 
     def explain(self, op: str, nbytes: int, dtype: DTypeLike = np.float32) -> Explanation:
         """What the collective `op` would run here. `nbytes` is the size of one rank's part; the root is rank 0."""
-        self._check_open()
+        self._queue.check_open()
         collective, element = find_op(op), checked_dtype(dtype)
         if not 0 <= checked_integer(nbytes, "nbytes") < 1 << 62:
             raise InvalidArgumentError(f"nbytes={nbytes} is not the size of an array")
@@ -206,7 +206,7 @@ class Communicator:
 
     def describe(self) -> dict[str, Any]:
         """The communicator's state, for people and logs."""
-        self._check_open()
+        self._queue.check_open()
         return self._session.describe()
 
     def destroy(self) -> None:
@@ -261,7 +261,7 @@ class Communicator:
         return stream
 
     def _tiling_context(self, tiling: Tiling, stream: Stream | None) -> TilingContext:
-        self._check_open()
+        self._queue.check_open()
         chosen = self.stream() if stream is None else self._checked_stream(stream)
         key = tiling, chosen.name
         with self._tiling_locks.setdefault(key, threading.Lock()):
@@ -291,10 +291,6 @@ class Communicator:
             return None
         members = [rank for rank, choice in enumerate(choices) if choice[0] and choice[1] == own[1]]
         return self.create_sub_comm(sorted(members, key=lambda rank: choices[rank][2]), config=config)
-
-    def _check_open(self) -> None:
-        if self._queue.closed:
-            raise ClosedError(self._queue.closed)
 
     def _close(self, reason: str) -> list[CallQueue]:
         with self._lock:

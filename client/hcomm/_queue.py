@@ -83,14 +83,17 @@ class CallQueue:
     def _enqueue(self, job: Job[T]) -> Future[T]:
         future = running_future()
         with self._submitting:
-            if self.closed:
-                raise ClosedError(self.closed)
+            self.check_open()
             if not self._worker:
                 self._worker = threading.Thread(target=self._work, name=f"hcomm-stream-{self._name}", daemon=True)
                 self._worker.start()
             self._queued.add(future)
             self._jobs.put((job, future))
         return future
+
+    def check_open(self) -> None:
+        if self.closed:
+            raise ClosedError(self.closed)
 
     def check_room(self) -> None:
         if len(self._queued) >= QUEUED_CALLS_MAX:
@@ -109,8 +112,7 @@ class CallQueue:
             self.run(lambda lane: lane.refuse(description))
 
     def transfer(self, batch: Batch[T], *, heeds_events: bool = True) -> T:
-        if self.closed:
-            raise ClosedError(self.closed)
+        self.check_open()
         if (self.waits.holding or self.waits.failure) and heeds_events:
             return self._result(self.post(batch))
         if batch.transfers:
@@ -129,8 +131,7 @@ class CallQueue:
                     transfer.outcome.set_exception(error)
 
         with self._submitting:
-            if self.closed:
-                raise ClosedError(self.closed)
+            self.check_open()
             if self.waits.holding and len(self._transferring) >= PENDING_TRANSFERS_MAX:
                 raise InvalidArgumentError(
                     f"stream {self._name!r} has {PENDING_TRANSFERS_MAX} sends and receives queued; wait for some first"
@@ -149,8 +150,7 @@ class CallQueue:
     def record(self) -> Future[None]:
         """Ends when all that has been queued has, with the first error since the last `synchronize`."""
         with self._submitting:
-            if self.closed:
-                raise ClosedError(self.closed)
+            self.check_open()
             # One that has ended may still be listed, with an error that `synchronize` has raised already.
             earlier = [future for future in self._queued.copy() | self._transferring.copy() if not future.done()]
         return event_after(earlier, self._unseen_error)

@@ -77,7 +77,7 @@ class OneSided:
 
     def register(self, array: Any, *, read_only: bool = False) -> Window:
         """Opens a contiguous array to whichever ranks are given its window."""
-        self._check_open()
+        self._queue.check_open()
         viewed = as_array(array, "array") if read_only else as_output(array, "array")
         dtype, data = as_bytes(viewed)
         if not isinstance(data, np.ndarray):
@@ -107,7 +107,7 @@ class OneSided:
 
     def batch(self, ops: Iterable[Put | Get], *, timeout: float | None = None) -> None:
         """Runs puts and gets together, in no order. If any is refused, the rest are done, and then it raises."""
-        self._check_open()
+        self._queue.check_open()
         timeout_s = checked_timeout(timeout)
         accesses = [self._access(op) for op in (ops if isinstance(ops, Iterable) else [ops])]
         answers: list[Answer] = []
@@ -147,10 +147,6 @@ class OneSided:
             else None
             for rank, encoded in enumerate(queue.run(job))
         ]
-
-    def _check_open(self) -> None:
-        if self._queue.closed:
-            raise ClosedError(self._queue.closed)
 
     def _checked(self, window: Any) -> Window:
         if not isinstance(window, Window) or window._owner is not self:

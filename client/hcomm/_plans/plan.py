@@ -140,8 +140,9 @@ class Plan:
         return f"<hcomm.Plan {self._tag!r}, {'closed' if self._closed else f'{len(self._recorded)} calls'}>"
 
     def _check_open(self) -> None:
-        if self._closed or self._queue.closed:
-            raise ClosedError(self._queue.closed or f"plan {self._tag!r} was closed")
+        self._queue.check_open()
+        if self._closed:
+            raise ClosedError(f"plan {self._tag!r} was closed")
 
     def _record(self, job: Job[Any]) -> Any:
         with self._lock:
