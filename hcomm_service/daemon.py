@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import copy
+import dataclasses
 import functools
 import itertools
 import logging
@@ -11,7 +12,6 @@ import secrets
 import socket
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hcomm_proto import auth, monitors, routes
@@ -26,17 +26,21 @@ from hcomm_proto.errors import (
     name_ranks,
     printable,
 )
-from hcomm_proto.limits import PROTOCOL_VERSION, check_place
+from hcomm_proto.limits import check_place
 from hcomm_proto.root_info import Root
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, TableClaim
+from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Past, TableClaim
 from hcomm_service.control import monitor, placement
 from hcomm_service.control.dialing import Callee, reason_of
 from hcomm_service.control.endpoint import Endpoint, Endpoints
+from hcomm_service.control.envoy import Envoy
+from hcomm_service.control.homes import Home, Homes
+from hcomm_service.control.lineage import Lineage
 from hcomm_service.control.listener import Listener, listen_unix
+from hcomm_service.control.lobby import await_admission
 from hcomm_service.control.meeting import Meeting, Retries, join_meeting, unreachable_root
 from hcomm_service.control.member import Member
 from hcomm_service.control.peers import Peers
-from hcomm_service.control.rendezvous import Outcome, shared_settings
+from hcomm_service.control.rendezvous import Outcome
 from hcomm_service.control.seats import Seats
 from hcomm_service.control.tasks import Tasks
 
@@ -44,9 +48,6 @@ from hcomm_service.control.tasks import Tasks
 _MISMATCH_LINGER_S = 2.0
 
 logger = logging.getLogger("hcomm")
-
-
-_Group = tuple[tuple[int, ...], str]  # Ranks, and a name.
 
 
 class Client(NamedTuple):
@@ -61,26 +62,16 @@ class Client(NamedTuple):
         return cls(socket.gethostname(), os.getpid(), table)
 
 
-@dataclass
-class _Home:
-    """Where a member is reached. Its sub-communicators live there too."""
-
-    endpoint: Endpoint
-    card: Card
-    groups_made: collections.Counter[_Group] = field(default_factory=collections.Counter)
-    forming: set[tuple[_Group, int]] = field(default_factory=set)
-
-
 class Daemon:
     """Every method runs on the control loop."""
 
     def __init__(self, socket_path: str | None = None) -> None:
         self.seats = Seats()
         self.endpoints = Endpoints(self.seats)
+        self.homes = Homes(self.seats, self.endpoints, self._note_joining, self._note_failure)
         self.failure_counts: collections.Counter[str] = collections.Counter()
         self._monitor: Listener | None = None
         self._socket_path = socket_path and os.path.abspath(socket_path)
-        self._homes: dict[Member, _Home] = {}
         self._tasks = Tasks()
         self._stopping = asyncio.Event()
 
@@ -100,8 +91,12 @@ class Daemon:
             await self.endpoints.release(endpoint)
         return root
 
-    async def join(self, root: Root, rank: int, size: int, settings: Settings, client: Client) -> Member:
+    async def join(
+        self, root: Root, rank: int, size: int, settings: Settings, client: Client, past: Past | None = None
+    ) -> Member:
         check_place(rank, size)
+        if root.members:
+            raise InvalidArgumentError("this root info is a running communicator's; pass it to hcomm.join")
         placement.check_secret(root.address, root.secret)
         settings = placement.with_interface(settings, root.address)
         retries = Retries(settings.connect_timeout)
@@ -123,9 +118,39 @@ class Daemon:
                 endpoint, host = await placement.listen_as_joiner(self.endpoints, root, root_address.host, settings)
                 held.push_async_callback(self.endpoints.release, endpoint)
             card = self._card(endpoint, placement.advertised(endpoint, host, settings), client)
-            return await self._meet(root, root_address, _Home(endpoint, card), rank, size, settings, retries)
+            home = Home(endpoint, card, Lineage(root.secret, settings, Envoy()))
+            seeking = JoinRequest(size=size, root_ip=root_address.host, card=Card(rank=rank, past=past))
+            return await self._meet(root, root_address, home, seeking, retries)
 
-    async def create_sub(self, parent: Member, ranks: Sequence[int], settings: Settings) -> Member:
+    async def join_running(self, root: Root, settings: Settings, client: Client) -> Member:
+        if not root.members:
+            raise InvalidArgumentError(
+                "join takes the `root_info` of a running communicator; to form a new one, use comm_init_root_info"
+            )
+        for address in root.members:
+            placement.check_secret(address, root.secret)
+        nearest, ip = await _find_member(root, settings)
+        settings = placement.with_interface(settings, nearest.address)
+        lineage = Lineage(root.secret, settings, Envoy())
+        members = [Callee(address, root.rendezvous_id, root.secret, settings) for address in root.members]
+
+        async def meet(request: JoinRequest) -> Peers:
+            membership = await await_admission(lineage.envoy, members, request)
+            rank = next(card.rank for card in membership.cards if card.lineage_id == lineage.id)
+            hosts = [card.host or membership.root_ip for card in membership.cards]
+            return Peers(rank, membership, hosts, root.secret, settings)
+
+        endpoint, host = await placement.listen_as_joiner(self.endpoints, nearest, ip, settings)
+        try:
+            address = placement.advertised(endpoint, host or nearest.address.host, settings)
+            home = Home(endpoint, self._card(endpoint, address, client), lineage)
+            return await self.homes.move_in(home, meet, settings.connect_timeout)
+        finally:
+            await self.endpoints.release(endpoint)
+
+    async def create_sub(
+        self, parent: Member, ranks: Sequence[int], settings: Settings, past: Past | None = None
+    ) -> Member:
         peers = parent.peers
         _check_group(ranks, peers.rank, peers.size)
         if parent.engine.failure:
@@ -134,7 +159,7 @@ class Daemon:
             raise InvalidArgumentError(
                 "a sub-communicator shares its parent's port, and so its `tls`; leave that unset"
             )
-        home, group = self._homes[parent], (tuple(ranks), settings.name)
+        home, group = self.homes[parent], (tuple(ranks), settings.name)
         # The lowest that is free: ranks agree on it even if one of them has failed at this before.
         number = next(
             number for number in itertools.count(home.groups_made[group]) if (group, number) not in home.forming
@@ -153,10 +178,9 @@ class Daemon:
                 held.callback(self._open_meeting(home.endpoint, root, settings).abandon)
             retries = Retries(settings.connect_timeout)
             hosts = [peers.hosts[member] for member in ranks]
-            sub_home = _Home(home.endpoint, home.card)
-            meeting = asyncio.create_task(
-                self._meet(root, address, sub_home, rank, len(ranks), settings, retries, hosts)
-            )
+            sub_home = Home(home.endpoint, home.card, Lineage(secret, settings, Envoy()))
+            seeking = JoinRequest(size=len(ranks), root_ip=peers.membership.root_ip, card=Card(rank=rank, past=past))
+            meeting = asyncio.create_task(self._meet(root, address, sub_home, seeking, retries, hosts))
             held.callback(meeting.cancel)
             departure = asyncio.create_task(parent.liveness.until(lambda: any(map(roster.is_gone, ranks))))
             held.callback(departure.cancel)
@@ -191,56 +215,28 @@ class Daemon:
         self,
         root: Root,
         root_address: Address,
-        home: _Home,
-        rank: int,
-        size: int,
-        settings: Settings,
+        home: Home,
+        seeking: JoinRequest,
         retries: Retries,
         hosts: list[str] | None = None,
     ) -> Member:
-        """The one way into a communicator."""
-        seat = self.seats.take(root.secret)
-        home.endpoint.users += 1
+        """At a first rendezvous. `seeking` has the part of the request that is the caller's to give."""
+        settings = home.lineage.settings
 
-        async def vacate() -> None:
-            if seat.member:
-                del self._homes[seat.member]
-            self.seats.vacate(seat)
-            await self.endpoints.release(home.endpoint)
-
-        request = JoinRequest(
-            protocol_version=PROTOCOL_VERSION,
-            size=size,
-            root_ip=root_address.host,
-            card=home.card,
-            config=shared_settings(settings),
-        )
-        request.card.rank, request.card.member_id, request.card.link = rank, seat.member_id, settings.link
-        try:
+        async def meet(request: JoinRequest) -> Peers:
+            request.MergeFrom(seeking)
             callee = Callee(root_address, root.rendezvous_id, root.secret, settings)
             membership = await join_meeting(root, callee, request, retries)
-            hosts = hosts or [card.host or root_address.host for card in membership.cards]
-            seat.member = member = Member(
-                Peers(rank, membership, hosts, root.secret, settings), vacate, self._note_failure
-            )
-        except BaseException:
-            await vacate()
-            raise
-        self._homes[member] = home
-        self._monitor = self._monitor or self._open_monitor()
-        logger.info("rank %d of %d joined %s", rank, size, membership.name)
-        seat.settled.set()
-        try:
-            await member.start(max(retries.remaining_s, settings.liveness_timeout))
-        except BaseException as error:
-            member.abort(f"it gave up joining: {error!r}")
-            await member.ended.wait()
-            raise
-        return member
+            found = hosts or [card.host or root_address.host for card in membership.cards]
+            return Peers(seeking.card.rank, membership, found, root.secret, settings)
 
-    def _open_monitor(self) -> Listener:
-        listening = listen_unix(monitors.new_socket_name(), socket.SOCK_STREAM)
-        return Listener(listening, functools.partial(monitor.answer, self.seats))
+        return await self.homes.move_in(home, meet, retries.remaining_s)
+
+    def _note_joining(self, member: Member) -> None:
+        if not self._monitor:
+            listening = listen_unix(monitors.new_socket_name(), socket.SOCK_STREAM)
+            self._monitor = Listener(listening, functools.partial(monitor.answer, self.seats))
+        logger.info("rank %d of %d joined %s", member.peers.rank, member.peers.size, member.peers.membership.name)
 
     def _note_failure(self, error: HcommError) -> None:
         self.failure_counts[type(error).__name__] += 1
@@ -289,6 +285,16 @@ async def _find_root(root: Root, settings: Settings, retries: Retries) -> Addres
             if not root.fixed:
                 raise ConnectError(unreachable_root(root, reason_of(error))) from None
             await retries.pause(root, reason_of(error))  # A container has no name until it starts.
+
+
+async def _find_member(root: Root, settings: Settings) -> tuple[Root, str]:
+    """A listed member to choose our own address by, and its IP address. A dead container's name does not resolve."""
+    for address in sorted(root.members, key=lambda address: address.is_loopback):
+        try:
+            return dataclasses.replace(root, address=address), await routes.resolve(address.host, settings)
+        except OSError as error:
+            reason = reason_of(error)
+    raise ConnectError(f"no member's host has an address ({reason}); take `root_info` from one that is running")
 
 
 def _check_group(ranks: Sequence[int], rank: int, size: int) -> None:

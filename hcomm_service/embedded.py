@@ -2,16 +2,19 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, TypeVar
 
 from hcomm_proto.call import Call
 from hcomm_proto.config import Settings
+from hcomm_proto.dtypes import Array
 from hcomm_proto.parts import Transfer
 from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Reach, Session
-from hcomm_proto.v1.rendezvous_pb2 import TableClaim
+from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
+from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
 from hcomm_service.control.member import Member
+from hcomm_service.control.tasks import at_most
 from hcomm_service.daemon import Client, Daemon
 
 T = TypeVar("T")
@@ -30,13 +33,19 @@ class EmbeddedDaemon:
     def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
         return self.call(self.daemon.get_root_info(settings, root_host))
 
-    def join(self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None) -> Session:
-        return EmbeddedSession(
-            self, self.call(self.daemon.join(root, rank, size, settings, Client.this_process(table)))
-        )
+    def join(
+        self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None, past: Past | None = None
+    ) -> Session:
+        return self.open(self.daemon.join(root, rank, size, settings, Client.this_process(table), past))
+
+    def join_running(self, root: Root, settings: Settings) -> Session:
+        return self.open(self.daemon.join_running(root, settings, Client.this_process()))
+
+    def open(self, joining: Coroutine[Any, Any, Member]) -> Session:
+        return EmbeddedSession(self, self.call(joining))
 
     def stop(self) -> None:
-        self.call(_at_most(self.daemon.stop("its process exited"), _STOP_WAIT_S))
+        self.call(at_most(self.daemon.stop("its process exited"), _STOP_WAIT_S))
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
@@ -53,6 +62,7 @@ class EmbeddedSession:
         self.size = member.peers.size
         self.reach = Reach.EVERYTHING
         self.segment_bytes = member.engine.context.geometry.segment_bytes
+        self.previous: Sequence[Past] = [card.past for card in member.peers.membership.cards]
         self._host = host
         self._member = member
         self._engine = member.engine
@@ -66,8 +76,8 @@ class EmbeddedSession:
     def transfer(self, transfers: Sequence[Transfer]) -> None:
         self._engine.mailbox().transfer(transfers)
 
-    def create_sub(self, ranks: Sequence[int], settings: Settings) -> Session:
-        return EmbeddedSession(self._host, self._host.call(self._host.daemon.create_sub(self._member, ranks, settings)))
+    def create_sub(self, ranks: Sequence[int], settings: Settings, past: Past | None = None) -> Session:
+        return self._host.open(self._host.daemon.create_sub(self._member, ranks, settings, past))
 
     def describe(self) -> dict[str, Any]:
         return self._member.describe()
@@ -78,16 +88,36 @@ class EmbeddedSession:
     def destroy(self) -> None:
         self._host.call(self._member.leave())
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: str, *, may_return: bool = False) -> None:
         async def abort() -> None:
             self._member.abort(reason)
-            await _at_most(self._member.ended.wait(), _ABORT_WAIT_S)
+            await at_most(self._member.ended.wait(), _ABORT_WAIT_S)
 
         self._host.call(abort())
 
+    def suspend(self) -> None:
+        self._on_loop(self._member.suspend)
 
-async def _at_most(coroutine: Coroutine[Any, Any, Any], timeout_s: float) -> None:
-    try:
-        await asyncio.wait_for(coroutine, timeout_s)
-    except TimeoutError:
-        return
+    def clean(self) -> None:
+        self._host.call(self._member.clean())
+
+    def regroup(self, wish: Regrouping, timeout_s: float) -> Session:
+        return self._host.open(self._host.daemon.homes.regroup(self._member, wish, timeout_s))
+
+    def standing(self) -> Standing:
+        return self._on_loop(lambda: self._host.daemon.homes.standing(self._member))
+
+    def root(self) -> Root:
+        return self._member.peers.root()
+
+    def remember(self, state: ClientState) -> None:
+        """This daemon ends with its client."""
+
+    def lasting_workspace(self, tag: str, size_bytes: int) -> tuple[Array, bool] | None:
+        return None
+
+    def _on_loop(self, function: Callable[[], T]) -> T:
+        async def run() -> T:
+            return function()
+
+        return self._host.call(run())

@@ -20,8 +20,9 @@ from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError
 from hcomm_proto.v1 import daemon_pb2, daemon_pb2_grpc, link_pb2, peer_pb2, rendezvous_pb2
 from hcomm_service.control.dialing import reason_of
 from hcomm_service.control.endpoint import STOP_GRACE_S
+from hcomm_service.control.leases import Leases
 from hcomm_service.control.listener import Listener, claimed_socket_path, listen_unix
-from hcomm_service.control.service import DaemonService, Lease
+from hcomm_service.control.service import DaemonService
 from hcomm_service.daemon import Daemon
 
 _OWN_USER_ONLY_UMASK = 0o077
@@ -36,7 +37,7 @@ async def serve(
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     os.umask(_OWN_USER_ONLY_UMASK)
     daemon = Daemon(socket_path)
-    leases: dict[bytes, Lease] = {}
+    leases = Leases()
     addresses = []
     async with AsyncExitStack() as held:
         try:
@@ -55,13 +56,12 @@ async def serve(
         ready(addresses)
         await stop.wait()
         reason, error_here = "its daemon was stopped", DaemonLostError("the daemon was stopped")
-        for lease in leases.values():
-            lease.abort(reason, error_here)
+        leases.abort_all(reason, error_here)
         await daemon.stop(reason, error_here)
 
 
 async def _serve_tcp(
-    daemon: Daemon, settings: Settings, listen: Address, leases: dict[bytes, Lease], held: AsyncExitStack
+    daemon: Daemon, settings: Settings, listen: Address, leases: Leases, held: AsyncExitStack
 ) -> Settings:
     """Gives the settings again, with the address that was bound."""
     if not settings.token:

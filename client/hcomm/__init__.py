@@ -19,6 +19,8 @@ from hcomm._communicator import Communicator
 from hcomm._one_sided.service import Get, OneSided, Put
 from hcomm._one_sided.windows import Window
 from hcomm._plans.plan import Plan
+from hcomm._recovery.entries import attach, join, recover
+from hcomm._recovery.suspending import suspend_all
 from hcomm._stream import Event, Stream
 from hcomm._tiling import Tiling, TilingContext
 from hcomm._transfers import Recv, Send
@@ -76,6 +78,7 @@ __all__ = [
     "Work",
     "aio",
     "alloc_com_resource_by_tiling",
+    "attach",
     "comm_destroy",
     "comm_init_all",
     "comm_init_cluster_info",
@@ -85,6 +88,9 @@ __all__ = [
     "get_l0_topo_type",
     "get_root_info",
     "init",
+    "join",
+    "recover",
+    "suspend_all",
 ]
 
 logging.getLogger("hcomm").addHandler(logging.NullHandler())

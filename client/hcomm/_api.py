@@ -8,6 +8,7 @@ import os
 from hcomm import _launchers, _process, _tables
 from hcomm._arrays import checked_integer
 from hcomm._communicator import Communicator
+from hcomm._origin import Origin
 from hcomm._stream import Stream
 from hcomm._tiling import Tiling, TilingContext
 from hcomm_proto import root_info as roots
@@ -17,6 +18,7 @@ from hcomm_proto.limits import check_place
 from hcomm_proto.root_info import Root, RootInfo
 from hcomm_proto.topology.graph import CUSTOM
 from hcomm_proto.topology.table import RankTable
+from hcomm_proto.v1.rendezvous_pb2 import Past
 
 _store_joins = itertools.count()
 
@@ -123,12 +125,15 @@ def _join_table(launch: _launchers.TableLaunch, settings: Settings) -> Communica
     return join(root, launch.rank, table.size, settings, table)
 
 
-def join(root: Root, rank: int, size: int, settings: Settings, table: RankTable | None = None) -> Communicator:
+def join(
+    root: Root, rank: int, size: int, settings: Settings, table: RankTable | None = None, past: Past | None = None
+) -> Communicator:
     rank, size = checked_integer(rank, "rank"), checked_integer(size, "n_ranks")
     check_place(rank, size)
     _process.check_name_is_free(settings.name, rank)
-    session = _process.backend(settings).join(root, rank, size, settings, _tables.claim(table, rank) if table else None)
-    return Communicator(session, settings, table)
+    claim = _tables.claim(table, rank) if table else None
+    session = _process.backend(settings).join(root, rank, size, settings, claim, past)
+    return Communicator(session, settings, Origin.of_world(size, table))
 
 
 def _checked_communicator(comm: object) -> Communicator:

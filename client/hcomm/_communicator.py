@@ -18,21 +18,24 @@ from hcomm._forms import blocking, blocking_batch
 from hcomm._jobs import Place, make_call
 from hcomm._one_sided.service import OneSided
 from hcomm._one_sided.target import Target
+from hcomm._origin import Origin
 from hcomm._plans import steps
 from hcomm._plans.plan import Plan
 from hcomm._queue import CallQueue, is_on_stack
+from hcomm._recovery import snapshots, succession, suspending
 from hcomm._stream import Stream
 from hcomm._tiling import Tiling, TilingContext
 from hcomm_proto.call import find_op
 from hcomm_proto.config import Config, Settings, checked_name
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.errors import HcommError, InvalidArgumentError
 from hcomm_proto.limits import STREAMS_MAX
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op
 from hcomm_proto.regions import Region
+from hcomm_proto.root_info import RootInfo, encode
 from hcomm_proto.session import Explanation, Reach, Session
 from hcomm_proto.topology.graph import Topology
-from hcomm_proto.topology.table import RankTable, cut_down
+from hcomm_proto.topology.table import RankTable
 
 DEFAULT_STREAM = "default"
 
@@ -40,13 +43,12 @@ DEFAULT_STREAM = "default"
 class Communicator:
     """From `hcomm.init` or one of its kin. Its operations block, and run on the stream "default"."""
 
-    def __init__(
-        self, session: Session, settings: Settings, table: RankTable | None, rank_in_parent: int | None = None
-    ) -> None:
+    def __init__(self, session: Session, settings: Settings, origin: Origin) -> None:
         self._session = session
         self._settings = settings
-        self._table = table
-        self._rank_in_parent = rank_in_parent
+        self._origin = origin
+        self._latest = [self]  # One list for a communicator and all its successors.
+        self._awaits_its_maker = False  # It was recovered, and `create_sub_comm` has not been asked for it since.
         self._place = Place(session.rank, session.size)
         self._lock = threading.RLock()
         self._queue = CallQueue(session, DEFAULT_STREAM, self.abort, settings.timeout)
@@ -58,6 +60,7 @@ class Communicator:
         self._tiling_locks: dict[tuple[Tiling, str], threading.Lock] = {}
         self._ended = False
         _process.register(self)
+        self._leave_note()
 
     all_reduce = blocking(_collectives.all_reduce)
     reduce = blocking(_collectives.reduce)
@@ -92,17 +95,16 @@ class Communicator:
     @property
     def is_world(self) -> bool:
         """Whether it was joined afresh, and not made from another."""
-        return self._rank_in_parent is None
+        return self.rank_in_parent is None
 
     @property
     def rank_in_parent(self) -> int | None:
-        return self._rank_in_parent
+        return self._origin.rank_in_parent
 
-    @property
+    @cached_property
     def rank_table(self) -> RankTable:
         """The one it was made from, or else what was found at the rendezvous."""
-        self._table = self._table or _tables.discovered(self.describe()["ranks"])
-        return self._table
+        return self._origin.table or _tables.discovered(self.describe()["ranks"])
 
     @cached_property
     def topology(self) -> Topology:
@@ -150,17 +152,18 @@ class Communicator:
         with self._lock:
             if checked_name(tag, "tag") in self._plans:
                 raise InvalidArgumentError(f"there is a plan with tag {tag!r} already; close it, or use another tag")
-            self._plans[tag] = Plan(
-                tag, self._session, self._queue, scratch, helpers, lambda: self._plans.pop(tag, None)
-            )
+            self._plans[tag] = Plan(tag, self._queue, scratch, helpers, lambda: self._plans.pop(tag, None))
             return self._plans[tag]
 
     def workspace(self, tag: str, nbytes: int) -> tuple[Array, bool]:
         """Zeroed bytes that belong to this rank under `tag`, shared as by `empty`, and whether they are new."""
         self._queue.check_open()
         with self._lock:
-            if is_new := (tag if tag == "" else checked_name(tag, "tag")) not in self._workspaces:
-                self._workspaces[tag] = self.empty(checked_integer(nbytes, "nbytes"), np.uint8)
+            is_new = False
+            if (tag if tag == "" else checked_name(tag, "tag")) not in self._workspaces:
+                (size_bytes,) = checked_shape(checked_integer(nbytes, "nbytes"))
+                lasting = self._session.lasting_workspace(tag, size_bytes)
+                self._workspaces[tag], is_new = lasting or (self.empty(size_bytes, np.uint8), True)
             if (known := len(self._workspaces[tag])) != nbytes:
                 raise InvalidArgumentError(f"workspace {tag!r} has {known} bytes, not {nbytes}; use another tag")
             return self._workspaces[tag], is_new
@@ -174,10 +177,14 @@ class Communicator:
             raise InvalidArgumentError(f"ranks={ranks!r:.100} must be a list of ranks")
         members = [checked_rank(rank, "ranks entry", self.size) for rank in ranks]
         settings = self._sub_settings(config).updated(Config(name=name))
+        origin = self._origin.of_sub(members, self.rank_table, self.rank)
+        for sub in _process.relatives(self):
+            if sub._awaits_its_maker and (sub.name, sub._origin.members) == (settings.name, origin.members):
+                sub._awaits_its_maker = False
+                return sub
         if self.rank in members:
             _process.check_name_is_free(settings.name, members.index(self.rank))
-        table = cut_down(self.rank_table, members)
-        return Communicator(self._session.create_sub(members, settings), settings, table, self.rank)
+        return Communicator(self._session.create_sub(members, settings), settings, origin)
 
     def split(
         self, color: int | None, *, key: int | None = None, config: Config | None = None
@@ -209,16 +216,67 @@ class Communicator:
         self._queue.check_open()
         return self._session.describe()
 
+    @property
+    def status(self) -> str:
+        """One of "ready", "suspended", "cleaned", "broken" and "closed"."""
+        try:
+            return "closed" if self._queue.closed else self._session.standing().status
+        except HcommError:
+            return "closed" if self._queue.closed else "broken"
+
+    @property
+    def root_info(self) -> RootInfo:
+        """For `hcomm.join`. It works while any member that it lists is alive."""
+        self._queue.check_open()
+        return RootInfo(encode(self._session.root()))
+
+    @property
+    def previous_ranks(self) -> list[int | None]:
+        """Each rank's number before the last shrink, grow, resume or recover; None for one that is new."""
+        return [past.rank if past.HasField("rank") else None for past in self._session.previous]
+
+    @property
+    def previous_completed(self) -> list[dict[str, int] | None]:
+        """How many collectives each rank had finished by then, on each stream; None for one that is new."""
+        pasts = self._session.previous
+        return [{DEFAULT_STREAM: 0, **past.completed} if past.HasField("rank") else None for past in pasts]
+
+    def suspend(self) -> None:
+        """Ends calls in flight with SuspendedError, on every rank, and refuses new ones. From any thread."""
+        self._queue.check_open()
+        suspending.without_blocking_for_ever(self._session.suspend)
+
+    def clean(self) -> None:
+        """Frees the links of a suspended communicator."""
+        self._queue.check_open()
+        self._session.clean()
+
+    def resume(self, *, timeout: float | None = None) -> None:
+        """Every rank calls it, to meet again after a suspension, a mismatch, a timeout or a cut link."""
+        succession.resume(self, timeout)
+
+    def shrink(self, *, exclude: Iterable[int] = (), timeout: float | None = None) -> "Communicator":
+        """Every survivor calls it, and gets a communicator of the survivors in place of this one."""
+        return succession.shrink(self, exclude, timeout)
+
+    def grow(self, count: int | None = None, *, timeout: float | None = None) -> "Communicator":
+        """Every rank calls it, to admit `count` newcomers, or whoever waits. If nobody does, it gives this one back."""
+        return succession.grow(self, count, timeout)
+
+    def snapshot(self, step: int) -> bytes:
+        """What `hcomm.recover` needs to rebuild this rank, and its sub-communicators. It has no data and no secret."""
+        self._queue.check_open()
+        return snapshots.take(self, step)
+
     def destroy(self) -> None:
         """Finishes queued work, delivers what was sent, and leaves. Safe to repeat."""
         if self._ended:
             return
-        queues = [stream._queue for stream in list(self._streams.values())]
-        if any(queue.is_on_our_stack() for queue in queues) or is_on_stack(self._one_sided, OneSided.batch):
+        if self._is_in_interrupted_call():
             self.abort("a signal handler destroyed it in the middle of a call")
             return
         try:
-            for queue in queues:
+            for queue in self._queues():
                 queue.drain()  # A queued plan has yet to use its helper streams.
             for queue in self._close(f"communicator {self.name} was destroyed"):
                 queue.join()
@@ -231,13 +289,7 @@ class Communicator:
 
     def abort(self, reason: str = "") -> None:
         """Ends calls here with ClosedError, and on other ranks with PeerLostError. From any thread."""
-        if self._ended:
-            return
-        why = f": {reason}" if reason else ""
-        for queue in self._close(f"communicator {self.name} was aborted{why}"):
-            queue.waits.abort(queue.closed)
-        self._session.abort(f"it aborted{why}")
-        self._end()
+        self._abort(reason, may_return=False)
 
     def __enter__(self) -> Self:
         return self
@@ -254,6 +306,26 @@ class Communicator:
         return (
             f"<hcomm.Communicator {self.name!r} rank {self.rank} of {self.size}{', closed' * bool(self._queue.closed)}>"
         )
+
+    def _abort(self, reason: str, *, may_return: bool) -> None:
+        if self._ended:
+            return
+        why = f": {reason}" if reason else ""
+        for queue in self._close(f"communicator {self.name} was aborted{why}"):
+            queue.waits.abort(queue.closed)
+        self._session.abort(f"it aborted{why}", may_return=may_return)
+        self._end()
+
+    def _queues(self) -> list[CallQueue]:
+        return [stream._queue for stream in list(self._streams.values())]
+
+    def _is_in_interrupted_call(self) -> bool:
+        """Whether this thread is in a signal handler, with one of our calls beneath it."""
+        return any(queue.is_on_our_stack() for queue in self._queues()) or is_on_stack(self._one_sided, OneSided.batch)
+
+    def _leave_note(self) -> None:
+        if self._settings.reattach_timeout:
+            self._session.remember(self._origin.to_proto())
 
     def _checked_stream(self, stream: Any) -> Stream:
         if not isinstance(stream, Stream) or stream._queue.session is not self._session:
@@ -294,8 +366,7 @@ class Communicator:
 
     def _close(self, reason: str) -> list[CallQueue]:
         with self._lock:
-            queues = [stream._queue for stream in self._streams.values()]
-            for queue in queues:
+            for queue in (queues := self._queues()):
                 queue.close(reason)
             return queues
 

@@ -49,8 +49,23 @@ def register(comm: "Communicator") -> None:
     _communicators[comm] = threading.get_ident()
 
 
+def claim(comm: "Communicator") -> None:
+    """As made by this thread, though a helper thread did the work."""
+    if comm in _communicators:
+        register(comm)
+
+
 def unregister(comm: "Communicator") -> None:
     _communicators.pop(comm, None)
+
+
+def communicators() -> list["Communicator"]:
+    return [] if _forked else list(_communicators.copy())
+
+
+def relatives(comm: "Communicator") -> list["Communicator"]:
+    """The open communicators of its family, itself included."""
+    return [each for each in communicators() if each._origin.family == comm._origin.family]
 
 
 def check_name_is_free(name: str, rank: int) -> None:
@@ -74,11 +89,12 @@ def find(name: str) -> "Communicator":
 
 
 def end(comm: "Communicator", error: BaseException | None) -> None:
-    """Leaves in good order, or aborts with `error` as the reason."""
+    """Leaves in good order, or aborts with `error` as the reason. It is the latest successor that does."""
+    comm = comm._latest[0]
     if error is None or (isinstance(error, SystemExit) and not error.code):
         comm.destroy()
     else:
-        comm.abort(traceback.format_exception_only(error)[-1].strip())
+        comm._abort(traceback.format_exception_only(error)[-1].strip(), may_return=True)
 
 
 def _leave_all() -> None:

@@ -183,6 +183,13 @@ class CallQueue:
         if error:
             raise error
 
+    def rebind(self, session: Session) -> None:
+        """To the next epoch, once every call of the last has ended. Their errors stay behind."""
+        concurrent.futures.wait(self._queued.copy() | self._transferring.copy())
+        with self._turn:
+            self.session, self._lane = session, session.lane(self._name)
+            self._unseen_error = self.waits.failure = None
+
     def is_on_our_stack(self) -> bool:
         """Whether this thread is in a signal handler that interrupted one of our blocking calls."""
         return is_on_stack(self, CallQueue.run, CallQueue.transfer)

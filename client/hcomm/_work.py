@@ -4,7 +4,7 @@ import asyncio
 import concurrent.futures
 import numbers
 import threading
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from hcomm_proto.errors import CommTimeoutError, InvalidArgumentError
@@ -43,4 +43,18 @@ def running_future() -> concurrent.futures.Future[Any]:
     """One that cancelling an `await` cannot cancel."""
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
+    return future
+
+
+def in_thread(function: Callable[[], T]) -> concurrent.futures.Future[T]:
+    """Not in a pool: ranks that share a process would wait for each other's threads, and hold up its exit."""
+    future: concurrent.futures.Future[T] = running_future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="hcomm-background", daemon=True).start()
     return future

@@ -1,9 +1,7 @@
 """hcomm for asyncio. Operations are queued when they are called, and give a `Work` to await."""
 
 import os
-import threading
-from collections.abc import Callable, Generator, Iterable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -14,8 +12,9 @@ from numpy.typing import DTypeLike
 from hcomm import _api, _communicator, _process
 from hcomm._one_sided.service import OneSided
 from hcomm._plans.plan import Plan
+from hcomm._recovery import entries
 from hcomm._stream import QueuedOperations, Stream
-from hcomm._work import Work, running_future
+from hcomm._work import Work, in_thread
 from hcomm_proto.config import Config
 from hcomm_proto.dtypes import Array
 from hcomm_proto.root_info import RootInfo
@@ -23,9 +22,18 @@ from hcomm_proto.session import Explanation
 from hcomm_proto.topology.graph import Topology
 from hcomm_proto.topology.table import RankTable
 
-__all__ = ["Communicator", "comm_init_all", "comm_init_cluster_info", "comm_init_root_info", "get_root_info", "init"]
+__all__ = [
+    "Communicator",
+    "attach",
+    "comm_init_all",
+    "comm_init_cluster_info",
+    "comm_init_root_info",
+    "get_root_info",
+    "init",
+    "join",
+    "recover",
+]
 
-_T = TypeVar("_T")
 _C = TypeVar("_C", bound="Communicator | None")
 
 
@@ -111,8 +119,48 @@ class Communicator(QueuedOperations):
         choices = self._queue.submit(self._blocking._split_job(color, key, config))
         return self._in_order("split", lambda: self._blocking._split_by(choices.result(), config))
 
+    @property
+    def status(self) -> str:
+        return self._blocking.status
+
+    @property
+    def root_info(self) -> RootInfo:
+        return self._blocking.root_info
+
+    @property
+    def previous_ranks(self) -> list[int | None]:
+        return self._blocking.previous_ranks
+
+    @property
+    def previous_completed(self) -> list[dict[str, int] | None]:
+        return self._blocking.previous_completed
+
+    def snapshot(self, step: int) -> bytes:
+        return self._blocking.snapshot(step)
+
+    def suspend(self) -> None:
+        self._blocking.suspend()
+
+    def clean(self) -> Work[None]:
+        return Work(in_thread(self._blocking.clean))
+
+    def resume(self, *, timeout: float | None = None) -> Work[None]:
+        return Work(in_thread(lambda: self._blocking.resume(timeout=timeout)))
+
+    def shrink(self, *, exclude: Iterable[int] = (), timeout: float | None = None) -> "Work[Communicator]":
+        return Work(in_thread(lambda: Communicator(self._blocking.shrink(exclude=exclude, timeout=timeout))))
+
+    def grow(self, count: int | None = None, *, timeout: float | None = None) -> "Work[Communicator]":
+        """Await it before you queue more on the default stream."""
+
+        def grow() -> Communicator:
+            grown = self._blocking.grow(count, timeout=timeout)
+            return self if grown is self._blocking else Communicator(grown)
+
+        return Work(in_thread(grow))
+
     def destroy(self) -> Work[None]:
-        return Work(_in_thread(self._blocking.destroy))
+        return Work(in_thread(self._blocking.destroy))
 
     def abort(self, reason: str = "") -> None:
         self._blocking.abort(reason)
@@ -123,7 +171,7 @@ class Communicator(QueuedOperations):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await Work(_in_thread(lambda: _process.end(self._blocking, error)))
+        await Work(in_thread(lambda: _process.end(self._blocking, error)))
 
     def __repr__(self) -> str:
         return repr(self._blocking).replace("hcomm.", "hcomm.aio.", 1)
@@ -152,7 +200,7 @@ class _Joining(Generic[_C]):
             blocking = join()
             return blocking and Communicator(blocking)
 
-        self._work: Work[_C] = Work(_in_thread(join_and_wrap))
+        self._work: Work[_C] = Work(in_thread(join_and_wrap))
 
     def __await__(self) -> Generator[Any, None, _C]:
         return self._work.__await__()
@@ -169,7 +217,7 @@ class _Joining(Generic[_C]):
 
 
 def get_root_info(config: Config | None = None) -> Work[RootInfo]:
-    return Work(_in_thread(lambda: _api.get_root_info(config)))
+    return Work(in_thread(lambda: _api.get_root_info(config)))
 
 
 def comm_init_root_info(
@@ -185,7 +233,7 @@ def comm_init_cluster_info(
 
 
 def comm_init_all(n_ranks: int, config: Config | None = None) -> Work[list[Communicator]]:
-    return Work(_in_thread(lambda: [Communicator(each) for each in _api.comm_init_all(n_ranks, config)]))
+    return Work(in_thread(lambda: [Communicator(each) for each in _api.comm_init_all(n_ranks, config)]))
 
 
 def init(
@@ -198,15 +246,23 @@ def init(
     return _Joining(lambda: _api.init(config, rank=rank, size=size, root=root))
 
 
-def _in_thread(function: Callable[[], _T]) -> Future[_T]:
-    """Not in a pool: ranks that share a process would wait for each other's threads, and hold up its exit."""
-    future: Future[_T] = running_future()
+def join(root_info: RootInfo | str, config: Config | None = None) -> _Joining[Communicator]:
+    return _Joining(lambda: entries.join(root_info, config))
 
-    def run() -> None:
-        try:
-            future.set_result(function())
-        except BaseException as error:
-            future.set_exception(error)
 
-    threading.Thread(target=run, name="hcomm-aio", daemon=True).start()
-    return future
+def attach(name: str, config: Config | None = None, *, rank: int | None = None) -> _Joining[Communicator]:
+    return _Joining(lambda: entries.attach(name, config, rank=rank))
+
+
+def recover(
+    snapshot: bytes,
+    config: Config | None = None,
+    *,
+    root: RootInfo | str | None = None,
+    changes: Mapping[int, str] | str | os.PathLike[str] | None = None,
+) -> Work[tuple[Communicator, int]]:
+    def recover_and_wrap() -> tuple[Communicator, int]:
+        comm, step = entries.recover(snapshot, config, root=root, changes=changes)
+        return Communicator(comm), step
+
+    return Work(in_thread(recover_and_wrap))

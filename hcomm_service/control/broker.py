@@ -24,7 +24,7 @@ from hcomm_service.links.shm import ShmLink, create_ring
 from hcomm_service.links.tcp import TcpLink
 
 STREAM_METHOD = "/hcomm.v1.Link/Stream"
-RANK_KEY, LANE_KEY = "hcomm-rank", "hcomm-lane"
+RANK_KEY, LANE_KEY, STAMP_KEY = "hcomm-rank", "hcomm-lane", "hcomm-stamp"
 # A firewall that drops packets shows only as silence. The kernel times it, since our own loop may be the one held up.
 _CONNECT_TIMEOUT_MS = 3000
 _QUICK_REFUSALS_MAX = 5
@@ -60,9 +60,7 @@ class Broker:
 
     def accept_socket(self, connection: socket.socket, hello: handshake.Hello) -> bool:
         """For a dialler that has proved the secret. True if the connection is now a link's."""
-        group = (
-            self._welcoming_group(hello.lane_id, hello.rank) if hello.epoch == self._peers.membership.epoch else None
-        )
+        group = self._welcoming_group(hello.lane_id, hello.rank, hello.stamp)
         if not group:
             handshake.decline(connection)
             return False
@@ -72,6 +70,7 @@ class Broker:
 
     async def accept_stream(self, context: gate.RpcContext) -> None:
         numbers = [rpc.metadata_value(context.invocation_metadata(), key) for key in (LANE_KEY, RANK_KEY)]
+        numbers.append(rpc.metadata_value(context.invocation_metadata(), STAMP_KEY) or "0")
         group = self._welcoming_group(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None
         if not group:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "this rank's own attempt at the link stands")
@@ -86,8 +85,13 @@ class Broker:
         self.stop_accepting()
         await self._tasks.cancel()
 
-    def _welcoming_group(self, lane_id: int, peer: int) -> LinkGroup | None:
-        if self._closed or peer >= self._peers.size or peer == self._peers.rank:
+    def _welcoming_group(self, lane_id: int, peer: int, stamp: int) -> LinkGroup | None:
+        if (
+            self._closed
+            or peer >= self._peers.size
+            or peer == self._peers.rank
+            or stamp != self._peers.membership.stamp
+        ):
             return None
         group = self._find_group(lane_id)
         ours_stands = (lane_id, peer) in self._dialling and self._peers.rank < peer
@@ -166,7 +170,7 @@ class Broker:
         self, group: LinkGroup, peer: int, family: int, kind: int, address: str | tuple[str, int]
     ) -> None:
         membership = self._peers.membership
-        hello = handshake.Hello.new(membership.cards[peer].member_id, self._peers.rank, membership.epoch, group.lane_id)
+        hello = handshake.Hello.new(membership.cards[peer].member_id, self._peers.rank, membership.stamp, group.lane_id)
         with ExitStack() as cleanup:
             connection = cleanup.enter_context(forks.parent_only(socket.socket(family, kind)))
             connection.setblocking(False)
@@ -197,6 +201,7 @@ class Broker:
             try:
                 async with self._peers.callee(peer).call(STREAM_METHOD) as (channel, metadata):
                     metadata += ((RANK_KEY, str(self._peers.rank)), (LANE_KEY, str(group.lane_id)))
+                    metadata += ((STAMP_KEY, str(self._peers.membership.stamp)),)
                     open_stream: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(STREAM_METHOD)
                     stream = open_stream(metadata=metadata)
                     if await stream.read() != EMPTY_CHUNK:

@@ -3,8 +3,8 @@
 import asyncio
 import secrets
 import socket
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, aclosing
 from typing import Any
 
 import grpc
@@ -12,14 +12,15 @@ import grpc
 from hcomm_proto import forks, routes, rpc
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
-from hcomm_proto.errors import ConnectError, HcommError, NotFoundError
+from hcomm_proto.errors import ConnectError, NotFoundError
 from hcomm_proto.tls import Tls
 from hcomm_proto.v1 import peer_pb2_grpc, rendezvous_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport, WatchRequest
+from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, VoteReply, VoteRequest
 from hcomm_service.control import gate
+from hcomm_service.control.envoy import JOIN_METHOD, VOTE_METHOD
 from hcomm_service.control.listener import BACKLOG, Listener, listen_unix
-from hcomm_service.control.meeting import JOIN_METHOD, Meeting, RendezvousService
-from hcomm_service.control.member import Member
+from hcomm_service.control.meeting import Meeting
 from hcomm_service.control.seats import Seats
 
 STOP_GRACE_S = 0.5
@@ -53,7 +54,7 @@ class Endpoint:
         server = grpc.aio.server(
             interceptors=[gate.Gate(self._find_secret)], options=rpc.server_options(client_liveness_s)
         )
-        rendezvous_pb2_grpc.add_RendezvousServicer_to_server(RendezvousService(self._find_meeting), server)
+        rendezvous_pb2_grpc.add_RendezvousServicer_to_server(_RendezvousService(self.meetings, self._seats), server)
         service = _MemberService(self._seats)
         peer_pb2_grpc.add_PeerServicer_to_server(service, server)
         handlers: dict[str, Any] = {"Stream": grpc.stream_stream_rpc_method_handler(service.Stream)}
@@ -87,14 +88,11 @@ class Endpoint:
             else server.add_insecure_port(address)
         )
 
-    def _find_meeting(self, rendezvous_id: str) -> Meeting:
-        if rendezvous_id not in self.meetings:
-            raise NotFoundError("no such rendezvous is open")
-        return self.meetings[rendezvous_id]
-
     def _find_secret(self, method: str, scope: str) -> bytes:
-        if method == JOIN_METHOD:
-            return self._find_meeting(scope).secret
+        if method == JOIN_METHOD and scope in self.meetings:
+            return self.meetings[scope].secret
+        if method in (JOIN_METHOD, VOTE_METHOD):
+            return self._seats.lineage(scope).secret
         if not method.startswith(_DAEMON_SERVICE_PREFIX):
             return self._seats.secret_of(scope)
         if self._client_token is None:
@@ -102,28 +100,40 @@ class Endpoint:
         return self._client_token
 
 
+class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
+    def __init__(self, meetings: dict[str, Meeting], seats: Seats) -> None:
+        self._meetings = meetings
+        self._seats = seats
+
+    @gate.carrying_errors
+    async def Join(self, request: JoinRequest, context: gate.RpcContext) -> None:
+        if meeting := self._meetings.get(scope := gate.scope_of(context)):
+            async with aclosing(meeting.attend(request)) as replies:
+                async for reply in replies:
+                    await context.write(reply)
+        else:
+            await context.write(await self._seats.lineage(scope).host(request))
+
+    @gate.carrying_errors
+    async def Vote(self, request: VoteRequest, context: gate.RpcContext) -> VoteReply:
+        return self._seats.lineage(gate.scope_of(context)).vote(request)
+
+
 class _MemberService(peer_pb2_grpc.PeerServicer):
     def __init__(self, seats: Seats) -> None:
         self._seats = seats
 
+    @gate.carrying_errors
     async def Watch(self, request: WatchRequest, context: gate.RpcContext) -> None:
-        await self._with_member(context, lambda member: member.liveness.serve(request, context))
+        await (await self._seats.member(gate.scope_of(context))).liveness.serve(request, context)
 
+    @gate.carrying_errors
     async def Inspect(self, request: InspectRequest, context: gate.RpcContext) -> RankReport:
-        async def inspect(member: Member) -> RankReport:
-            return member.inspect(request)
+        return (await self._seats.member(gate.scope_of(context))).inspect(request)
 
-        report: RankReport = await self._with_member(context, inspect)
-        return report
-
+    @gate.carrying_errors
     async def Stream(self, requests: Any, context: gate.RpcContext) -> None:
-        await self._with_member(context, lambda member: member.broker.accept_stream(context))
-
-    async def _with_member(self, context: gate.RpcContext, act: Callable[[Member], Awaitable[Any]]) -> Any:
-        try:
-            return await act(await self._seats.member(gate.scope_of(context)))
-        except HcommError as error:
-            await gate.abort(context, error)
+        await (await self._seats.member(gate.scope_of(context))).broker.accept_stream(context)
 
 
 def _listen_tcp(address: Address) -> socket.socket:

@@ -1,12 +1,13 @@
 """Lets in only those calls that prove a secret. v1/common.proto describes the exchange."""
 
 import asyncio
+import functools
 import hmac
 import itertools
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import grpc
 from grpc_health.v1 import health_pb2
@@ -21,6 +22,8 @@ _SERVING = health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.
 _REDEEMED_MAX = 1 << 14
 
 RpcContext = grpc.aio.ServicerContext[Any, Any]
+T = TypeVar("T")
+Handler = Callable[[Any, Any, RpcContext], Awaitable[T]]
 
 
 async def abort(context: RpcContext, error: HcommError) -> NoReturn:
@@ -28,6 +31,17 @@ async def abort(context: RpcContext, error: HcommError) -> NoReturn:
     message = error_to_proto(error)
     metadata = ((rpc.ERROR_KEY, message.SerializeToString()),)
     await context.abort(rpc.status_code(error), message.message[:1000], metadata)
+
+
+def carrying_errors(handler: Handler[T]) -> Handler[T]:
+    @functools.wraps(handler)
+    async def handle(self: Any, request: Any, context: RpcContext) -> T:
+        try:
+            return await handler(self, request, context)
+        except HcommError as error:
+            await abort(context, error)
+
+    return handle
 
 
 class Challenges:

@@ -27,13 +27,13 @@ _ACCEPTED, _DECLINED = b"Y", b"N"
 class Hello(NamedTuple):
     member_id: str
     rank: int
-    epoch: int
+    stamp: int
     lane_id: int
     nonce: bytes
 
     @classmethod
-    def new(cls, member_id: str, rank: int, epoch: int, lane_id: int) -> Self:
-        return cls(member_id, rank, epoch, lane_id, secrets.token_bytes(_NONCE_BYTES))
+    def new(cls, member_id: str, rank: int, stamp: int, lane_id: int) -> Self:
+        return cls(member_id, rank, stamp, lane_id, secrets.token_bytes(_NONCE_BYTES))
 
     @classmethod
     def parse(cls, message: bytes) -> Self:

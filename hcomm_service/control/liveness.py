@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 
-from hcomm_proto.errors import ConnectError, error_to_proto
+from hcomm_proto.errors import ConnectError, NotFoundError, error_to_proto
 from hcomm_proto.v1 import peer_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import Loss, News, Notice, WatchRequest
 from hcomm_service.control import gate
-from hcomm_service.control.dialing import CALL_FAILURES, reason_of
+from hcomm_service.control.dialing import CALL_FAILURES, is_silence, reason_of
 from hcomm_service.control.peers import Peers
 from hcomm_service.control.roster import Roster
 
@@ -23,8 +23,9 @@ Follow = Callable[[Peers, int], AsyncGenerator[News, None]]
 
 
 async def follow_over_grpc(peers: Peers, peer: int) -> AsyncGenerator[News, None]:
+    request = WatchRequest(rank=peers.rank, stamp=peers.membership.stamp)
     async with peers.callee(peer).call(WATCH_METHOD) as (channel, metadata):
-        async for news in peer_pb2_grpc.PeerStub(channel).Watch(WatchRequest(rank=peers.rank), metadata=metadata):
+        async for news in peer_pb2_grpc.PeerStub(channel).Watch(request, metadata=metadata):
             yield news
 
 
@@ -45,7 +46,11 @@ class Liveness:
     async def start(self, timeout_s: float) -> bool:
         """True once our neighbours and we watch one another, or we have heard why not."""
         self._rewatch()
-        return await self.until(lambda: not self.missing_neighbours() or self.roster.heard_failure, timeout_s)
+        roster, has_met_before = self.roster, self._peers.has_met_before
+        return await self.until(
+            lambda: not self.missing_neighbours() or roster.heard_failure or (has_met_before and bool(roster.losses)),
+            timeout_s,
+        )
 
     def missing_neighbours(self) -> set[int]:
         return {rank for rank in self._not_yet_watched | self._not_yet_watching if not self.roster.is_gone(rank)}
@@ -69,6 +74,8 @@ class Liveness:
         return condition()
 
     async def serve(self, request: WatchRequest, context: gate.RpcContext) -> None:
+        if request.stamp != self._peers.membership.stamp:
+            raise NotFoundError("that rank went on with others")
         self._note_neighbour(self._not_yet_watching, request.rank)
         self._watcher_count += 1
         sent = 0
@@ -125,7 +132,8 @@ class Liveness:
             await asyncio.sleep(NEWS_GRACE_S)  # The news cancels this task.
         if self._watches.get(peer) is not asyncio.current_task():
             return
-        if established or peer in self.roster.awaited.values():
+        was_reachable = established or (self._peers.has_met_before and peer in self._not_yet_watched)
+        if was_reachable or peer in self.roster.awaited.values():
             self.publish(Notice(loss=Loss(rank=peer, reason=self._explain(reason))))
             return
         if peer in self._not_yet_watched:
@@ -140,7 +148,7 @@ class Liveness:
         self._rewatch()
 
     def _explain(self, reason: str) -> str:
-        if any(word in reason.lower() for word in ("ping", "keepalive", "timed out", "timeout", "deadline")):
+        if is_silence(reason):
             silence_s = self._peers.settings.liveness_timeout
             return f"it was silent for {silence_s:g} s (liveness_timeout): it is frozen, or its network is cut"
         return f"its process exited or was killed, or its network is cut ({reason})"

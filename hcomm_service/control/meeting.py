@@ -1,24 +1,21 @@
-"""A rendezvous over gRPC: hosting one, and joining one."""
+"""A first rendezvous over gRPC: hosting one, and joining one."""
 
 import asyncio
 import copy
-import hmac
 import math
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
 
 import grpc
 
-from hcomm_proto import auth, rpc
+from hcomm_proto import rpc
 from hcomm_proto.errors import AuthError, CommTimeoutError, ConnectError, HcommError, NotFoundError, PeerLostError
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import rendezvous_pb2_grpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership
-from hcomm_service.control import gate
 from hcomm_service.control.dialing import CALL_FAILURES, Callee, reason_of
+from hcomm_service.control.envoy import JOIN_METHOD, is_sealed, seal
 from hcomm_service.control.rendezvous import Outcome, Rendezvous
 
-JOIN_METHOD = "/hcomm.v1.Rendezvous/Join"
 _FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
 # The host knows who is missing, so a joiner that has reached it lets it call the time.
 _HOST_GRACE_S = 1.0
@@ -65,24 +62,10 @@ class Meeting:
 
     def _decide(self, outcome: Outcome) -> None:
         if isinstance(outcome, Membership):
-            membership = outcome.SerializeToString()
-            self._reply = JoinReply(membership=membership, seal=auth.sign(self.secret, membership))
+            self._reply = seal(self.secret, outcome)
         self._timer.cancel()
         self._done.set()
         self._decided(outcome)
-
-
-class RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
-    def __init__(self, find: Callable[[str], Meeting]) -> None:
-        self._find = find
-
-    async def Join(self, request: JoinRequest, context: gate.RpcContext) -> None:
-        try:
-            async with aclosing(self._find(gate.scope_of(context)).attend(request)) as replies:
-                async for reply in replies:
-                    await context.write(reply)
-        except HcommError as error:
-            await gate.abort(context, error)
 
 
 class Retries:
@@ -123,7 +106,7 @@ async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: 
                 async for reply in rendezvous_pb2_grpc.RendezvousStub(channel).Join(request, metadata=metadata):
                     accepted = True
                     if reply.membership:
-                        if not hmac.compare_digest(reply.seal, auth.sign(root.secret, reply.membership)):
+                        if not is_sealed(root.secret, reply):
                             break
                         membership = Membership.FromString(reply.membership)
                         if all(card.member_id != request.card.member_id for card in membership.cards):

@@ -1,4 +1,4 @@
-"""One rank of one communicator, from when it has joined until it has left."""
+"""One rank of one communicator in one epoch, from when it has joined until it has left."""
 
 import asyncio
 import os
@@ -9,7 +9,9 @@ from hcomm_proto.errors import (
     ClosedError,
     ConnectError,
     HcommError,
+    NotSupportedError,
     PeerLostError,
+    SuspendedError,
     error_from_proto,
     error_to_proto,
     name_ranks,
@@ -18,17 +20,20 @@ from hcomm_proto.errors import (
 from hcomm_proto.limits import REASON_CHARS_MAX
 from hcomm_proto.staging import Geometry
 from hcomm_proto.v1.peer_pb2 import InspectRequest, Loss, Notice, RankReport
+from hcomm_proto.v1.rendezvous_pb2 import Past
 from hcomm_service.algorithms.choice import Layout
 from hcomm_service.control.broker import Broker, link_kinds
 from hcomm_service.control.diagnosis import Diagnosis
 from hcomm_service.control.liveness import Liveness
 from hcomm_service.control.peers import Peers
-from hcomm_service.control.tasks import Tasks, poll_until
+from hcomm_service.control.tasks import Tasks, at_most, poll_until
 from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.engine import Engine
 
 # Ranks that die together are named together, if we hear of them this close.
 LOSS_SETTLE_S = 0.03
+# When one rank stops, the others have this long to finish the calls that it had finished.
+_CATCH_UP_S = 1.0
 _GOODBYE_CALLS = 4
 _SHOWN_LOSSES_MAX = 8
 
@@ -44,15 +49,30 @@ class Member:
         self.broker = Broker(peers, lambda lane_id: self.engine.group(lane_id), self.liveness.roster.is_gone)
         self.engine: Engine = self._make_engine()
         self.diagnosis = Diagnosis(peers, self.liveness, self.inspect)
+        self.stopped = asyncio.Event()
         self.ended = asyncio.Event()
         self._vacate = vacate
         self._broke = broke
         self._loop = asyncio.get_running_loop()
         self._inquiries = Tasks()
+        self._cleaning: asyncio.Task[None] | None = None
         self._ending: asyncio.Task[None] | None = None
 
+    @property
+    def is_ending(self) -> bool:
+        return bool(self._ending)
+
+    @property
+    def status(self) -> str:
+        if isinstance(self.engine.failure, SuspendedError):
+            return "cleaned" if self.engine.is_closed else "suspended"
+        return "broken" if self.engine.failure else "ready"
+
     async def start(self, timeout_s: float) -> None:
-        if not await self.liveness.start(timeout_s):
+        started = await self.liveness.start(timeout_s)
+        if self.peers.has_met_before:  # There is no way back to the last epoch. If this one is broken, calls say so.
+            return
+        if not started:
             silent = self.liveness.missing_neighbours()
             raise ConnectError(
                 f"{name_ranks(silent)} joined, but did not answer or call rank {self.peers.rank}", silent
@@ -65,13 +85,51 @@ class Member:
         self._ending = self._ending or asyncio.create_task(self._leave())
         await asyncio.shield(self._ending)
 
+    def suspend(self) -> None:
+        self.check_not_ending()
+        if not isinstance(self.engine.failure, SuspendedError):
+            broken = bool(self.engine.failure or self.liveness.roster.losses)
+            self._fail(self._suspended_by(self.peers.rank))
+            if not broken:
+                self.liveness.publish(Notice(suspension=self.inspect(InspectRequest())))
+
+    async def clean(self) -> None:
+        self.check_not_ending()
+        if not isinstance(self.engine.failure, SuspendedError):
+            raise NotSupportedError(f"{self.peers.membership.name} is {self.status}; suspend it before you clean it")
+        await self._drop_links()
+
+    async def stand_down(self) -> None:
+        """Ends this epoch's traffic, without spoiling a call that peers are still finishing."""
+        if not self.engine.failure:
+            await at_most(self._finish_calls(), _CATCH_UP_S)
+        if not self.engine.failure:
+            self._say_goodbye()
+            self._fail(self._suspended_by(self.peers.rank))
+        await self._drop_links()
+
+    def break_everywhere(self, error: HcommError) -> None:
+        if not self.engine.failure and not self.liveness.roster.losses:
+            self.liveness.publish(Notice(failure=error_to_proto(error)))
+
+    def check_not_ending(self) -> None:
+        if self._ending:
+            raise ClosedError(f"rank {self.peers.rank} of {self.peers.membership.name} is over")
+
+    def past(self) -> Past:
+        """This rank as it would enter the next epoch."""
+        completed = {lane.stream: lane.report().finished for lane in self.engine.lanes}
+        return Past(
+            rank=self.peers.rank,
+            epoch=self.peers.membership.epoch,
+            completed={**self.engine.context.first_sequences, **completed},
+        )
+
     def abort(self, reason: str, error: HcommError | None = None) -> None:
         """`reason` is for the other ranks, and `error` for calls here. `ended` tells when it is over."""
         reason = printable(reason)[:REASON_CHARS_MAX]
         broken = bool(self.engine.failure or self.liveness.roster.losses)
-        self.engine.fail(
-            error or ClosedError(f"rank {self.peers.rank} of {self.peers.membership.name} is over: {reason}")
-        )
+        self._fail(error or ClosedError(f"rank {self.peers.rank} of {self.peers.membership.name} is over: {reason}"))
         # A rank that gives up on a broken communicator must not take the blame from the one that broke it.
         if not broken:
             self.liveness.publish(self._abort_notice(reason))
@@ -107,7 +165,8 @@ class Member:
             },
             "buffer_size": self.peers.settings.buffer_size,
             "segment_bytes": geometry.segment_bytes,
-            "streams": {stream.name: {"started": stream.started, "finished": stream.finished} for stream in streams},
+            "streams": {name: {"started": count, "finished": count} for name, count in self.past().completed.items()}
+            | {stream.name: {"started": stream.started, "finished": stream.finished} for stream in streams},
             "error": str(self.engine.failure) if self.engine.failure else None,
         }
 
@@ -139,6 +198,7 @@ class Member:
             settings.liveness_timeout,
             self._report,
             peers.name,
+            peers.first_sequences(),
         )
         # A key starts with the kernel's id: containers share its cores.
         kernels = ["".join(card.host_keys[:1]).partition("/")[0] for card in cards]
@@ -160,8 +220,8 @@ class Member:
             verdict = await self.diagnosis.judge(trouble)
         except Exception as error:  # The lane waits for a verdict, so there must be one.
             verdict = HcommError(f"rank {self.peers.rank} could not diagnose {trouble}: {error!r}")
-        if verdict and not self.liveness.roster.losses:
-            self.liveness.publish(Notice(failure=error_to_proto(verdict)))
+        if verdict:
+            self.break_everywhere(verdict)
 
     def _hear(self, notice: Notice) -> None:
         if notice.HasField("goodbye"):
@@ -170,8 +230,24 @@ class Member:
                 self.engine.peer_left(notice.goodbye.rank)
         elif notice.HasField("loss"):
             self._loop.call_later(LOSS_SETTLE_S, self._break_for_losses)
+        elif notice.HasField("suspension"):
+            self._inquiries.spawn(self._follow_suspension(notice.suspension))
         elif not self.liveness.roster.losses:
             self._break(error_from_proto(notice.failure))
+
+    async def _follow_suspension(self, report: RankReport) -> None:
+        def has_caught_up() -> bool:
+            completed = self.past().completed
+            return all(completed.get(stream.name, 0) >= stream.finished for stream in report.streams)
+
+        await asyncio.sleep(LOSS_SETTLE_S)  # For sends and receives, which have no count.
+        await at_most(poll_until(has_caught_up), _CATCH_UP_S)
+        if not self.engine.failure:
+            self._fail(self._suspended_by(min(report.rank, self.peers.size - 1)))
+
+    def _suspended_by(self, rank: int) -> SuspendedError:
+        complaint = f"{self.peers.name(rank)} suspended {self.peers.membership.name}"
+        return SuspendedError(f"{complaint}; call resume on every rank to go on", [rank])
 
     def _break_for_losses(self) -> None:
         losses = sorted(self.liveness.roster.losses.items())
@@ -182,20 +258,27 @@ class Member:
 
     def _break(self, error: HcommError) -> None:
         if not self.engine.failure:
-            self.engine.fail(error)
-            self._inquiries.abandon()
+            self._fail(error)
             self._broke(error)
 
-    async def _leave(self) -> None:
+    def _fail(self, error: HcommError) -> None:
+        self.engine.fail(error)
+        self._inquiries.abandon()
+        self.stopped.set()
+
+    async def _finish_calls(self) -> None:
         await poll_until(lambda: not any(lane.running.locked() for lane in self.engine.lanes))
         if mailbox := self.engine.started_mailbox:
             mailbox.leave()
             await poll_until(mailbox.finished.is_set)
+
+    async def _leave(self) -> None:
+        await self._finish_calls()
         self.broker.stop_accepting()
         if not self.engine.failure:
             self._say_goodbye()
-            await self._deliver()
-        self.engine.fail(ClosedError(f"communicator {self.peers.membership.name} was destroyed"))
+            await at_most(self._deliver(), self.peers.settings.timeout)
+        self._fail(ClosedError(f"communicator {self.peers.membership.name} was destroyed"))
         await self._end()
 
     def _say_goodbye(self) -> None:
@@ -203,20 +286,30 @@ class Member:
 
     async def _deliver(self) -> None:
         links = [link for group in self.engine.groups for link in group.links.values()]
-        deadline_s = self._loop.time() + self.peers.settings.timeout
+        failure = self.engine.failure
 
         def delivered() -> bool:
             links[:] = [link for link in links if not link.finish() and not self.liveness.roster.is_gone(link.peer)]
-            return not links or bool(self.engine.failure) or self._loop.time() > deadline_s
+            return not links or self.engine.failure is not failure
 
         await poll_until(delivered)
+
+    async def _drop_links(self) -> None:
+        async def drop() -> None:
+            await poll_until(self.engine.is_idle)
+            self.broker.stop_accepting()
+            if isinstance(self.engine.failure, SuspendedError):
+                await at_most(self._deliver(), _CATCH_UP_S)
+            await self.broker.close()
+            self.engine.close()
+
+        self._cleaning = self._cleaning or asyncio.create_task(drop())
+        await asyncio.shield(self._cleaning)
 
     async def _end(self) -> None:
         self._say_goodbye()  # Unless we have said that we are lost.
         await self._inquiries.cancel()
         await self.liveness.close()
-        await poll_until(self.engine.is_idle)
-        await self.broker.close()
-        self.engine.close()
+        await self._drop_links()
         await self._vacate()
         self.ended.set()

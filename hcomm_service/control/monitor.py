@@ -23,7 +23,7 @@ _REQUEST_BYTES_MAX = 1 << 20
 
 async def survey(members: Sequence[Member], request: StatusRequest) -> AsyncIterator[RankStatus]:
     known = set(request.known_comm_ids)
-    for member in members:
+    for member in sorted(members, key=lambda member: -member.peers.membership.epoch):  # One may be retiring.
         membership = member.peers.membership
         if membership.comm_id not in known and request.name in ("", membership.name):
             known.add(membership.comm_id)

@@ -1,11 +1,14 @@
 """The members of one communicator, as one of them sees them."""
 
-from dataclasses import dataclass, field
+import collections
+import math
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
+from hcomm_proto.root_info import LISTED_MEMBERS_MAX, Root
 from hcomm_proto.topology.table import group_by
 from hcomm_proto.v1.rendezvous_pb2 import Membership
 from hcomm_service.control.dialing import Callee
@@ -25,6 +28,10 @@ class Peers:
     def size(self) -> int:
         return len(self.hosts)
 
+    @property
+    def has_met_before(self) -> bool:
+        return bool(self.membership.stamp)
+
     def name(self, rank: int) -> str:
         return name_member(self.membership.cards[rank])
 
@@ -32,6 +39,24 @@ class Peers:
         card = self.membership.cards[rank]
         address = Address(self.hosts[rank], card.control_port)
         return Callee(address, card.member_id, self.secret, self.settings)
+
+    def lineage_callee(self, rank: int) -> Callee:
+        """For calls that outlast the epoch."""
+        return replace(self.callee(rank), scope=self.membership.cards[rank].lineage_id)
+
+    def root(self) -> Root:
+        """For newcomers. Of a large communicator it lists a sample, spread out so that it spans hosts."""
+        membership = self.membership
+        listed = membership.cards[:: math.ceil(self.size / LISTED_MEMBERS_MAX)]
+        members = tuple(dict.fromkeys(Address(card.host or membership.root_ip, card.control_port) for card in listed))
+        return Root(members[0], membership.comm_id, self.secret, members=members)
+
+    def first_sequences(self) -> dict[str, int]:
+        """Where each stream's count starts."""
+        counts: collections.Counter[str] = collections.Counter()
+        for card in self.membership.cards if self.membership.keeps_counts else ():
+            counts |= collections.Counter(dict(card.past.completed))
+        return dict(counts)
 
     @cached_property
     def servers(self) -> list[list[int]]:

@@ -63,7 +63,7 @@ class Rendezvous:
         elif request.size != first.size:
             self._decide(_disagreement("n_ranks", {r.card.rank: r.size for r in (first, request)}))
         elif len(self.requests) == first.size:
-            self._decide(self._compare_settings() or self._membership())
+            self._decide(self._compare_steps() or self._compare_settings() or self._membership())
 
     def withdraw(self, rank: int) -> None:
         self._decide(PeerLostError(f"{name_member(self.requests[rank].card)} went away while joining", [rank]))
@@ -83,6 +83,11 @@ class Rendezvous:
             self.outcome = outcome
             self._decided(outcome)
 
+    def _compare_steps(self) -> MismatchError | None:
+        cards = {rank: request.card for rank, request in self.requests.items()}
+        steps = {rank: card.past.step if card.HasField("past") else "no snapshot" for rank, card in cards.items()}
+        return _disagreement("the step of their snapshots", steps) if len(set(steps.values())) > 1 else None
+
     def _compare_settings(self) -> MismatchError | None:
         for name in SHARED_SETTINGS:
             values = {rank: getattr(request.config, name) for rank, request in self.requests.items()}
@@ -94,8 +99,14 @@ class Rendezvous:
         comm_id = secrets.token_hex(16)
         cards = [self.requests[rank].card for rank in range(len(self.requests))]
         root_ip = min((r.root_ip for r in self.requests.values()), key=lambda ip: (Address(ip).is_loopback, ip))
+        is_recovered = cards[0].HasField("past")
         return Membership(
-            comm_id=comm_id, root_ip=root_ip, name=self.requests[0].config.name or f"comm-{comm_id[:8]}", cards=cards
+            comm_id=comm_id,
+            epoch=max(card.past.epoch for card in cards) + is_recovered,
+            name=self.requests[0].config.name or f"comm-{comm_id[:8]}",
+            cards=cards,
+            root_ip=root_ip,
+            keeps_counts=is_recovered,
         )
 
 

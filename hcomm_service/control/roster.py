@@ -24,13 +24,13 @@ class Roster:
         return rank in self.losses or rank in self.goodbyes
 
     def hear(self, notice: Notice) -> bool:
-        """Whether it is news. The first word on a rank stands, and so does the first failure."""
+        """Whether it is news. The first word on a rank stands, and so does the first failure or suspension."""
         match notice.WhichOneof("kind"):
             case "loss" if notice.loss.rank < self._size and not self.is_gone(notice.loss.rank):
                 self.losses[notice.loss.rank] = notice.loss.reason
             case "goodbye" if notice.goodbye.rank < self._size and not self.is_gone(notice.goodbye.rank):
                 self.goodbyes[notice.goodbye.rank] = notice.goodbye
-            case "failure" if not self.heard_failure:
+            case "failure" | "suspension" if not self.heard_failure:
                 self.heard_failure = True
             case _:
                 return False

@@ -1,36 +1,49 @@
 """The members that a daemon hosts, by id. A seat is taken before joining: a peer may get the table first."""
 
 import asyncio
-import secrets
 import socket
 from dataclasses import dataclass, field
 
-from hcomm_proto.errors import NotFoundError
+from hcomm_proto.errors import InvalidArgumentError, NotFoundError
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_service.control import handshake
+from hcomm_service.control.lineage import Lineage
 from hcomm_service.control.member import Member
 
 
 @dataclass
 class Seat:
     secret: bytes = field(repr=False)
-    member_id: str = field(default_factory=lambda: secrets.token_hex(16))
+    member_id: str
     member: Member | None = None
     settled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Seats:
     def __init__(self) -> None:
+        self.lineages: dict[str, Lineage] = {}
         self._seats: dict[str, Seat] = {}
 
     @property
     def members(self) -> list[Member]:
         return [seat.member for seat in self._seats.copy().values() if seat.member]
 
-    def take(self, secret: bytes) -> Seat:
-        seat = Seat(secret)
-        self._seats[seat.member_id] = seat
+    def take(self, lineage: Lineage) -> Seat:
+        """For its next epoch."""
+        if lineage.next_member_id in self._seats:
+            raise InvalidArgumentError("this rank is in a shrink, grow or resume already; wait for that")
+        self.lineages[lineage.id] = lineage
+        seat = self._seats[lineage.next_member_id] = Seat(lineage.secret, lineage.next_member_id)
         return seat
+
+    def lineage(self, scope: str) -> Lineage:
+        """By its own id; or, for newcomers, the most advanced of a communicator."""
+        if scope in self.lineages:
+            return self.lineages[scope]
+        memberships = {lineage: lineage.peers.membership for lineage in self.lineages.values() if lineage.peers}
+        if not (members := [lineage for lineage, membership in memberships.items() if membership.comm_id == scope]):
+            raise NotFoundError("no such rendezvous is open")
+        return max(members, key=lambda lineage: memberships[lineage].epoch)
 
     def vacate(self, seat: Seat) -> None:
         del self._seats[seat.member_id]
@@ -41,10 +54,11 @@ class Seats:
         return self._find(member_id).secret
 
     async def member(self, member_id: str) -> Member:
-        await self._find(member_id).settled.wait()
-        member = self._find(member_id).member
-        assert member
-        return member
+        seat = self._find(member_id)
+        await seat.settled.wait()
+        if not seat.member:
+            raise NotFoundError("that rank is not here")
+        return seat.member
 
     async def accept_link(self, connection: socket.socket) -> bool:
         async with asyncio.timeout(HANDSHAKE_S):

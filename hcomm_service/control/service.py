@@ -2,129 +2,146 @@
 
 import asyncio
 import dataclasses
-import functools
 import json
 import os
-import secrets
 import socket
 import threading
-from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from hcomm_proto import auth, monitors
 from hcomm_proto.call import Call
-from hcomm_proto.config import Settings, checked_name
-from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, error_to_proto
+from hcomm_proto.config import Settings, checked_name, checked_timeout
+from hcomm_proto.errors import HcommError, InvalidArgumentError, error_to_proto
 from hcomm_proto.limits import PIECE_BYTES
+from hcomm_proto.regions import Region
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1 import daemon_pb2_grpc
 from hcomm_proto.v1.status_pb2 import StatusRequest
 from hcomm_service.control import gate, monitor
 from hcomm_service.control.attachments import ClientGoneError, CollectiveServer, TransferServer
-from hcomm_service.control.member import Member
+from hcomm_service.control.leases import Lease, Leases
 from hcomm_service.control.pipes import MemoryPipe, Pipe, StreamPipe
 from hcomm_service.control.rendezvous import check_protocol
 from hcomm_service.daemon import Client, Daemon
 
-T = TypeVar("T")
-Handler = Callable[[Any, Any, gate.RpcContext], Awaitable[T]]
-
-_HANDLE_BYTES = 16
-
-
-def _carrying_errors(handler: Handler[T]) -> Handler[T]:
-    @functools.wraps(handler)
-    async def handle(self: Any, request: Any, context: gate.RpcContext) -> T:
-        try:
-            return await handler(self, request, context)
-        except HcommError as error:
-            await gate.abort(context, error)
-
-    return handle
-
-
-@dataclasses.dataclass
-class Lease:
-    """A member, and the pipes of the client that holds it: one for each stream, and "" for transfers."""
-
-    member: Member
-    pipes: dict[str, Pipe] = dataclasses.field(default_factory=dict)
-    destroyed: bool = False
-
-    def abort(self, reason: str, error: HcommError | None = None) -> None:
-        self.member.abort(reason, error)
-        self.stop_pipes()
-
-    def stop_pipes(self) -> None:
-        for pipe in list(self.pipes.values()):
-            pipe.stop_receiving()
-
 
 class DaemonService(daemon_pb2_grpc.DaemonServicer):
-    def __init__(self, daemon: Daemon, settings: Settings, leases: dict[bytes, Lease], mask_key: bytes) -> None:
+    def __init__(self, daemon: Daemon, settings: Settings, leases: Leases, mask_key: bytes) -> None:
         """There is one for the Unix socket and one for TCP. They share `leases`."""
         self._daemon = daemon
         self.settings = settings
         self._leases = leases
         self._mask_key = mask_key
 
-    @_carrying_errors
+    @gate.carrying_errors
     async def GetRootInfo(self, request: pb.GetRootInfoRequest, context: gate.RpcContext) -> pb.RootInfo:
         root = await self._daemon.get_root_info(self.settings.updated_from_proto(request.config), request.root_host)
         return root.to_proto(self._mask_key)
 
-    @_carrying_errors
+    @gate.carrying_errors
     async def CommInitRootInfo(self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext) -> None:
-        check_protocol(request.protocol_version, "the client")
-        root = Root.from_proto(request.root_info, self._mask_key)
-        if root.fixed and not root.secret:
-            root = dataclasses.replace(root, secret=auth.secret_from_token(self.settings.token))
-        settings = self.settings.updated_from_proto(request.config)
-        client = Client(request.host_name[:255], request.pid, request.table if request.HasField("table") else None)
-        await self._lease(await self._daemon.join(root, request.rank, request.n_ranks, settings, client), context)
+        root, settings, client = self._read_joining(request)
+        past = request.past if request.HasField("past") else None
+        member = await self._daemon.join(root, request.rank, request.n_ranks, settings, client, past)
+        await self._leases.hold(Lease(member), context)
 
-    @_carrying_errors
+    @gate.carrying_errors
+    async def CommJoin(self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext) -> None:
+        await self._leases.hold(Lease(await self._daemon.join_running(*self._read_joining(request))), context)
+
+    @gate.carrying_errors
     async def CreateSubComm(self, request: pb.CreateSubCommRequest, context: gate.RpcContext) -> None:
-        parent = self._find(request.handle).member
+        parent, past = self._leases[request.handle].member, request.past if request.HasField("past") else None
         settings = dataclasses.replace(parent.peers.settings, name="").updated_from_proto(request.config)
-        await self._lease(await self._daemon.create_sub(parent, list(request.ranks), settings), context)
+        member = await self._daemon.create_sub(parent, list(request.ranks), settings, past)
+        await self._leases.hold(Lease(member), context)
+
+    @gate.carrying_errors
+    async def CommRegroup(self, request: pb.CommRegroupRequest, context: gate.RpcContext) -> None:
+        old = self._leases[request.handle]
+        timeout_s = checked_timeout(request.timeout or None) or old.member.peers.settings.timeout
+        was_well, old.ended_well = old.ended_well, True  # Its member may end before the successor has started.
+        try:
+            member = await self._daemon.homes.regroup(old.member, request.regrouping, timeout_s)
+        except BaseException:
+            old.ended_well = was_well
+            raise
+        old.stop_pipes()
+        await self._leases.hold(Lease(member, workspaces=old.workspaces), context)
+
+    @gate.carrying_errors
+    async def CommAttach(self, request: pb.CommAttachRequest, context: gate.RpcContext) -> None:
+        check_protocol(request.protocol_version, "the client")
+        lease = await self._leases.take_over(request.name, request.rank if request.HasField("rank") else None)
+        card = self._daemon.homes[lease.member].card
+        card.host_name, card.pid = request.host_name[:255], request.pid
+        await self._leases.hold(lease, context)
 
     async def CommDestroy(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Empty:
         if lease := self._leases.get(request.handle):
-            lease.destroyed = True
+            lease.ended_well = True
             await lease.member.leave()
         return pb.Empty()
 
     async def CommAbort(self, request: pb.CommAbortRequest, context: gate.RpcContext) -> pb.Empty:
         if lease := self._leases.get(request.handle):
-            lease.abort(request.reason)
-            await lease.member.ended.wait()
+            if request.may_return:
+                self._leases.let_go(lease, request.reason)
+            else:
+                lease.abort(request.reason)
+            if lease.parting:
+                await asyncio.shield(lease.parting)
+            if lease.member.is_ending:
+                await lease.member.ended.wait()
         return pb.Empty()
 
-    @_carrying_errors
+    @gate.carrying_errors
+    async def CommSuspend(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Empty:
+        self._leases[request.handle].member.suspend()
+        return pb.Empty()
+
+    @gate.carrying_errors
+    async def CommClean(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Empty:
+        await self._leases[request.handle].member.clean()
+        return pb.Empty()
+
+    @gate.carrying_errors
+    async def GetCommRootInfo(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.RootInfo:
+        return self._leases[request.handle].member.peers.root().to_proto(self._mask_key)
+
+    @gate.carrying_errors
+    async def GetStanding(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Standing:
+        return self._daemon.homes.standing(self._leases[request.handle].member)
+
+    @gate.carrying_errors
+    async def SetClientState(self, request: pb.SetClientStateRequest, context: gate.RpcContext) -> pb.Empty:
+        self._leases[request.handle].state = request.state
+        return pb.Empty()
+
+    @gate.carrying_errors
     async def Describe(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Description:
-        return pb.Description(json=json.dumps(self._find(request.handle).member.describe()))
+        return pb.Description(json=json.dumps(self._leases[request.handle].member.describe()))
 
     async def Status(self, request: StatusRequest, context: gate.RpcContext) -> None:
         async for status in monitor.survey(self._daemon.seats.members, request):
             await context.write(status)
 
-    @_carrying_errors
+    @gate.carrying_errors
     async def Explain(self, request: pb.ExplainRequest, context: gate.RpcContext) -> pb.Explanation:
-        member, call = self._find(request.handle).member, Call.from_proto(request.call)
+        member, call = self._leases[request.handle].member, Call.from_proto(request.call)
         call.check_fits(member.peers.size)
         explanation = member.engine.explain(call)
         return pb.Explanation(**{name: getattr(explanation, name) for name in pb.Explanation.DESCRIPTOR.fields_by_name})
 
-    @_carrying_errors
+    @gate.carrying_errors
     async def Collectives(self, requests: Any, context: gate.RpcContext) -> None:
         await self._serve_stream(context, collectives=True)
 
-    @_carrying_errors
+    @gate.carrying_errors
     async def Transfers(self, requests: Any, context: gate.RpcContext) -> None:
         await self._serve_stream(context, collectives=False)
 
@@ -134,24 +151,13 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         threading.Thread(target=self._serve_memory_pipe, args=(MemoryPipe(connection),), daemon=True).start()
         return True
 
-    async def _lease(self, member: Member, context: gate.RpcContext) -> None:
-        handle, geometry = secrets.token_bytes(_HANDLE_BYTES), member.engine.context.geometry
-        lease = self._leases[handle] = Lease(member)
-        try:
-            await context.write(pb.CommInfo(handle=handle, name=member.peers.membership.name, **geometry._asdict()))
-            await member.ended.wait()
-        finally:
-            del self._leases[handle]
-            if not member.ended.is_set():
-                member.abort("its client exited or was killed")
-            lease.stop_pipes()
-        if not lease.destroyed and member.engine.failure:
-            raise member.engine.failure
-
-    def _find(self, handle: bytes) -> Lease:
-        if lease := self._leases.get(handle):
-            return lease
-        raise ClosedError("the daemon has no such communicator: it was destroyed or aborted")
+    def _read_joining(self, request: pb.CommInitRootInfoRequest) -> tuple[Root, Settings, Client]:
+        check_protocol(request.protocol_version, "the client")
+        root = Root.from_proto(request.root_info, self._mask_key)
+        if root.fixed and not root.secret:
+            root = dataclasses.replace(root, secret=auth.secret_from_token(self.settings.token))
+        client = Client(request.host_name[:255], request.pid, request.table if request.HasField("table") else None)
+        return root, self.settings.updated_from_proto(request.config), client
 
     async def _serve_stream(self, context: gate.RpcContext, *, collectives: bool) -> None:
         first = await context.read()
@@ -183,7 +189,10 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
             # A TransferRequest's attachment is the same field.
             if first := pipe.receive(pb.CollectiveRequest):
                 attachment = first.attachment
-                self._serve_pipe(pipe, attachment, shared=True)
+                if attachment.HasField("workspace"):
+                    self._share_workspace(pipe, self._leases[attachment.handle], attachment.workspace)
+                else:
+                    self._serve_pipe(pipe, attachment, shared=True)
         except HcommError as error:
             reply_type = pb.CollectiveReply if attachment.stream else pb.TransferReply
             pipe.send(reply_type(error=error_to_proto(error)))
@@ -192,14 +201,21 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         finally:
             pipe.close()
 
+    def _share_workspace(self, pipe: MemoryPipe, lease: Lease, wish: pb.Workspace) -> None:
+        if is_new := wish.tag not in lease.workspaces:
+            lease.workspaces[wish.tag] = Region.create(wish.size_bytes), wish.size_bytes
+        region, size_bytes = lease.workspaces[wish.tag]
+        pipe.share(region)
+        pipe.send(pb.CollectiveReply(workspace=pb.Workspace(size_bytes=size_bytes, region_id=region.id, is_new=is_new)))
+
     def _serve_pipe(self, pipe: Pipe, attachment: pb.Attachment, *, shared: bool) -> None:
         """On the pipe's own thread."""
-        lease, stream = self._find(attachment.handle), attachment.stream
+        lease, stream = self._leases[attachment.handle], attachment.stream
         engine = lease.member.engine
         if lease.pipes.setdefault(stream, pipe) is not pipe:
             raise InvalidArgumentError(f"stream {stream!r} is attached already")
         try:
-            self._find(attachment.handle)  # Had the lease just ended, nobody would stop this pipe.
+            self._leases[attachment.handle]  # Had the lease just ended, nobody would stop this pipe.
             staging_bytes = engine.context.geometry.staging_bytes if stream else PIECE_BYTES
             staging = pipe.find(pb.Placement(region_id=attachment.staging_region_id), staging_bytes) if shared else None
             with suppress(ClientGoneError):

@@ -1,7 +1,8 @@
 """Background tasks that have an owner."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -37,6 +38,11 @@ class Tasks:
     async def join(self) -> None:
         while self._running:
             await asyncio.wait(self._running)
+
+
+async def at_most(work: Awaitable[Any], timeout_s: float) -> None:
+    with suppress(TimeoutError):
+        await asyncio.wait_for(work, timeout_s)
 
 
 async def poll_until(condition: Callable[[], bool]) -> None:

@@ -1,7 +1,7 @@
 """What the engine knows of its communicator, and what it tells the control plane."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from hcomm_proto.staging import Geometry
@@ -41,6 +41,7 @@ class Context:
     liveness_timeout_s: float
     report: Callable[[Trouble], None]  # From any thread.
     name_rank: Callable[[int], str]  # With its host and pid.
+    first_sequences: Mapping[str, int] = field(default_factory=dict)  # By stream, where it is not 0.
 
     def next_stall_report_s(self, waited_s: float) -> float:
         """Ever rarer, so that waiting stays cheap; but one falls where a silent rank would have been declared lost."""

@@ -1,6 +1,5 @@
 """One rank's lanes in one communicator and epoch."""
 
-import copy
 import threading
 from collections.abc import Callable
 
@@ -25,6 +24,7 @@ class Engine:
     def __init__(self, context: Context, dial: Callable[[LinkGroup, int], None], *, crowded: bool) -> None:
         self.context = context
         self.failure: HcommError | None = None
+        self.is_closed = False
         self._dial = dial
         self._crowded = crowded
         self._lock = threading.RLock()
@@ -32,7 +32,6 @@ class Engine:
         self._lanes: dict[int, Lane] = {}
         self._mailbox: Mailbox | None = None
         self._departed: list[int] = []
-        self._closed = False
 
     @property
     def lanes(self) -> list[Lane]:
@@ -67,13 +66,13 @@ class Engine:
         with self._lock:
             if lane_id in self._groups:
                 return self._groups[lane_id]
-            if self._closed and self.failure:
-                raise copy.copy(self.failure)
             if lane_id != TRANSFER_LANE_ID and len(self._groups.keys() - {TRANSFER_LANE_ID}) >= STREAMS_MAX:
                 raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
             frame_bytes = PIECE_BYTES if lane_id == TRANSFER_LANE_ID else chunk_bytes(self.context.geometry)
             group = LinkGroup(lane_id, self.context.layout.size, frame_bytes, crowded=self._crowded, dial=self._dial)
             self._groups[lane_id] = group
+            if self.is_closed:
+                group.close()
             if lane_id == TRANSFER_LANE_ID:
                 self._mailbox = Mailbox(self.context, group)
                 for peer in self._departed:
@@ -107,9 +106,9 @@ class Engine:
         return lanes_idle and (not self._mailbox or self._mailbox.is_idle())
 
     def close(self) -> None:
-        """Once idle."""
+        """Once idle. Safe to repeat."""
         with self._lock:
-            self._closed = True
+            self.is_closed = True
             for group in self._groups.values():
                 group.close()
             for lane in self._lanes.values():

@@ -56,7 +56,7 @@ class Lane:
         self.total_bytes = 0
         self._context = context
         self._group = group
-        self._sequence = 0
+        self._sequence = context.first_sequences.get(stream, 0)
         self._records = new_recorder()
         self._plans: dict[str, Plan] = {}
         self._scratch = np.empty(scratch_bytes(context.geometry), BYTE)
@@ -133,7 +133,7 @@ class Lane:
         chosen = [record for record in records if record.sequence == sequence]
         return peer_pb2.StreamReport(
             name=self.stream,
-            started=records[-1].sequence + 1 if records else 0,
+            started=records[-1].sequence + 1 if records else self._sequence,
             finished=self._sequence,
             waiting_for=[] if peer is None or not running else [peer],
             waited=(time.monotonic_ns() - running.start_ns) / 1e9 if running else 0,

@@ -152,5 +152,6 @@ class LinkGroup:
         self.backlog.clear()
         self.__dict__.pop("outbox", None)
         with self._wake_lock:
-            os.close(self._wake_descriptor)
+            if self._wake_descriptor >= 0:
+                os.close(self._wake_descriptor)
             self._wake_descriptor = -1

@@ -37,6 +37,7 @@ class Config:
     connect_timeout: float | None = None
     timeout: float | None = None
     liveness_timeout: float | None = None
+    reattach_timeout: float | None = None
     token: str | None = field(default=None, repr=False)
     listen: str | None = None
     advertise: str | None = None
@@ -60,6 +61,7 @@ class Settings:
     connect_timeout: float = 120.0
     timeout: float = 1800.0
     liveness_timeout: float = 10.0
+    reattach_timeout: float = 0.0
     token: str = field(default="", repr=False)
     listen: Address | None = None
     advertise: Address | None = None
@@ -75,7 +77,10 @@ class Settings:
             raise InvalidArgumentError("link='tcp' is not encrypted, so it cannot go with tls; use 'auto' or 'grpc'")
 
     @classmethod
-    def resolve(cls, config: Config | None, environment: Mapping[str, str] = os.environ) -> Self:
+    def resolve(
+        cls, config: Config | None, environment: Mapping[str, str] = os.environ, *, saved: Config | None = None
+    ) -> Self:
+        """What was `saved` in a snapshot takes the place of the defaults."""
         given = _given_fields(config)
         for name in _FIELD_RULES.keys() - given.keys() - {"name"}:
             variable = f"HCOMM_{name.upper()}"
@@ -83,7 +88,7 @@ class Settings:
                 given[name] = _checked(name, text, source=variable, from_text=True)
         if "token" not in given and (path := environment.get("HCOMM_TOKEN_FILE", "").strip()):
             given["token"] = read_token(Path(path), source="HCOMM_TOKEN_FILE")
-        return cls(**given, **hccl_variables.read(environment, given))
+        return cls(**_given_fields(saved) | given | hccl_variables.read(environment, given))
 
     def updated(self, config: Config | None) -> Self:
         return dataclasses.replace(self, **_given_fields(config))
@@ -95,8 +100,12 @@ class Settings:
     def updated_from_proto(self, message: common_pb2.Config) -> Self:
         if message.requires_tls and not self.tls:
             raise InvalidArgumentError("this client has `tls` set, but its daemon does not; start that with --tls")
-        given = {spec.name: value for spec, value in message.ListFields() if spec.name in _SENT_FIELDS and value != ""}
-        return self.updated(Config(**given))
+        return self.updated(config_from_proto(message))
+
+
+def config_from_proto(message: common_pb2.Config) -> Config:
+    fields = ((spec.name, value) for spec, value in message.ListFields())
+    return Config(**{name: value for name, value in fields if name in _SENT_FIELDS and value != ""})
 
 
 def read_token(path: Path, *, source: str) -> str:
@@ -127,6 +136,13 @@ def _seconds(value: Any) -> float:
     if not is_number or not value > 0:
         raise ValueError("must be a positive number of seconds, or inf for never")
     return math.inf if value > sys.float_info.max else float(value)
+
+
+def _seconds_or_zero(value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not value >= 0:
+        raise ValueError("must be 0 or more seconds, or inf for ever")
+    return _seconds(value) if value else 0.0
 
 
 def _short_text(value: Any) -> str:
@@ -231,6 +247,7 @@ _FIELD_RULES: dict[str, tuple[Callable[[str], Any], Callable[[Any], Any]]] = {
     "connect_timeout": (_number_from_text, _seconds),
     "timeout": (_number_from_text, _seconds),
     "liveness_timeout": (_number_from_text, _seconds),
+    "reattach_timeout": (_number_from_text, _seconds_or_zero),
     "token": (str, _text),
     "listen": (str, _address),
     "advertise": (str, _address),

@@ -17,18 +17,21 @@ from hcomm_proto.v1 import daemon_pb2
 
 _PREFIX = "hcomm1-"
 _FIELDS = struct.Struct(f"<16s{auth.SECRET_BYTES}sH")  # Rendezvous id, secret, port. The host and a CRC follow.
+# For a running communicator the port is 0, and a list of HOST:PORT stands for the host.
 _CRC_BYTES = 4
-_TEXT_CHARS_MAX = 1024
+_TEXT_CHARS_MAX = 8192
+LISTED_MEMBERS_MAX = 16
 
 
 @dataclass(frozen=True)
 class Root:
-    """Where to meet, and the secret. Either one-off, from `get_root_info`, or a fixed address."""
+    """Where to meet, and the secret. One-off, from `get_root_info`; a fixed address; or running `members`."""
 
     address: Address
     rendezvous_id: str
     secret: bytes = field(repr=False)
     fixed: bool = False
+    members: tuple[Address, ...] = ()
 
     def to_proto(self, key: bytes) -> daemon_pb2.RootInfo:
         nonce = secrets.token_bytes(16)
@@ -39,6 +42,7 @@ class Root:
             fixed=self.fixed,
             masked_secret=auth.mask(self.secret, key, nonce),
             mask_nonce=nonce,
+            members=map(str, self.members),
         )
 
     @classmethod
@@ -47,11 +51,12 @@ class Root:
         if not re.fullmatch("[0-9a-f]{0,64}", message.rendezvous_id):
             raise InvalidArgumentError("rendezvous_id must be up to 64 lower-case hex digits")
         secret = auth.mask(message.masked_secret, key, message.mask_nonce)
-        return cls(address, message.rendezvous_id, secret, message.fixed)
+        members = tuple(map(_parse_address, message.members[:LISTED_MEMBERS_MAX]))
+        return cls(address, message.rendezvous_id, secret, message.fixed, members)
 
 
 class RootInfo:
-    """An open rendezvous. `str()` gives one line of text that stands for it anywhere, and holds its secret."""
+    """A way into a communicator. `str()` gives one line of text that stands for it anywhere, and holds its secret."""
 
     __slots__ = ("_root",)
 
@@ -87,7 +92,8 @@ def find_root(root_info: RootInfo | str, token: str, run_id: str) -> Root:
 
 
 def encode(root: Root) -> str:
-    body = _FIELDS.pack(bytes.fromhex(root.rendezvous_id), root.secret, root.address.port) + root.address.host.encode()
+    where, port = (",".join(map(str, root.members)), 0) if root.members else root.address
+    body = _FIELDS.pack(bytes.fromhex(root.rendezvous_id), root.secret, port) + where.encode()
     return _PREFIX + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(_CRC_BYTES)).decode().rstrip("=")
 
 
@@ -96,8 +102,13 @@ def _decode(text: str) -> Root:
     try:
         body = base64.urlsafe_b64decode(text[len(_PREFIX) : _TEXT_CHARS_MAX] + "==")[:-_CRC_BYTES]
         rendezvous_id, secret, port = _FIELDS.unpack_from(body)
-        address = Address.parse(str(Address(body[_FIELDS.size :].decode(), port)), needs_port=True)
-        root = Root(address, rendezvous_id.hex(), secret)
+        where = body[_FIELDS.size :].decode()
+        if port:
+            root = Root(Address.parse(str(Address(where, port)), needs_port=True), rendezvous_id.hex(), secret)
+        else:
+            members = tuple(Address.parse(member, needs_port=True) for member in where.split(","))
+            # A job on loopback may have no secret, which is packed as zeros.
+            root = Root(members[0], rendezvous_id.hex(), secret if any(secret) else b"", members=members)
         if encode(root) == text:  # Checks the prefix and the CRC.
             return root
     except (ValueError, struct.error):

@@ -10,7 +10,8 @@ from hcomm_proto.config import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.parts import Part, Transfer
 from hcomm_proto.root_info import Root
-from hcomm_proto.v1.rendezvous_pb2 import TableClaim
+from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
+from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Session(Protocol):
     size: int
     reach: Reach
     segment_bytes: int
+    previous: Sequence[Past]
 
     def lane(self, stream: str) -> Lane: ...
 
@@ -73,7 +75,7 @@ class Session(Protocol):
     def transfer(self, transfers: Sequence[Transfer]) -> None:
         """The same, but returns once all have their outcome."""
 
-    def create_sub(self, ranks: Sequence[int], settings: Settings) -> "Session": ...
+    def create_sub(self, ranks: Sequence[int], settings: Settings, past: Past | None = None) -> "Session": ...
 
     def describe(self) -> dict[str, Any]: ...
 
@@ -81,7 +83,26 @@ class Session(Protocol):
 
     def destroy(self) -> None: ...
 
-    def abort(self, reason: str) -> None: ...
+    def abort(self, reason: str, *, may_return: bool = False) -> None:
+        """With `may_return`, a separate daemon keeps the place of a client that is between calls."""
+
+    def suspend(self) -> None: ...
+
+    def clean(self) -> None: ...
+
+    def regroup(self, wish: Regrouping, timeout_s: float) -> "Session":
+        """Gives the successor, and ends this session. Raises NotFoundError if there was nobody to admit after all."""
+
+    def standing(self) -> Standing: ...
+
+    def root(self) -> Root:
+        """For newcomers."""
+
+    def remember(self, state: ClientState) -> None:
+        """For a client that takes this one's place."""
+
+    def lasting_workspace(self, tag: str, size_bytes: int) -> tuple[Array, bool] | None:
+        """Memory that outlives this process, and whether it is new. None if the daemon keeps none."""
 
 
 class Backend(Protocol):
@@ -90,4 +111,8 @@ class Backend(Protocol):
     def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
         """`root_host` is what other hosts call this one. It serves where there is no `listen`."""
 
-    def join(self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None) -> Session: ...
+    def join(
+        self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None, past: Past | None = None
+    ) -> Session: ...
+
+    def join_running(self, root: Root, settings: Settings) -> Session: ...

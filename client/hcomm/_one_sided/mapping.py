@@ -44,8 +44,11 @@ class Gate:
 
     def __init__(self) -> None:
         self._region = Region.create(1)
-        self._region.as_array()[0] = 1
         self.file = SharedFile.of(self._region)
+        self.open()
+
+    def open(self) -> None:
+        self._region.as_array()[0] = 1
 
     def shut(self) -> None:
         self._region.as_array()[0] = 0

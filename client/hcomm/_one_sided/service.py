@@ -21,12 +21,14 @@ from hcomm_proto.config import Settings, checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import (
     ClosedError,
+    ConnectError,
     DaemonLostError,
     HcommError,
     InvalidArgumentError,
     MismatchError,
     NotFoundError,
     PeerLostError,
+    SuspendedError,
 )
 from hcomm_proto.limits import NOTIFY_MAX
 from hcomm_proto.parts import Part, Purpose, Transfer, read_part, write_part
@@ -35,7 +37,7 @@ from hcomm_proto.regions import locate
 # A longer batch goes in turns, or it could pass the limit on unfinished transfers, here or on its target.
 _ACCESSES_AT_ONCE_MAX = 256
 # After these no target is left waiting.
-_ENDINGS = (ClosedError, DaemonLostError, MismatchError, PeerLostError)
+_ENDINGS = (ClosedError, ConnectError, DaemonLostError, MismatchError, PeerLostError, SuspendedError)
 
 
 @dataclass(frozen=True, eq=False)

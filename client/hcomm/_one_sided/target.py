@@ -54,6 +54,16 @@ class Target:
         if registration.gate and not registration.gate.wait_until_empty(timeout_s):
             raise CommTimeoutError(f"a rank on this host has been in the middle of an access for {timeout_s:g} s")
 
+    def rebind(self, session: Session) -> None:
+        """To the next epoch, once every transfer of the last has ended."""
+        with self._changed:
+            self._session = session
+            for registration in self._registered.values():
+                if registration.gate:
+                    registration.gate.open()
+        if self._listening:
+            self._listen()
+
     def shut_gates(self) -> None:
         for registration in self._registered.copy().values():
             if registration.gate:

@@ -46,14 +46,13 @@ class Plan:
     def __init__(
         self,
         tag: str,
-        session: Session,
         queue: CallQueue,
         scratch: Any,
         helpers: Sequence[Stream],
         forget: Callable[[], object],
     ) -> None:
         self._tag = tag
-        self._session = session
+        session = queue.session
         self._place = Place(session.rank, session.size)
         self._queue = queue
         self._scratch = None if scratch is None else _checked_scratch(scratch, session)
@@ -89,7 +88,7 @@ class Plan:
 
     def run(self, stream: Stream | None = None, *, timeout: float | None = None) -> Work[None] | None:
         """Replays the calls: blocking, or queued on `stream`. `timeout` is for each of them. Recording is then over."""
-        if stream is not None and not (isinstance(stream, Stream) and stream._queue.session is self._session):
+        if stream is not None and not (isinstance(stream, Stream) and stream._queue.session is self._queue.session):
             raise InvalidArgumentError(f"stream={stream!r:.100} must be a stream of the plan's communicator")
         queue = stream._queue if stream else self._queue
         try:
@@ -163,7 +162,7 @@ class Plan:
     def _compile(self) -> _Compiled:
         with self._lock:
             self._check_open()
-            session, helpers = self._session, [helper._queue for helper in self._helpers]
+            session, helpers = self._queue.session, [helper._queue for helper in self._helpers]
             wire = steps.to_steps(
                 self._tag, self._recorded, [each.name for each in self._helpers], session.segment_bytes
             )

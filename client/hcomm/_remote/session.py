@@ -19,7 +19,7 @@ from hcomm_proto import rpc
 from hcomm_proto.call import Call
 from hcomm_proto.config import Settings
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import ClosedError, HcommError, printable
+from hcomm_proto.errors import ClosedError, HcommError, error_from_proto, printable
 from hcomm_proto.limits import PIECE_BYTES, PROTOCOL_VERSION, REASON_CHARS_MAX
 from hcomm_proto.packets import PacketSocket
 from hcomm_proto.parts import Transfer
@@ -28,7 +28,7 @@ from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Reach, Session
 from hcomm_proto.staging import Geometry
 from hcomm_proto.v1 import daemon_pb2 as pb
-from hcomm_proto.v1.rendezvous_pb2 import TableClaim
+from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
 
 # A pipe's end and the lease's come by different ways, and only the lease says why.
 _LEASE_END_WAIT_S = 1.0
@@ -45,19 +45,28 @@ class RemoteDaemon:
             )
             return Root.from_proto(reply, connection.key)
 
-    def join(self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None) -> Session:
+    def join(
+        self, root: Root, rank: int, size: int, settings: Settings, table: TableClaim | None, past: Past | None = None
+    ) -> Session:
+        return self._join("CommInitRootInfo", root, settings, n_ranks=size, rank=rank, table=table, past=past)
+
+    def join_running(self, root: Root, settings: Settings) -> Session:
+        return self._join("CommJoin", root, settings)
+
+    def attach(self, name: str, rank: int | None) -> "RemoteSession":
+        request = pb.CommAttachRequest(name=name, rank=rank, **_introduction())
+        return RemoteSession(self._settings, Connection(self._settings), "CommAttach", request)
+
+    def _join(self, method: str, root: Root, settings: Settings, **place: Any) -> Session:
         connection = Connection(self._settings)
         request = pb.CommInitRootInfoRequest(
-            protocol_version=PROTOCOL_VERSION,
-            n_ranks=size,
-            root_info=root.to_proto(connection.key),
-            rank=rank,
-            config=settings.to_proto(),
-            host_name=socket.gethostname(),
-            pid=os.getpid(),
-            table=table,
+            root_info=root.to_proto(connection.key), config=settings.to_proto(), **place, **_introduction()
         )
-        return RemoteSession(self._settings, connection, "CommInitRootInfo", request)
+        return RemoteSession(self._settings, connection, method, request)
+
+
+def _introduction() -> dict[str, Any]:
+    return {"protocol_version": PROTOCOL_VERSION, "host_name": socket.gethostname(), "pid": os.getpid()}
 
 
 class RemoteSession:
@@ -72,6 +81,8 @@ class RemoteSession:
         self._geometry = Geometry(info.rank, info.size, info.segment_bytes, info.split_segment_bytes)
         self.reach = Reach.SHARED if connection.is_local else Reach.NOTHING
         self.segment_bytes = info.segment_bytes
+        self.previous: Sequence[Past] = info.previous
+        self.config, self.client_state = info.config, info.client_state
         self._handle = info.handle
         self._daemon_settings = daemon_settings
         self._connection = connection
@@ -104,16 +115,13 @@ class RemoteSession:
             self.abort(f"it was interrupted in {transfers[0]} by {error!r}")
             raise
 
-    def create_sub(self, ranks: Sequence[int], settings: Settings) -> Session:
+    def create_sub(self, ranks: Sequence[int], settings: Settings, past: Past | None = None) -> Session:
         self._check_open()
-        request = pb.CreateSubCommRequest(handle=self._handle, ranks=ranks, config=settings.to_proto())
+        request = pb.CreateSubCommRequest(handle=self._handle, ranks=ranks, config=settings.to_proto(), past=past)
         return RemoteSession(self._daemon_settings, Connection(self._daemon_settings), "CreateSubComm", request)
 
     def describe(self) -> dict[str, Any]:
-        self._check_open()
-        description: dict[str, Any] = json.loads(
-            self._connection.start("Describe", pb.CommRequest(handle=self._handle)).json
-        )
+        description: dict[str, Any] = json.loads(self._ask("Describe").json)
         description["links"] = {int(peer): kind for peer, kind in description["links"].items()}
         return description
 
@@ -127,14 +135,65 @@ class RemoteSession:
             self._mailbox.await_posted()
         self._finish("CommDestroy", pb.CommRequest(handle=self._handle))
 
-    def abort(self, reason: str) -> None:
+    def abort(self, reason: str, *, may_return: bool = False) -> None:
         self._failure = self._failure or ClosedError(f"rank {self.rank} of {self.name} is over: {reason}")
-        self._finish("CommAbort", pb.CommAbortRequest(handle=self._handle, reason=printable(reason)[:REASON_CHARS_MAX]))
+        shown = printable(reason)[:REASON_CHARS_MAX]
+        self._finish("CommAbort", pb.CommAbortRequest(handle=self._handle, reason=shown, may_return=may_return))
+
+    def suspend(self) -> None:
+        self._ask("CommSuspend")
+
+    def clean(self) -> None:
+        self._ask("CommClean")
+
+    def regroup(self, wish: Regrouping, timeout_s: float) -> Session:
+        self._check_open()
+        request = pb.CommRegroupRequest(handle=self._handle, regrouping=wish, timeout=timeout_s)
+        successor = RemoteSession(self._daemon_settings, Connection(self._daemon_settings), "CommRegroup", request)
+        self._hang_up()
+        return successor
+
+    def standing(self) -> pb.Standing:
+        standing: pb.Standing = self._ask("GetStanding")
+        return standing
+
+    def root(self) -> Root:
+        return Root.from_proto(self._ask("GetCommRootInfo"), self._connection.key)
+
+    def remember(self, state: pb.ClientState) -> None:
+        self._connection.start("SetClientState", pb.SetClientStateRequest(handle=self._handle, state=state))
+
+    def lasting_workspace(self, tag: str, size_bytes: int) -> tuple[Array, bool] | None:
+        if not (self.config.reattach_timeout and self._connection.is_local):
+            return None
+        self._check_open()
+        wish = pb.Workspace(tag=tag, size_bytes=size_bytes)
+        with closing(self._connection.open_pipe("Collectives")) as pipe:
+            assert isinstance(pipe, PacketSocket)
+            pipe.send(pb.CollectiveRequest(attachment=pb.Attachment(handle=self._handle, stream="-", workspace=wish)))
+            if not (reply := pipe.receive(pb.CollectiveReply)):
+                raise self._why_ended()
+            if reply.HasField("error"):
+                raise error_from_proto(reply.error)
+            if (memory := pipe.importer.find(reply.workspace.region_id, 0, reply.workspace.size_bytes)) is None:
+                raise HcommError(f"cannot map workspace {tag!r}: no file descriptor is free (see `ulimit -n`)")
+        return memory, reply.workspace.is_new
+
+    def _ask(self, method: str) -> Any:
+        self._check_open()
+        try:
+            return self._connection.start(method, pb.CommRequest(handle=self._handle))
+        except ValueError:  # Another thread has closed the channel.
+            self._check_open()
+            raise
 
     def _finish(self, method: str, request: Message) -> None:
         with suppress(HcommError, ValueError):  # The daemon is gone, or another thread has closed the channel.
             if not self._ended.is_set():
                 self._connection.start(method, request)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
         self._failure = self._failure or ClosedError(f"communicator {self.name} was destroyed")
         self._ended.set()  # The mailbox may be waiting to learn why its pipe closed.
         if self._mailbox:

@@ -36,10 +36,12 @@ SIGNAL_GRACE_S = 30.0  # From a signal passed on to SIGKILL: time to write a che
 ECHO_S = 0.5  # Shells and timeout(1) may deliver one signal twice, to a process and to its group.
 
 
-def launch(command: Sequence[str], size: int, *, daemons: bool = False, label_stdout: bool = True) -> int:
+def launch(
+    command: Sequence[str], size: int, *, daemons: bool = False, label_stdout: bool = True, failures_max: int = 0
+) -> int:
     """Run `command` as each of `size` ranks, and return the job's exit code."""
     try:
-        with _reserved_address() as root, _Job() as job:
+        with _reserved_address() as root, _Job(failures_max) as job:
             if not daemons or job.start_daemons(size):
                 job.start_ranks(command, size, root, label_stdout)
                 job.supervise()
@@ -80,8 +82,9 @@ class _Process:
 class _Job:
     """Threads and signal handlers only post events; the main thread acts on them, in `_wait`."""
 
-    def __init__(self) -> None:
+    def __init__(self, failures_max: int) -> None:
         self.exit_code = 0
+        self._failures_max = failures_max
         self._ranks: list[_Process] = []
         self._daemons: list[_Process] = []
         self._watchers: list[threading.Thread] = []
@@ -156,13 +159,13 @@ class _Job:
     def supervise(self) -> None:
         """Return when the ranks have ended, or have had their time to."""
         self._wait(lambda: not _running(self._ranks) or self._disturbed())
-        if self._failures and not self._signal:
+        if self._has_failed() and not self._signal:
             self._wait(lambda: not _running(self._ranks) or bool(self._signal), REPORT_GRACE_S)
         if self._signal:
             self._wait(lambda: not _running(self._ranks) or self._kill_now, SIGNAL_GRACE_S)
             self._send(_running(self._ranks), signal.SIGKILL)
             self._wait(lambda: not _running(self._ranks))
-        elif self._failures and (rest := _running(self._ranks)):
+        elif self._has_failed() and (rest := _running(self._ranks)):
             self._say(f"stopping {', '.join(process.name for process in rest)}")
 
     def _socket_path(self, rank: int) -> str:
@@ -237,7 +240,8 @@ class _Job:
         # A failing rank tells its peers before it exits, and they may well exit sooner.
         culprit = min(self._failures, key=lambda process: process.lost_a_peer, default=None)
         verdict = None
-        if culprit is not None and culprit.status is not None:
+        is_survived = not self._has_failed() and any(rank.status == 0 for rank in self._ranks)
+        if culprit is not None and culprit.status is not None and not is_survived:
             self.exit_code = 128 - culprit.status if culprit.status < 0 else culprit.status or 1
             if len(self._failures) > 1 and not self._signal:
                 verdict = f"first failure: {culprit.fate}"
@@ -251,8 +255,11 @@ class _Job:
             with contextlib.suppress(OSError):
                 os.write(STDERR, f"hcomm: {verdict}\n".encode())
 
+    def _has_failed(self) -> bool:
+        return len(self._failures) > (self._failures_max if self._ranks else 0)
+
     def _disturbed(self) -> bool:
-        return bool(self._failures or self._signal or self._relay.error)
+        return bool(self._has_failed() or self._signal or self._relay.error)
 
     def _wait(self, until: Callable[[], bool], timeout_s: float = math.inf) -> None:
         deadline = time.monotonic() + timeout_s

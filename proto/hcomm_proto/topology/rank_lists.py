@@ -18,7 +18,7 @@ def read(root: Node) -> tuple[Entry, ...]:
     ranks = Ranks(root)
     slots: dict[tuple[str, int], Node] = {}
     for node in root.children("rank_list", 1, TABLE_RANKS_MAX):
-        entry = _read_rank(node)
+        entry = read_rank(node)
         ranks.add(node, entry)
         if (first := slots.setdefault((entry.server, entry.slot), node)) is not node:
             node.refuse("local_id", f"{first.path('local_id')} has that slot of instance {entry.server!r} already")
@@ -31,7 +31,7 @@ def write(entries: tuple[Entry, ...]) -> dict[str, Any]:
     return {"version": "2.0", "rank_count": len(ranks), "rank_list": ranks}
 
 
-def _read_rank(node: Node) -> Entry:
+def read_rank(node: Node) -> Entry:
     levels = sorted(map(_read_level, node.children("level_list", 1, _LAYERS)))
     if levels[0].layer or len({level.layer for level in levels}) < len(levels):
         node.refuse("level_list", f"must have net_layer 0, and none twice, not {[level.layer for level in levels]}")

@@ -17,7 +17,7 @@ class Error(_message.Message):
     def __init__(self, type: _Optional[str] = ..., message: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Config(_message.Message):
-    __slots__ = ("name", "link", "algorithm", "strict", "buffer_size", "connect_timeout", "timeout", "liveness_timeout", "requires_tls")
+    __slots__ = ("name", "link", "algorithm", "strict", "buffer_size", "connect_timeout", "timeout", "liveness_timeout", "requires_tls", "reattach_timeout")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LINK_FIELD_NUMBER: _ClassVar[int]
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
@@ -27,6 +27,7 @@ class Config(_message.Message):
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     LIVENESS_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     REQUIRES_TLS_FIELD_NUMBER: _ClassVar[int]
+    REATTACH_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     name: str
     link: str
     algorithm: str
@@ -36,7 +37,8 @@ class Config(_message.Message):
     timeout: float
     liveness_timeout: float
     requires_tls: bool
-    def __init__(self, name: _Optional[str] = ..., link: _Optional[str] = ..., algorithm: _Optional[str] = ..., strict: _Optional[bool] = ..., buffer_size: _Optional[int] = ..., connect_timeout: _Optional[float] = ..., timeout: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., requires_tls: _Optional[bool] = ...) -> None: ...
+    reattach_timeout: float
+    def __init__(self, name: _Optional[str] = ..., link: _Optional[str] = ..., algorithm: _Optional[str] = ..., strict: _Optional[bool] = ..., buffer_size: _Optional[int] = ..., connect_timeout: _Optional[float] = ..., timeout: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., requires_tls: _Optional[bool] = ..., reattach_timeout: _Optional[float] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("op", "dtype", "item_bytes", "count", "reduction", "root", "label", "counts", "send_counts", "recv_counts", "preamble_of")

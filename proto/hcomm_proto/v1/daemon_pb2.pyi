@@ -23,23 +23,25 @@ class GetRootInfoRequest(_message.Message):
     def __init__(self, config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., root_host: _Optional[str] = ...) -> None: ...
 
 class RootInfo(_message.Message):
-    __slots__ = ("host", "port", "rendezvous_id", "fixed", "masked_secret", "mask_nonce")
+    __slots__ = ("host", "port", "rendezvous_id", "fixed", "masked_secret", "mask_nonce", "members")
     HOST_FIELD_NUMBER: _ClassVar[int]
     PORT_FIELD_NUMBER: _ClassVar[int]
     RENDEZVOUS_ID_FIELD_NUMBER: _ClassVar[int]
     FIXED_FIELD_NUMBER: _ClassVar[int]
     MASKED_SECRET_FIELD_NUMBER: _ClassVar[int]
     MASK_NONCE_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
     host: str
     port: int
     rendezvous_id: str
     fixed: bool
     masked_secret: bytes
     mask_nonce: bytes
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., rendezvous_id: _Optional[str] = ..., fixed: _Optional[bool] = ..., masked_secret: _Optional[bytes] = ..., mask_nonce: _Optional[bytes] = ...) -> None: ...
+    members: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., rendezvous_id: _Optional[str] = ..., fixed: _Optional[bool] = ..., masked_secret: _Optional[bytes] = ..., mask_nonce: _Optional[bytes] = ..., members: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CommInitRootInfoRequest(_message.Message):
-    __slots__ = ("protocol_version", "n_ranks", "root_info", "rank", "config", "host_name", "pid", "table")
+    __slots__ = ("protocol_version", "n_ranks", "root_info", "rank", "config", "host_name", "pid", "table", "past")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     N_RANKS_FIELD_NUMBER: _ClassVar[int]
     ROOT_INFO_FIELD_NUMBER: _ClassVar[int]
@@ -48,6 +50,7 @@ class CommInitRootInfoRequest(_message.Message):
     HOST_NAME_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     n_ranks: int
     root_info: RootInfo
@@ -56,33 +59,96 @@ class CommInitRootInfoRequest(_message.Message):
     host_name: str
     pid: int
     table: _rendezvous_pb2.TableClaim
-    def __init__(self, protocol_version: _Optional[int] = ..., n_ranks: _Optional[int] = ..., root_info: _Optional[_Union[RootInfo, _Mapping]] = ..., rank: _Optional[int] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., table: _Optional[_Union[_rendezvous_pb2.TableClaim, _Mapping]] = ...) -> None: ...
+    past: _rendezvous_pb2.Past
+    def __init__(self, protocol_version: _Optional[int] = ..., n_ranks: _Optional[int] = ..., root_info: _Optional[_Union[RootInfo, _Mapping]] = ..., rank: _Optional[int] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., table: _Optional[_Union[_rendezvous_pb2.TableClaim, _Mapping]] = ..., past: _Optional[_Union[_rendezvous_pb2.Past, _Mapping]] = ...) -> None: ...
 
 class CreateSubCommRequest(_message.Message):
-    __slots__ = ("handle", "ranks", "config")
+    __slots__ = ("handle", "ranks", "config", "past")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
     handle: bytes
     ranks: _containers.RepeatedScalarFieldContainer[int]
     config: _common_pb2.Config
-    def __init__(self, handle: _Optional[bytes] = ..., ranks: _Optional[_Iterable[int]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ...) -> None: ...
+    past: _rendezvous_pb2.Past
+    def __init__(self, handle: _Optional[bytes] = ..., ranks: _Optional[_Iterable[int]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., past: _Optional[_Union[_rendezvous_pb2.Past, _Mapping]] = ...) -> None: ...
+
+class CommRegroupRequest(_message.Message):
+    __slots__ = ("handle", "regrouping", "timeout")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    REGROUPING_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    regrouping: _rendezvous_pb2.Regrouping
+    timeout: float
+    def __init__(self, handle: _Optional[bytes] = ..., regrouping: _Optional[_Union[_rendezvous_pb2.Regrouping, _Mapping]] = ..., timeout: _Optional[float] = ...) -> None: ...
+
+class CommAttachRequest(_message.Message):
+    __slots__ = ("protocol_version", "name", "rank", "host_name", "pid")
+    PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_NAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    protocol_version: int
+    name: str
+    rank: int
+    host_name: str
+    pid: int
+    def __init__(self, protocol_version: _Optional[int] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
+
+class ClientState(_message.Message):
+    __slots__ = ("rank_table", "rank_in_parent", "family", "members")
+    RANK_TABLE_FIELD_NUMBER: _ClassVar[int]
+    RANK_IN_PARENT_FIELD_NUMBER: _ClassVar[int]
+    FAMILY_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    rank_table: str
+    rank_in_parent: int
+    family: str
+    members: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rank_table: _Optional[str] = ..., rank_in_parent: _Optional[int] = ..., family: _Optional[str] = ..., members: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SetClientStateRequest(_message.Message):
+    __slots__ = ("handle", "state")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    state: ClientState
+    def __init__(self, handle: _Optional[bytes] = ..., state: _Optional[_Union[ClientState, _Mapping]] = ...) -> None: ...
+
+class Standing(_message.Message):
+    __slots__ = ("status", "past", "newcomers")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
+    NEWCOMERS_FIELD_NUMBER: _ClassVar[int]
+    status: str
+    past: _rendezvous_pb2.Past
+    newcomers: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, status: _Optional[str] = ..., past: _Optional[_Union[_rendezvous_pb2.Past, _Mapping]] = ..., newcomers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CommInfo(_message.Message):
-    __slots__ = ("handle", "name", "rank", "size", "segment_bytes", "split_segment_bytes")
+    __slots__ = ("handle", "name", "rank", "size", "segment_bytes", "split_segment_bytes", "previous", "config", "client_state")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
     SPLIT_SEGMENT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_FIELD_NUMBER: _ClassVar[int]
+    CONFIG_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_STATE_FIELD_NUMBER: _ClassVar[int]
     handle: bytes
     name: str
     rank: int
     size: int
     segment_bytes: int
     split_segment_bytes: int
-    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ...) -> None: ...
+    previous: _containers.RepeatedCompositeFieldContainer[_rendezvous_pb2.Past]
+    config: _common_pb2.Config
+    client_state: ClientState
+    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ..., previous: _Optional[_Iterable[_Union[_rendezvous_pb2.Past, _Mapping]]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ...) -> None: ...
 
 class CommRequest(_message.Message):
     __slots__ = ("handle",)
@@ -91,12 +157,14 @@ class CommRequest(_message.Message):
     def __init__(self, handle: _Optional[bytes] = ...) -> None: ...
 
 class CommAbortRequest(_message.Message):
-    __slots__ = ("handle", "reason")
+    __slots__ = ("handle", "reason", "may_return")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
+    MAY_RETURN_FIELD_NUMBER: _ClassVar[int]
     handle: bytes
     reason: str
-    def __init__(self, handle: _Optional[bytes] = ..., reason: _Optional[str] = ...) -> None: ...
+    may_return: bool
+    def __init__(self, handle: _Optional[bytes] = ..., reason: _Optional[str] = ..., may_return: _Optional[bool] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("json",)
@@ -153,22 +221,38 @@ class Step(_message.Message):
     def __init__(self, call: _Optional[_Union[_common_pb2.Call, _Mapping]] = ..., placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ...) -> None: ...
 
 class CollectiveReply(_message.Message):
-    __slots__ = ("data", "error")
+    __slots__ = ("data", "error", "workspace")
     DATA_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_FIELD_NUMBER: _ClassVar[int]
     data: bytes
     error: _common_pb2.Error
-    def __init__(self, data: _Optional[bytes] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
+    workspace: Workspace
+    def __init__(self, data: _Optional[bytes] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., workspace: _Optional[_Union[Workspace, _Mapping]] = ...) -> None: ...
 
 class Attachment(_message.Message):
-    __slots__ = ("handle", "stream", "staging_region_id")
+    __slots__ = ("handle", "stream", "staging_region_id", "workspace")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     STAGING_REGION_ID_FIELD_NUMBER: _ClassVar[int]
+    WORKSPACE_FIELD_NUMBER: _ClassVar[int]
     handle: bytes
     stream: str
     staging_region_id: int
-    def __init__(self, handle: _Optional[bytes] = ..., stream: _Optional[str] = ..., staging_region_id: _Optional[int] = ...) -> None: ...
+    workspace: Workspace
+    def __init__(self, handle: _Optional[bytes] = ..., stream: _Optional[str] = ..., staging_region_id: _Optional[int] = ..., workspace: _Optional[_Union[Workspace, _Mapping]] = ...) -> None: ...
+
+class Workspace(_message.Message):
+    __slots__ = ("tag", "size_bytes", "region_id", "is_new")
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    REGION_ID_FIELD_NUMBER: _ClassVar[int]
+    IS_NEW_FIELD_NUMBER: _ClassVar[int]
+    tag: str
+    size_bytes: int
+    region_id: int
+    is_new: bool
+    def __init__(self, tag: _Optional[str] = ..., size_bytes: _Optional[int] = ..., region_id: _Optional[int] = ..., is_new: _Optional[bool] = ...) -> None: ...
 
 class TransferRequest(_message.Message):
     __slots__ = ("attachment", "transfer", "answer")

@@ -60,6 +60,46 @@ class DaemonStub:
                 request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommAbortRequest.SerializeToString,
                 response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
                 _registered_method=True)
+        self.CommSuspend = channel.unary_unary(
+                '/hcomm.v1.Daemon/CommSuspend',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+                _registered_method=True)
+        self.CommClean = channel.unary_unary(
+                '/hcomm.v1.Daemon/CommClean',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+                _registered_method=True)
+        self.CommRegroup = channel.unary_stream(
+                '/hcomm.v1.Daemon/CommRegroup',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRegroupRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.FromString,
+                _registered_method=True)
+        self.GetCommRootInfo = channel.unary_unary(
+                '/hcomm.v1.Daemon/GetCommRootInfo',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.RootInfo.FromString,
+                _registered_method=True)
+        self.CommJoin = channel.unary_stream(
+                '/hcomm.v1.Daemon/CommJoin',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommInitRootInfoRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.FromString,
+                _registered_method=True)
+        self.CommAttach = channel.unary_stream(
+                '/hcomm.v1.Daemon/CommAttach',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommAttachRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.FromString,
+                _registered_method=True)
+        self.SetClientState = channel.unary_unary(
+                '/hcomm.v1.Daemon/SetClientState',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.SetClientStateRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+                _registered_method=True)
+        self.GetStanding = channel.unary_unary(
+                '/hcomm.v1.Daemon/GetStanding',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Standing.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/hcomm.v1.Daemon/Describe',
                 request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
@@ -121,6 +161,63 @@ class DaemonServicer:
 
     def CommAbort(self, request, context):
         """Ends running calls and tells the other ranks why. When it returns, nothing writes the client's memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommSuspend(self, request, context):
+        """Ends running calls on every rank with SuspendedError, and refuses new ones.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommClean(self, request, context):
+        """Frees a suspended communicator's links.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommRegroup(self, request, context):
+        """Meets the other members again, and holds a lease on the successor. The old handle's lease then ends with OK.
+        If no newcomer could be admitted, it fails with NOT_FOUND and the old handle goes on.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetCommRootInfo(self, request, context):
+        """What a newcomer needs for `CommJoin`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommJoin(self, request, context):
+        """Waits until a running communicator admits this rank, and then holds its lease. `n_ranks` and `rank` are not read.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommAttach(self, request, context):
+        """Takes over the lease of a client that died between calls, within `reattach_timeout`.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetClientState(self, request, context):
+        """Keeps a note for the client that attaches next.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStanding(self, request, context):
+        """What recovery needs to know of a rank.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -188,6 +285,46 @@ def add_DaemonServicer_to_server(servicer, server):
                     servicer.CommAbort,
                     request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommAbortRequest.FromString,
                     response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
+            ),
+            'CommSuspend': grpc.unary_unary_rpc_method_handler(
+                    servicer.CommSuspend,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
+            ),
+            'CommClean': grpc.unary_unary_rpc_method_handler(
+                    servicer.CommClean,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
+            ),
+            'CommRegroup': grpc.unary_stream_rpc_method_handler(
+                    servicer.CommRegroup,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRegroupRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.SerializeToString,
+            ),
+            'GetCommRootInfo': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetCommRootInfo,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.RootInfo.SerializeToString,
+            ),
+            'CommJoin': grpc.unary_stream_rpc_method_handler(
+                    servicer.CommJoin,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommInitRootInfoRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.SerializeToString,
+            ),
+            'CommAttach': grpc.unary_stream_rpc_method_handler(
+                    servicer.CommAttach,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommAttachRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.SerializeToString,
+            ),
+            'SetClientState': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetClientState,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.SetClientStateRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
+            ),
+            'GetStanding': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStanding,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Standing.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -350,6 +487,222 @@ class Daemon:
             '/hcomm.v1.Daemon/CommAbort',
             hcomm__proto_dot_v1_dot_daemon__pb2.CommAbortRequest.SerializeToString,
             hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommSuspend(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Daemon/CommSuspend',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommClean(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Daemon/CommClean',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommRegroup(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hcomm.v1.Daemon/CommRegroup',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommRegroupRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetCommRootInfo(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Daemon/GetCommRootInfo',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.RootInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommJoin(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hcomm.v1.Daemon/CommJoin',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommInitRootInfoRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommAttach(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/hcomm.v1.Daemon/CommAttach',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommAttachRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetClientState(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Daemon/SetClientState',
+            hcomm__proto_dot_v1_dot_daemon__pb2.SetClientStateRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStanding(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Daemon/GetStanding',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.Standing.FromString,
             options,
             channel_credentials,
             insecure,

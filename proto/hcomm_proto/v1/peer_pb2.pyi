@@ -8,10 +8,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class WatchRequest(_message.Message):
-    __slots__ = ("rank",)
+    __slots__ = ("rank", "stamp")
     RANK_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
     rank: int
-    def __init__(self, rank: _Optional[int] = ...) -> None: ...
+    stamp: int
+    def __init__(self, rank: _Optional[int] = ..., stamp: _Optional[int] = ...) -> None: ...
 
 class News(_message.Message):
     __slots__ = ("notices",)
@@ -20,14 +22,16 @@ class News(_message.Message):
     def __init__(self, notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
 
 class Notice(_message.Message):
-    __slots__ = ("loss", "goodbye", "failure")
+    __slots__ = ("loss", "goodbye", "failure", "suspension")
     LOSS_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
+    SUSPENSION_FIELD_NUMBER: _ClassVar[int]
     loss: Loss
     goodbye: RankReport
     failure: _common_pb2.Error
-    def __init__(self, loss: _Optional[_Union[Loss, _Mapping]] = ..., goodbye: _Optional[_Union[RankReport, _Mapping]] = ..., failure: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
+    suspension: RankReport
+    def __init__(self, loss: _Optional[_Union[Loss, _Mapping]] = ..., goodbye: _Optional[_Union[RankReport, _Mapping]] = ..., failure: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., suspension: _Optional[_Union[RankReport, _Mapping]] = ...) -> None: ...
 
 class Loss(_message.Message):
     __slots__ = ("rank", "reason")

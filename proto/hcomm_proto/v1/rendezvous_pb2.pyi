@@ -1,5 +1,6 @@
 from hcomm_proto.v1 import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from collections.abc import Iterable as _Iterable, Mapping as _Mapping
@@ -8,7 +9,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Card(_message.Message):
-    __slots__ = ("rank", "member_id", "host", "control_port", "data_port", "shm_sockets", "link", "host_name", "pid", "host_keys", "table")
+    __slots__ = ("rank", "member_id", "host", "control_port", "data_port", "shm_sockets", "link", "host_name", "pid", "host_keys", "table", "lineage_id", "past")
     RANK_FIELD_NUMBER: _ClassVar[int]
     MEMBER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +21,8 @@ class Card(_message.Message):
     PID_FIELD_NUMBER: _ClassVar[int]
     HOST_KEYS_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
+    LINEAGE_ID_FIELD_NUMBER: _ClassVar[int]
+    PAST_FIELD_NUMBER: _ClassVar[int]
     rank: int
     member_id: str
     host: str
@@ -31,7 +34,28 @@ class Card(_message.Message):
     pid: int
     host_keys: _containers.RepeatedScalarFieldContainer[str]
     table: TableClaim
-    def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ...) -> None: ...
+    lineage_id: str
+    past: Past
+    def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., lineage_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ...) -> None: ...
+
+class Past(_message.Message):
+    __slots__ = ("rank", "epoch", "completed", "step")
+    class CompletedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    COMPLETED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    epoch: int
+    completed: _containers.ScalarMap[str, int]
+    step: int
+    def __init__(self, rank: _Optional[int] = ..., epoch: _Optional[int] = ..., completed: _Optional[_Mapping[str, int]] = ..., step: _Optional[int] = ...) -> None: ...
 
 class TableClaim(_message.Message):
     __slots__ = ("digest", "server")
@@ -42,34 +66,92 @@ class TableClaim(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., server: _Optional[int] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("protocol_version", "size", "card", "config", "timeout", "root_ip")
+    __slots__ = ("protocol_version", "size", "card", "config", "timeout", "root_ip", "regrouping")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     CARD_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     ROOT_IP_FIELD_NUMBER: _ClassVar[int]
+    REGROUPING_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     size: int
     card: Card
     config: _common_pb2.Config
     timeout: float
     root_ip: str
-    def __init__(self, protocol_version: _Optional[int] = ..., size: _Optional[int] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., timeout: _Optional[float] = ..., root_ip: _Optional[str] = ...) -> None: ...
+    regrouping: Regrouping
+    def __init__(self, protocol_version: _Optional[int] = ..., size: _Optional[int] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., timeout: _Optional[float] = ..., root_ip: _Optional[str] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ...) -> None: ...
+
+class Regrouping(_message.Message):
+    __slots__ = ("purpose", "exclude", "count", "epoch", "stamp", "suspects", "newcomers")
+    class Purpose(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        GROW: _ClassVar[Regrouping.Purpose]
+        RESUME: _ClassVar[Regrouping.Purpose]
+        SHRINK: _ClassVar[Regrouping.Purpose]
+    GROW: Regrouping.Purpose
+    RESUME: Regrouping.Purpose
+    SHRINK: Regrouping.Purpose
+    PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDE_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    NEWCOMERS_FIELD_NUMBER: _ClassVar[int]
+    purpose: Regrouping.Purpose
+    exclude: _containers.RepeatedScalarFieldContainer[int]
+    count: int
+    epoch: int
+    stamp: int
+    suspects: _containers.RepeatedScalarFieldContainer[int]
+    newcomers: _containers.RepeatedCompositeFieldContainer[Card]
+    def __init__(self, purpose: _Optional[_Union[Regrouping.Purpose, str]] = ..., exclude: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ..., newcomers: _Optional[_Iterable[_Union[Card, _Mapping]]] = ...) -> None: ...
+
+class VoteRequest(_message.Message):
+    __slots__ = ("epoch", "stamp", "ballot", "proposal")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    BALLOT_FIELD_NUMBER: _ClassVar[int]
+    PROPOSAL_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    stamp: int
+    ballot: int
+    proposal: JoinReply
+    def __init__(self, epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., ballot: _Optional[int] = ..., proposal: _Optional[_Union[JoinReply, _Mapping]] = ...) -> None: ...
+
+class VoteReply(_message.Message):
+    __slots__ = ("promised", "accepted_ballot", "accepted", "decided", "attending")
+    PROMISED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_BALLOT_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
+    DECIDED_FIELD_NUMBER: _ClassVar[int]
+    ATTENDING_FIELD_NUMBER: _ClassVar[int]
+    promised: int
+    accepted_ballot: int
+    accepted: JoinReply
+    decided: JoinReply
+    attending: int
+    def __init__(self, promised: _Optional[int] = ..., accepted_ballot: _Optional[int] = ..., accepted: _Optional[_Union[JoinReply, _Mapping]] = ..., decided: _Optional[_Union[JoinReply, _Mapping]] = ..., attending: _Optional[int] = ...) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("comm_id", "epoch", "name", "cards", "root_ip")
+    __slots__ = ("comm_id", "epoch", "name", "cards", "root_ip", "stamp", "keeps_counts")
     COMM_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     CARDS_FIELD_NUMBER: _ClassVar[int]
     ROOT_IP_FIELD_NUMBER: _ClassVar[int]
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_COUNTS_FIELD_NUMBER: _ClassVar[int]
     comm_id: str
     epoch: int
     name: str
     cards: _containers.RepeatedCompositeFieldContainer[Card]
     root_ip: str
-    def __init__(self, comm_id: _Optional[str] = ..., epoch: _Optional[int] = ..., name: _Optional[str] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., root_ip: _Optional[str] = ...) -> None: ...
+    stamp: int
+    keeps_counts: bool
+    def __init__(self, comm_id: _Optional[str] = ..., epoch: _Optional[int] = ..., name: _Optional[str] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., root_ip: _Optional[str] = ..., stamp: _Optional[int] = ..., keeps_counts: _Optional[bool] = ...) -> None: ...
 
 class JoinReply(_message.Message):
     __slots__ = ("membership", "seal")

@@ -40,6 +40,11 @@ class RendezvousStub:
                 request_serializer=hcomm__proto_dot_v1_dot_rendezvous__pb2.JoinRequest.SerializeToString,
                 response_deserializer=hcomm__proto_dot_v1_dot_rendezvous__pb2.JoinReply.FromString,
                 _registered_method=True)
+        self.Vote = channel.unary_unary(
+                '/hcomm.v1.Rendezvous/Vote',
+                request_serializer=hcomm__proto_dot_v1_dot_rendezvous__pb2.VoteRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_rendezvous__pb2.VoteReply.FromString,
+                _registered_method=True)
 
 
 class RendezvousServicer:
@@ -49,6 +54,14 @@ class RendezvousServicer:
     def Join(self, request, context):
         """Replies once with no table, when the member is accepted, and again with the table, when all have come.
         A member that drops the call in between fails the rendezvous for everyone.
+        With `regrouping`, and for a newcomer, there is only the second reply, and NOT_FOUND means "try another member".
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Vote(self, request, context):
+        """One step of Paxos on the membership of the next epoch, or just a sign of life.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -61,6 +74,11 @@ def add_RendezvousServicer_to_server(servicer, server):
                     servicer.Join,
                     request_deserializer=hcomm__proto_dot_v1_dot_rendezvous__pb2.JoinRequest.FromString,
                     response_serializer=hcomm__proto_dot_v1_dot_rendezvous__pb2.JoinReply.SerializeToString,
+            ),
+            'Vote': grpc.unary_unary_rpc_method_handler(
+                    servicer.Vote,
+                    request_deserializer=hcomm__proto_dot_v1_dot_rendezvous__pb2.VoteRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_rendezvous__pb2.VoteReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -91,6 +109,33 @@ class Rendezvous:
             '/hcomm.v1.Rendezvous/Join',
             hcomm__proto_dot_v1_dot_rendezvous__pb2.JoinRequest.SerializeToString,
             hcomm__proto_dot_v1_dot_rendezvous__pb2.JoinReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Vote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Rendezvous/Vote',
+            hcomm__proto_dot_v1_dot_rendezvous__pb2.VoteRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_rendezvous__pb2.VoteReply.FromString,
             options,
             channel_credentials,
             insecure,

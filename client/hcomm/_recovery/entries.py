@@ -1,0 +1,93 @@
+"""The ways into a job that is already under way."""
+
+import os
+from collections.abc import Mapping
+from functools import partial
+
+from hcomm import _api, _launchers, _process, _tables
+from hcomm._arrays import checked_rank
+from hcomm._communicator import Communicator
+from hcomm._origin import Origin
+from hcomm._recovery import snapshots
+from hcomm._remote import RemoteDaemon
+from hcomm._work import in_thread
+from hcomm_proto import root_info as roots
+from hcomm_proto.config import Config, Settings, checked_name, config_from_proto
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.limits import RANKS_MAX
+from hcomm_proto.root_info import RootInfo
+from hcomm_proto.topology.changes import changed
+from hcomm_proto.topology.table import RankTable
+from hcomm_proto.v1.rendezvous_pb2 import Past
+from hcomm_proto.v1.snapshot_pb2 import SavedCommunicator, SnapshotBody
+
+
+def join(root_info: RootInfo | str, config: Config | None = None) -> Communicator:
+    """Waits until the members of a running communicator admit this process with `grow`. Pass its `root_info`."""
+    settings = Settings.resolve(config)
+    session = _process.backend(settings).join_running(roots.find_root(root_info, settings.token, ""), settings)
+    return Communicator(session, settings, Origin.of_world(session.size, None))
+
+
+def attach(name: str, config: Config | None = None, *, rank: int | None = None) -> Communicator:
+    """Takes the place of a client that died between calls, which its separate daemon keeps for `reattach_timeout`."""
+    settings = Settings.resolve(config)
+    if not settings.daemon:
+        raise InvalidArgumentError(
+            "attach needs the separate daemon that the last client used; set HCOMM_DAEMON, or Config(daemon=...)"
+        )
+    daemon = _process.backend(settings)
+    assert isinstance(daemon, RemoteDaemon)
+    session = daemon.attach(checked_name(name, "name"), None if rank is None else checked_rank(rank, "rank", RANKS_MAX))
+    origin = Origin.from_proto(session.client_state, session.size)
+    return Communicator(session, settings.updated(config_from_proto(session.config)), origin)
+
+
+def recover(
+    snapshot: bytes,
+    config: Config | None = None,
+    *,
+    root: RootInfo | str | None = None,
+    changes: Mapping[int, str] | str | os.PathLike[str] | None = None,
+) -> tuple[Communicator, int]:
+    """Every rank passes its own snapshot, and gets the world and the step. Sub-communicators have their old names."""
+    body = snapshots.read(snapshot)
+    settings = Settings.resolve(config, saved=config_from_proto(body.world.config))
+    table = changed(RankTable.parse(body.rank_table), {} if changes is None else changes)
+    for saved in body.subs:
+        _process.check_name_is_free(saved.config.name, saved.rank)
+    where = root or _launchers.own_root() or _tables.root_address(table, settings)
+    world = _api.join(
+        roots.find_root(where, settings.token, _launchers.own_run_id()),
+        body.world.rank,
+        table.size,
+        settings,
+        table if body.table_is_given else None,
+        _past(body.world, body),
+    )
+    try:
+        # All at once: ranks may have made them in different orders.
+        making = [in_thread(partial(_recover_sub, world, saved, body)) for saved in body.subs]
+        for failure in filter(None, [each.exception() for each in making]):
+            raise failure
+    except BaseException as error:
+        for comm in _process.relatives(world):
+            comm.abort(f"it could not recover a sub-communicator: {error!r}")
+        raise
+    for comm in _process.relatives(world):
+        _process.claim(comm)
+    return world, body.step
+
+
+def _recover_sub(world: Communicator, saved: SavedCommunicator, body: SnapshotBody) -> None:
+    """What it had inherited from the world, it inherits again."""
+    own, inherited = (vars(config_from_proto(each.config)) for each in (saved, body.world))
+    differing = {name: value for name, value in own.items() if value != inherited[name] or name == "name"}
+    settings, ranks = world._settings.updated(Config(**differing)), list(saved.world_ranks)
+    session = world._session.create_sub(ranks, settings, _past(saved, body))
+    sub = Communicator(session, settings, world._origin.of_sub(ranks, world.rank_table, saved.rank_in_parent))
+    sub._awaits_its_maker = True
+
+
+def _past(saved: SavedCommunicator, body: SnapshotBody) -> Past:
+    return Past(rank=saved.rank, epoch=saved.epoch, completed=saved.completed, step=body.step)

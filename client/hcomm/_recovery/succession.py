@@ -1,0 +1,132 @@
+"""Taking a communicator into its next epoch: in place for `resume`, and as a successor for `shrink` and `grow`."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hcomm._arrays import checked_integer, checked_rank
+from hcomm_proto.config import checked_timeout
+from hcomm_proto.dtypes import BYTE
+from hcomm_proto.errors import (
+    CommTimeoutError,
+    HcommError,
+    InvalidArgumentError,
+    MismatchError,
+    NotFoundError,
+    NotSupportedError,
+)
+from hcomm_proto.limits import RANKS_MAX
+from hcomm_proto.session import Session
+from hcomm_proto.v1.rendezvous_pb2 import Regrouping
+
+if TYPE_CHECKING:
+    from hcomm._communicator import Communicator
+
+_FIRST_PAUSE_S, _PAUSE_S_MAX = 0.005, 0.1
+
+
+def resume(comm: "Communicator", timeout: float | None) -> None:
+    timeout_s = checked_timeout(timeout) or comm._settings.connect_timeout
+    with _regrouped(comm, Regrouping(purpose=Regrouping.RESUME), timeout_s) as session:
+        if session.size != comm.size or not all(past.HasField("rank") for past in session.previous):
+            raise MismatchError(f"the others have gone on with other members, so {comm.name} cannot be resumed")
+        for queue in comm._queues():
+            queue.rebind(session)
+        with comm._lock:
+            comm._queue.check_open()
+            comm._session = session
+        comm._one_sided._target.rebind(session)
+        comm._leave_note()
+
+
+def shrink(comm: "Communicator", exclude: Any, timeout: float | None) -> "Communicator":
+    if not isinstance(exclude, Iterable):
+        raise InvalidArgumentError(f"exclude={exclude!r:.100} must be a list of ranks")
+    ranks = {checked_rank(rank, "exclude entry", comm.size) for rank in exclude}
+    timeout_s = checked_timeout(timeout) or comm._settings.timeout
+    return _successor(comm, Regrouping(purpose=Regrouping.SHRINK, exclude=ranks), timeout_s)
+
+
+def grow(comm: "Communicator", count: Any, timeout: float | None) -> "Communicator":
+    try:
+        if count is not None and not 0 < (count := checked_integer(count, "count")) <= RANKS_MAX - comm.size:
+            raise InvalidArgumentError(
+                f"count={count} must be from 1 to {RANKS_MAX - comm.size}, or None for all that wait"
+            )
+        timeout_s, connect_timeout_s = checked_timeout(timeout), comm._settings.connect_timeout
+    except InvalidArgumentError as error:
+        comm._queue.refuse("grow", error)
+        raise
+    _drain(comm)
+    deadline_s = time.monotonic() + (timeout_s or connect_timeout_s)
+    is_retry = False
+    while _await_newcomers(comm, count, deadline_s, is_retry=is_retry):
+        with suppress(NotFoundError):  # They went away meanwhile, and every member was told so.
+            return _successor(comm, Regrouping(purpose=Regrouping.GROW, count=count), connect_timeout_s)
+        if count is None:
+            break
+        is_retry = True
+    return comm
+
+
+def _await_newcomers(comm: "Communicator", count: int | None, deadline_s: float, *, is_retry: bool) -> bool:
+    """Whether some wait, or `count` of them. Every member gets the same answer, and stays in its epoch."""
+    pause_s = _FIRST_PAUSE_S
+    while True:
+        own = " ".join(["expired" * (time.monotonic() >= deadline_s), *comm._session.standing().newcomers]).encode()
+        views = comm.all_gather_v(np.frombuffer(own, BYTE), label=f"grow({count or ''})")
+        words = {word for view in views for word in view.tobytes().decode().split()}
+        waiting = len(words - {"expired"})
+        if count is None:
+            return waiting > 0
+        if "expired" in words and (waiting < count or is_retry):
+            raise CommTimeoutError(
+                f"grow({count}) ran out of time with {waiting} waiting; {comm.name} goes on as it was. "
+                "Start newcomers with hcomm.join(comm.root_info), or raise `timeout`"
+            )
+        if waiting >= count:
+            return True
+        time.sleep(pause_s)
+        pause_s = min(2 * pause_s, _PAUSE_S_MAX)
+
+
+def _successor(comm: "Communicator", wish: Regrouping, timeout_s: float) -> "Communicator":
+    with _regrouped(comm, wish, timeout_s) as session:
+        previous_ranks = [past.rank if past.HasField("rank") else None for past in session.previous]
+        with comm._lock:
+            comm._queue.check_open()
+            comm._close(f"communicator {comm.name} has a successor; use what shrink or grow returned")
+        successor = type(comm)(session, comm._settings, comm._origin.of_successor(previous_ranks))
+        successor._workspaces, successor._latest = comm._workspaces, comm._latest
+        successor._latest[0] = successor
+        comm._one_sided._target.deregister_all()
+        comm._end()
+    return successor
+
+
+@contextmanager
+def _regrouped(comm: "Communicator", wish: Regrouping, timeout_s: float) -> Iterator[Session]:
+    """If the members do not meet, `comm` can try again. Anything else ends it, or peers would wait in vain."""
+    _drain(comm)
+    session = None
+    try:
+        session = comm._session.regroup(wish, timeout_s)
+        yield session
+    except BaseException as error:
+        if session or not isinstance(error, HcommError):
+            reason = f"it was interrupted while meeting again by {error!r}"
+            comm.abort(reason)
+            if session:
+                session.abort(reason)
+        raise
+
+
+def _drain(comm: "Communicator") -> None:
+    comm._queue.check_open()
+    if comm._is_in_interrupted_call():
+        raise NotSupportedError("a signal handler can suspend, but not meet again: do that once the call has raised")
+    for queue in comm._queues():
+        queue.drain()

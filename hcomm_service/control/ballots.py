@@ -1,0 +1,65 @@
+"""Single-decree Paxos, so that an epoch has one membership even if the host of its rendezvous dies half-way."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Set
+
+from hcomm_proto.limits import RANKS_MAX
+from hcomm_proto.v1.rendezvous_pb2 import JoinReply, VoteReply, VoteRequest
+
+
+class Voter:
+    """One member's votes in one epoch."""
+
+    def __init__(self) -> None:
+        self._state = VoteReply()
+
+    def vote(self, request: VoteRequest) -> VoteReply:
+        if request.ballot > self._state.promised:
+            self._state.promised = request.ballot
+        if request.ballot == self._state.promised and request.HasField("proposal"):
+            self._state.accepted_ballot = request.ballot
+            self._state.accepted.CopyFrom(request.proposal)
+        reply = VoteReply()
+        reply.CopyFrom(self._state)
+        return reply
+
+
+class Proposer:
+    """One member's proposals in one epoch."""
+
+    def __init__(self, rank: int) -> None:
+        self._rank = rank
+        self._highest_ballot = 0
+
+    async def propose(
+        self,
+        proposal: JoinReply,
+        voters: Set[int],
+        is_quorum: Callable[[Set[int]], bool],
+        ask: Callable[[int, VoteRequest], Awaitable[VoteReply | None]],
+    ) -> JoinReply | None:
+        """What was decided, which may be an earlier host's proposal. None if too few voted for it."""
+
+        async def poll(request: VoteRequest) -> list[VoteReply]:
+            """The votes of the first quorum, if there is one."""
+            asking = {asyncio.ensure_future(ask(rank, request)): rank for rank in voters}
+            granted: dict[int, VoteReply] = {}
+            try:
+                while asking and not is_quorum(granted.keys()):
+                    done, _ = await asyncio.wait(asking, return_when=asyncio.FIRST_COMPLETED)
+                    for task in sorted(done, key=asking.__getitem__):
+                        rank, reply = asking.pop(task), task.result() or VoteReply()
+                        self._highest_ballot = max(self._highest_ballot, reply.promised)
+                        if reply.promised == request.ballot:
+                            granted[rank] = reply
+            finally:
+                for task in asking:
+                    task.cancel()
+            return list(granted.values()) if is_quorum(granted.keys()) else []
+
+        ballot = self._highest_ballot = (self._highest_ballot // RANKS_MAX + 1) * RANKS_MAX + self._rank
+        if not (promises := await poll(VoteRequest(ballot=ballot))):
+            return None
+        latest = max(promises, key=lambda promise: promise.accepted_ballot)
+        choice = latest.accepted if latest.accepted_ballot else proposal
+        return choice if await poll(VoteRequest(ballot=ballot, proposal=choice)) else None

@@ -1,0 +1,151 @@
+"""The one way into an epoch: a seat, a membership, and a member that starts on it."""
+
+import asyncio
+import collections
+import copy
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from hcomm_proto.errors import HcommError, InvalidArgumentError, NotFoundError
+from hcomm_proto.limits import PROTOCOL_VERSION
+from hcomm_proto.v1.daemon_pb2 import Standing
+from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Regrouping
+from hcomm_service.control.endpoint import Endpoint, Endpoints
+from hcomm_service.control.lineage import Lineage
+from hcomm_service.control.member import Member
+from hcomm_service.control.peers import Peers
+from hcomm_service.control.rendezvous import shared_settings
+from hcomm_service.control.seats import Seats
+from hcomm_service.control.tasks import Tasks
+
+_Group = tuple[tuple[int, ...], str]  # Ranks, and a name.
+
+
+@dataclass
+class Home:
+    """Where a member is reached. Its sub-communicators live there too."""
+
+    endpoint: Endpoint
+    card: Card
+    lineage: Lineage
+    groups_made: collections.Counter[_Group] = field(default_factory=collections.Counter)
+    forming: set[tuple[_Group, int]] = field(default_factory=set)
+
+
+class Homes:
+    def __init__(
+        self, seats: Seats, endpoints: Endpoints, joined: Callable[[Member], None], broke: Callable[[HcommError], None]
+    ) -> None:
+        self._seats = seats
+        self._endpoints = endpoints
+        self._joined = joined
+        self._broke = broke
+        self._homes: dict[Member, Home] = {}
+        self._retirements = Tasks()
+
+    def __getitem__(self, member: Member) -> Home:
+        member.check_not_ending()
+        return self._homes[member]
+
+    def standing(self, member: Member) -> Standing:
+        newcomers = [card.lineage_id for card in self[member].lineage.lobby.cards]
+        return Standing(status=member.status, past=member.past(), newcomers=newcomers)
+
+    async def move_in(self, home: Home, meet: Callable[[JoinRequest], Awaitable[Peers]], timeout_s: float) -> Member:
+        """`meet` completes the request, and takes it to a rendezvous."""
+        lineage, settings, loop = home.lineage, home.lineage.settings, asyncio.get_running_loop()
+        deadline_s = loop.time() + timeout_s
+        seat = self._seats.take(lineage)
+        home.endpoint.users += 1
+
+        async def vacate() -> None:
+            if seat.member:
+                del self._homes[seat.member]
+            if lineage.peers is (seat.member.peers if seat.member else None):  # It has no other epoch to live on in.
+                del self._seats.lineages[lineage.id]
+                lineage.close()
+            self._seats.vacate(seat)
+            await self._endpoints.release(home.endpoint)
+
+        request = JoinRequest(
+            protocol_version=PROTOCOL_VERSION, card=home.card, config=shared_settings(settings), timeout=timeout_s
+        )
+        request.card.member_id, request.card.lineage_id, request.card.link = seat.member_id, lineage.id, settings.link
+        try:
+            peers = await meet(request)
+            seat.member = member = Member(peers, vacate, self._broke)
+        except BaseException:
+            await vacate()
+            raise
+        if not peers.membership.cards[peers.rank].HasField("table"):
+            home.card = copy.deepcopy(home.card)  # Its relatives keep theirs.
+            home.card.ClearField("table")
+        self._homes[member] = home
+        lineage.install(peers)
+        self._joined(member)
+        seat.settled.set()
+        remaining_s = 0 if peers.has_met_before else deadline_s - loop.time()
+        try:
+            await member.start(max(remaining_s, settings.liveness_timeout))
+        except BaseException as error:
+            member.abort(f"it gave up joining: {error!r}")
+            await member.ended.wait()
+            raise
+        return member
+
+    async def regroup(self, old: Member, wish: Regrouping, timeout_s: float) -> Member:
+        """Gives the successor. If it raises, `old` can try again."""
+        home, is_growing = self[old], wish.purpose == Regrouping.GROW
+        _check_wish(wish, old.peers)
+
+        async def meet(request: JoinRequest) -> Peers:
+            if not is_growing:
+                await old.stand_down()
+            roster = old.liveness.roster
+            request.card.past.CopyFrom(old.past())
+            request.regrouping.CopyFrom(
+                Regrouping(
+                    purpose=wish.purpose,
+                    exclude=wish.exclude,
+                    count=wish.count,
+                    suspects=roster.losses,
+                    newcomers=home.lineage.lobby.cards if is_growing else (),
+                )
+            )
+            peers = await _unless(
+                old, old.stopped if is_growing else old.ended, home.lineage.regroup(request, timeout_s)
+            )
+            await old.stand_down()
+            old.check_not_ending()
+            self._retirements.spawn(old.leave())
+            return peers
+
+        try:
+            return await self.move_in(Home(home.endpoint, home.card, home.lineage), meet, timeout_s)
+        except HcommError as error:
+            # A vote may have begun, and then this epoch must not go on.
+            if is_growing and not isinstance(error, NotFoundError | InvalidArgumentError):
+                old.break_everywhere(error)
+            raise
+
+
+async def _unless(member: Member, event: asyncio.Event, meeting: Awaitable[Peers]) -> Peers:
+    """Raises the member's failure if `event` comes first."""
+    attending, waiting = asyncio.ensure_future(meeting), asyncio.create_task(event.wait())
+    try:
+        await asyncio.wait([attending, waiting], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        attending.cancel()
+        waiting.cancel()
+        await asyncio.gather(attending, return_exceptions=True)
+    if attending.cancelled():
+        assert member.engine.failure
+        raise copy.copy(member.engine.failure)
+    return attending.result()
+
+
+def _check_wish(wish: Regrouping, peers: Peers) -> None:
+    if wish.purpose not in Regrouping.Purpose.values() or (wish.exclude and wish.purpose != Regrouping.SHRINK):
+        raise InvalidArgumentError("purpose must be GROW, RESUME or SHRINK, and only SHRINK takes `exclude`")
+    if peers.rank in wish.exclude:
+        raise InvalidArgumentError(f"rank {peers.rank} excludes itself; to leave, call destroy")

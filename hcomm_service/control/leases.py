@@ -1,0 +1,133 @@
+"""Which client of a separate daemon holds which member, and the places that are kept for clients to come back to."""
+
+import asyncio
+import secrets
+from dataclasses import dataclass, field, replace
+
+from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, NotFoundError, name_ranks
+from hcomm_proto.regions import Region
+from hcomm_proto.v1.daemon_pb2 import ClientState, CommInfo
+from hcomm_service.control import gate
+from hcomm_service.control.member import Member
+from hcomm_service.control.pipes import Pipe
+from hcomm_service.control.tasks import at_most, poll_until
+
+_HANDLE_BYTES = 16
+# The threads that serve a client end at once when it goes, unless they are in a call.
+_PIPES_END_S = 0.5
+
+
+@dataclass(eq=False)
+class Lease:
+    """A member, and the pipes of the client that holds it: one for each stream, and "" for transfers."""
+
+    member: Member
+    state: ClientState = field(default_factory=ClientState)
+    workspaces: dict[str, tuple[Region, int]] = field(default_factory=dict)  # Each with its size in bytes.
+    pipes: dict[str, Pipe] = field(default_factory=dict, init=False)
+    ended_well: bool = field(default=False, init=False)
+    parting: asyncio.Task[None] | None = field(default=None, init=False)
+
+    def abort(self, reason: str, error: HcommError | None = None) -> None:
+        self.member.abort(reason, error)
+        self.stop_pipes()
+
+    def stop_pipes(self) -> None:
+        for pipe in list(self.pipes.values()):
+            pipe.stop_receiving()
+
+
+class Leases:
+    def __init__(self) -> None:
+        self._held: dict[bytes, Lease] = {}
+        self._parting: set[Lease] = set()
+        self._kept: dict[Lease, asyncio.TimerHandle] = {}
+
+    def get(self, handle: bytes) -> Lease | None:
+        lease = self._held.get(handle)
+        return None if lease and lease.parting else lease
+
+    def __getitem__(self, handle: bytes) -> Lease:
+        if lease := self.get(handle):
+            return lease
+        raise ClosedError("the daemon has no such communicator: it was destroyed or aborted")
+
+    def abort_all(self, reason: str, error: HcommError) -> None:
+        for lease in self._held.values():
+            lease.abort(reason, error)
+
+    async def hold(self, lease: Lease, context: gate.RpcContext) -> None:
+        """For as long as the client's call lasts."""
+        member, handle = lease.member, secrets.token_bytes(_HANDLE_BYTES)
+        self._held[handle] = lease
+        info = CommInfo(
+            handle=handle,
+            name=member.peers.membership.name,
+            previous=[card.past for card in member.peers.membership.cards],
+            config=member.peers.settings.to_proto(),
+            client_state=lease.state,
+            **member.engine.context.geometry._asdict(),
+        )
+        try:
+            await context.write(info)
+            await member.ended.wait()
+        finally:
+            del self._held[handle]
+            self.let_go(lease, "its client exited or was killed")
+        if not lease.ended_well and member.engine.failure:
+            raise member.engine.failure
+
+    def let_go(self, lease: Lease, reason: str) -> None:
+        """The rank is lost, unless its place can be kept."""
+        member = lease.member
+        if lease.parting:
+            return
+        if member.peers.settings.reattach_timeout and not member.is_ending:
+            self._parting.add(lease)
+            lease.parting = asyncio.create_task(self._keep_if_idle(lease, reason))
+        elif not member.ended.is_set():
+            member.abort(reason)
+        lease.stop_pipes()
+
+    async def take_over(self, name: str, rank: int | None) -> Lease:
+        def matching(leases: list[Lease]) -> list[Lease]:
+            named = (each for each in leases if each.member.peers.membership.name == name and not each.member.is_ending)
+            return [each for each in named if rank in (None, each.member.peers.rank)]
+
+        def kept() -> list[Lease]:
+            return matching(list(self._kept))
+
+        def in_use() -> list[Lease]:
+            return matching([*filter(None, map(self.get, self._held)), *self._parting])
+
+        # A successor can be quicker than the news of the death.
+        if waits_s := [each.member.peers.settings.liveness_timeout for each in in_use()]:
+            await at_most(poll_until(lambda: bool(kept()) or not in_use()), max(waits_s) + 2 * _PIPES_END_S)
+        if len(found := kept()) > 1:
+            ranks = name_ranks(each.member.peers.rank for each in found)
+            raise InvalidArgumentError(f"this daemon keeps {ranks} of {name!r}; say which with `rank`")
+        if not found and in_use():
+            raise InvalidArgumentError(f"the client of {name!r} on this daemon is still running; end it first")
+        if not found:
+            raise NotFoundError(
+                f"this daemon keeps no place{f' for rank {rank}' * (rank is not None)} in {name!r}; it does so only "
+                "for `reattach_timeout` seconds, after a client died between calls"
+            )
+        self._kept.pop(found[0]).cancel()
+        return replace(found[0])
+
+    async def _keep_if_idle(self, lease: Lease, reason: str) -> None:
+        member, timeout_s = lease.member, lease.member.peers.settings.reattach_timeout
+        await at_most(poll_until(lambda: not lease.pipes), _PIPES_END_S)
+        self._parting.remove(lease)
+        reports = [lane.report() for lane in member.engine.lanes]
+        is_in_call = not member.engine.failure and any(report.started != report.finished for report in reports)
+        if lease.pipes or is_in_call:
+            member.abort(f"{reason}, in the middle of a call")
+            return
+
+        def give_up() -> None:
+            del self._kept[lease]
+            member.abort(f"{reason}, and none attached within {timeout_s:g} s (reattach_timeout)")
+
+        self._kept[lease] = asyncio.get_running_loop().call_later(timeout_s, give_up)

@@ -1,0 +1,112 @@
+"""Newcomers: waiting at one member until `grow` admits them, and their own side of that."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import Any
+
+from hcomm_proto.errors import CommTimeoutError, ConnectError, MismatchError, NotFoundError
+from hcomm_proto.limits import RANKS_MAX
+from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Membership
+from hcomm_service.control.dialing import Callee
+from hcomm_service.control.envoy import AbsentError, Envoy
+from hcomm_service.control.peers import Peers
+from hcomm_service.control.rendezvous import SHARED_SETTINGS, check_protocol
+
+_PROBE_PAUSE_S = 1.0
+
+
+class Lobby:
+    def __init__(self, is_waiting: Callable[[Card], Awaitable[bool]]) -> None:
+        self._is_waiting = is_waiting
+        self._waiting: dict[asyncio.Future[JoinReply | None], Card] = {}
+
+    @property
+    def cards(self) -> list[Card]:
+        """Earliest first."""
+        return [card for admission, card in self._waiting.items() if not admission.done()]
+
+    async def wait(self, peers: Peers, request: JoinRequest) -> JoinReply:
+        _check_fits(peers, request)
+        if peers.size + len(self._waiting) >= RANKS_MAX:
+            raise ConnectError(f"{peers.membership.name} is full: it has {RANKS_MAX} ranks, with those that wait")
+        admission: asyncio.Future[JoinReply | None] = asyncio.get_running_loop().create_future()
+        self._waiting[admission] = request.card
+        watch = asyncio.create_task(self._watch(request.card))
+        either: list[asyncio.Future[Any]] = [admission, watch]
+        try:
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            watch.cancel()
+            del self._waiting[admission]
+        if not admission.done():
+            raise ConnectError(
+                f"{peers.name(peers.rank)} cannot reach this process at {request.card.host}, port "
+                f"{request.card.control_port}; open that port, or set `listen` and `advertise` to an address that works"
+            )
+        if not (sealed := admission.result()):
+            raise NotFoundError("that member has left")
+        return sealed
+
+    def admit(self, membership: Membership, sealed: JoinReply) -> None:
+        member_ids = {card.member_id for card in membership.cards}
+        for admission, card in self._waiting.items():
+            if card.member_id in member_ids and not admission.done():
+                admission.set_result(sealed)
+
+    def close(self) -> None:
+        for admission in self._waiting:
+            if not admission.done():
+                admission.set_result(None)
+
+    async def _watch(self, card: Card) -> None:
+        """A newcomer that is frozen or cut off would hold up every `grow`."""
+        while await self._is_waiting(card) or await self._is_waiting(card):  # One failure proves nothing.
+            await asyncio.sleep(_PROBE_PAUSE_S)
+
+
+def _check_fits(peers: Peers, request: JoinRequest) -> None:
+    check_protocol(request.protocol_version, "the newcomer")
+    for name in SHARED_SETTINGS:
+        ours = peers.membership.name if name == "name" else getattr(peers.settings, name)
+        if (theirs := getattr(request.config, name)) not in (ours, ""):
+            raise MismatchError(f"the members have {name}={ours!r}, but this newcomer has {theirs!r}; give it theirs")
+
+
+async def await_admission(envoy: Envoy, members: Sequence[Callee], request: JoinRequest) -> Membership:
+    """Waits at all of `members`, so that any one of them is enough."""
+
+    async def wait_at(member: Callee) -> Membership:
+        try:
+            sealed = await envoy.join(member, request)
+        except AbsentError:  # Its daemon may have another member, in place of one that has just left.
+            sealed = await envoy.join(member, request)
+        membership = Membership.FromString(sealed.membership)
+        if all(card.member_id != request.card.member_id for card in membership.cards):
+            raise AbsentError("its answer was for another newcomer")
+        return membership
+
+    waits = [asyncio.create_task(wait_at(member)) for member in members]
+    failures: list[Exception] = []
+    try:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(request.timeout):
+                for wait in asyncio.as_completed(waits):
+                    try:
+                        return await wait
+                    except (AbsentError, ConnectError) as failure:
+                        failures.append(failure)
+    finally:
+        for each in waits:
+            each.cancel()
+        await asyncio.gather(*waits, return_exceptions=True)
+    if len(failures) < len(members):
+        raise CommTimeoutError(
+            f"nobody admitted this rank within {request.timeout:g} s; "
+            "have the members call grow, or raise connect_timeout"
+        )
+    addresses = ", ".join(str(member.address) for member in members)
+    raise next((failure for failure in failures if isinstance(failure, ConnectError)), None) or ConnectError(
+        f"no member answers at {addresses} ({failures[0]}); take `root_info` from one that is running, and give this "
+        "rank the same `tls`, if any"
+    )

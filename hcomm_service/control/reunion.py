@@ -1,0 +1,163 @@
+"""The host's side of meeting again: it calls the roll, looks for the missing, and has the result voted on."""
+
+import asyncio
+import copy
+import random
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+from hcomm_proto.errors import HcommError, NotFoundError, PeerLostError
+from hcomm_proto.limits import RANKS_MAX
+from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Regrouping, VoteReply, VoteRequest
+from hcomm_service.control.ballots import Proposer
+from hcomm_service.control.envoy import AbsentError, seal
+from hcomm_service.control.peers import Peers
+from hcomm_service.control.roll_call import RollCall, verb_of
+from hcomm_service.control.tasks import Tasks
+
+# How long a rank that was reported lost has to show that it is not.
+PATIENCE_S = 0.3
+_FIRST_PROBE_S, _PROBE_PAUSE_S_MAX = 0.05, 0.25
+_NEWCOMER_ANSWER_S = 1.0
+_REVOTE_PAUSE_S_MAX = 0.05
+
+
+class Reunion:
+    """It opens when a member comes, and is over when there is an outcome or none is left waiting."""
+
+    def __init__(
+        self,
+        peers: Peers,
+        proposer: Proposer,
+        ask: Callable[[int, VoteRequest], Awaitable[VoteReply]],
+        is_waiting: Callable[[Card], Awaitable[bool]],
+    ) -> None:
+        self.is_over = False
+        self._peers = peers
+        self._proposer = proposer
+        self._ask_member = ask
+        self._is_waiting = is_waiting
+        self._roll = RollCall(peers.membership)
+        self._answers: dict[int, asyncio.Future[JoinReply | HcommError]] = {}
+        self._deadlines_s: dict[int, float] = {}
+        self._probes: dict[int, asyncio.Task[None]] = {}
+        self._changed = asyncio.Event()
+        self._loop = asyncio.get_running_loop()
+        self._patient_until_s = self._loop.time() + PATIENCE_S
+        self._tasks = Tasks()
+        self._tasks.spawn(self._preside())
+
+    async def attend(self, request: JoinRequest) -> JoinReply:
+        """Raises NotFoundError to send the member on to the next host."""
+        rank = request.card.past.rank
+        self._dismiss(rank, NotFoundError("it came again"))
+        answer = self._answers[rank] = self._loop.create_future()
+        self._roll.requests[rank] = request
+        self._deadlines_s[rank] = self._loop.time() + max(PATIENCE_S, request.timeout)
+        self._note(rank, None)
+        self._turn_away_dissenters()
+        try:
+            outcome: JoinReply | HcommError = await answer
+        finally:
+            if self._answers.get(rank) is answer:
+                self._dismiss(rank, NotFoundError("it withdrew"))
+            if not self._answers:
+                self.end(NotFoundError("nobody is left"))
+        if isinstance(outcome, HcommError):
+            raise copy.copy(outcome)
+        return outcome
+
+    def end(self, outcome: JoinReply | HcommError) -> None:
+        self.is_over = True
+        for rank in list(self._answers):
+            self._dismiss(rank, outcome)
+        self._tasks.abandon()
+
+    def _dismiss(self, rank: int, outcome: JoinReply | HcommError) -> None:
+        if answer := self._answers.pop(rank, None):
+            del self._roll.requests[rank], self._deadlines_s[rank]
+            self._changed.set()
+            if not answer.done():
+                answer.set_result(outcome)
+
+    def _turn_away_dissenters(self) -> None:
+        purpose, requests = self._roll.purpose, self._roll.requests
+        leader = min(rank for rank, request in requests.items() if request.regrouping.purpose == purpose)
+        complaint = f"{self._peers.name(leader)} has left to {verb_of(purpose)} instead; make that call here too"
+        for rank in [rank for rank, request in requests.items() if request.regrouping.purpose != purpose]:
+            self._dismiss(rank, PeerLostError(complaint, [leader]))
+
+    async def _preside(self) -> None:
+        roll = self._roll
+        while self._answers:
+            self._changed.clear()
+            now_s, deadline_s = self._loop.time(), min(self._deadlines_s.values())
+            patient, expired = now_s < self._patient_until_s, now_s >= deadline_s
+            self._probe_missing()
+            if roll.is_complete(patient=patient, expired=expired):
+                if decided := await self._decide():
+                    return self.end(decided)
+                await asyncio.sleep(random.uniform(0, _REVOTE_PAUSE_S_MAX))  # Or two hosts could outbid for ever.
+            elif failure := roll.failure(expired=expired):
+                return self.end(failure)
+            else:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(self._patient_until_s if patient else deadline_s):
+                        await self._changed.wait()
+        return None
+
+    async def _decide(self) -> JoinReply | None:
+        roll, newcomers = self._roll, []
+        if roll.purpose == Regrouping.GROW:
+            count, candidates = next(iter(roll.requests.values())).regrouping.count, roll.newcomers()
+            answered = await asyncio.gather(*map(self._answers_soon, candidates))
+            newcomers = [card for card, is_there in zip(candidates, answered, strict=True) if is_there]
+            del newcomers[min(count or RANKS_MAX, RANKS_MAX - self._peers.size) :]
+            if len(roll.requests) < self._peers.size or roll.purpose != Regrouping.GROW:
+                return None
+            if len(newcomers) < max(count, 1):
+                return seal(self._peers.secret, self._peers.membership)
+        roll = roll.frozen()
+        proposal = seal(self._peers.secret, roll.membership(newcomers))
+        return await self._proposer.propose(proposal, roll.present, roll.is_quorum, self._ask)
+
+    async def _answers_soon(self, newcomer: Card) -> bool:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_NEWCOMER_ANSWER_S):
+                return await self._is_waiting(newcomer)
+        return False
+
+    def _probe_missing(self) -> None:
+        missing, doubted = self._roll.missing, self._roll.doubted
+        for rank in self._probes.keys() - missing:
+            self._probes.pop(rank).cancel()
+        for rank in sorted(missing - self._probes.keys()):
+            self._probes[rank] = self._tasks.spawn(self._probe(rank, 0 if rank in doubted else _FIRST_PROBE_S))
+
+    async def _probe(self, rank: int, pause_s: float) -> None:
+        while True:
+            await asyncio.sleep(pause_s)
+            pause_s = min(pause_s + _FIRST_PROBE_S, _PROBE_PAUSE_S_MAX)
+            reply = await self._ask(rank, VoteRequest())
+            # Members try hosts in rank order and never turn back, so all end up at the same one.
+            if reply and reply.attending > self._peers.rank:
+                self.end(NotFoundError(f"the others meet at rank {reply.attending}"))
+
+    async def _ask(self, rank: int, request: VoteRequest, *, is_retry: bool = False) -> VoteReply | None:
+        try:
+            reply = await self._ask_member(rank, request)
+        except AbsentError as absence:
+            if not (absence.is_dead or absence.is_silent or is_retry):  # One broken connection proves nothing.
+                return await self._ask(rank, request, is_retry=True)
+            self._dismiss(rank, NotFoundError("the host cannot reach this rank"))
+            self._note(rank, absence)
+            return None
+        self._note(rank, None)
+        if reply.HasField("decided"):
+            self.end(reply.decided)
+        return reply
+
+    def _note(self, rank: int, absence: AbsentError | None) -> None:
+        for ranks, belongs in ((self._roll.absent, absence), (self._roll.dead, absence and absence.is_dead)):
+            (ranks.add if belongs else ranks.discard)(rank)
+        self._changed.set()
