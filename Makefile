@@ -8,8 +8,9 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-compose test-torch-suite fuzz lint proto
+.PHONY: demo test test-compose test-torch-suite chaos fuzz lint proto
 .PHONY: bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables bench-ddp bench-extras
+.PHONY: bench-recovery
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
@@ -20,6 +21,10 @@ test: $(VENV)/.hcomm-dev
 
 test-compose: $(VENV)/.hcomm-dev
 	$(BIN)/python -m pytest tests/integration $(ARGS)
+
+# It needs root. ARGS="--seconds 60" shortens it from 30 minutes.
+chaos: $(VENV)/.hcomm
+	$(BIN)/python -m chaos $(ARGS)
 
 fuzz: $(VENV)/.hcomm
 	$(BIN)/python $(INSTALL) atheris
@@ -40,7 +45,7 @@ bench: $(PEERS)/.hcomm
 test-torch-suite: $(PEERS)/.hcomm
 	$(PEERS)/bin/python tests/torch_suite.py $(ARGS)
 
-bench-ddp bench-faults bench-hosts: bench-%: $(PEERS)/.hcomm
+bench-ddp bench-faults bench-hosts bench-recovery: bench-%: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks $* $(ARGS)
 
 bench-extras bench-join bench-memory bench-tables: bench-%: $(VENV)/.hcomm-dev

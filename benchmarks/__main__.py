@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 
-from benchmarks import contenders, ddp, extras, faults, footprint, job, report, slow_link, speed, tables
+from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery, report, slow_link, speed, tables
 from benchmarks.contenders import MIB, OPERATIONS, PATHS, PEERS, Cell, Contender
 from hcomm.cli.bench import ByteSize
 
@@ -171,6 +171,21 @@ def faults_command(paths: list[str], peers: list[str], names: list[str], turns: 
                 line += f"; waiting takes {max(shares):.1%} of a core"
                 line += _verdict(max(shares) < target, f"{target:.0%}") * is_ours
             click.echo(line)
+
+
+@main.command("recovery")
+@paths_option(["shm", "tcp", "daemons"])
+@list_option("--peer", "peers", click.Choice(["gloo", "none"]), ["gloo"], "What to compare with.")
+@click.option("--turns", type=click.IntRange(1), default=3, help="Jobs for each contender. The first loses rank 0.")
+def recovery_command(paths: list[str], peers: list[str], turns: int) -> None:
+    """Time from SIGKILL of one rank in eight to the survivors' first good all-reduce."""
+    times_s: dict[Contender, list[float]] = {contender: [] for contender in _choose(paths, peers)}
+    for turn in range(turns):
+        for contender, each in times_s.items():
+            each.append(recovery.measure_s(contender, victim=3 * turn % recovery.RANKS))
+    for contender, each in times_s.items():
+        verdict = _verdict(max(each) < recovery.TARGET_S, f"{recovery.TARGET_S:g} s") * (contender.library == "hcomm")
+        click.echo(f"{contender.name}: {statistics.median(each):.3f} s, and at worst {max(each):.3f} s{verdict}")
 
 
 @main.command("hosts")

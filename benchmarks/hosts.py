@@ -1,4 +1,4 @@
-"""Two hosts on this machine: network namespaces, joined by one cable and to nothing else. It needs root."""
+"""Hosts on this machine: network namespaces, joined to one another and to nothing else. It needs root."""
 
 import contextlib
 import secrets
@@ -59,3 +59,32 @@ def two_hosts() -> Iterator[tuple[Host, Host]]:
     with lone_host("192.0.2.1") as first, lone_host("192.0.2.2") as second:
         cable(INTERFACE, first, first.address, second, second.address)
         yield first, second
+
+
+@dataclass(frozen=True)
+class Switch:
+    """Each of `hosts` is on one of its ports."""
+
+    box: Host
+    hosts: list[Host]
+
+    def cut_off(self, host: Host) -> None:
+        """Its packets vanish, and its own interface stays up."""
+        self.box.run(f"ip link set port{self.hosts.index(host)} nomaster")
+
+    def connect(self, host: Host) -> None:
+        self.box.run(f"ip link set port{self.hosts.index(host)} master switch up")
+
+
+@contextlib.contextmanager
+def switched_hosts(count: int) -> Iterator[Switch]:
+    with contextlib.ExitStack() as made:
+        box, *hosts = (made.enter_context(lone_host(f"192.0.2.{number}")) for number in range(count + 1))
+        box.run("ip link add switch up type bridge")
+        switch = Switch(box, hosts)
+        for number, host in enumerate(hosts):
+            box.run(f"ip link add port{number} type veth peer name {INTERFACE} netns {host.namespace}")
+            host.run(f"ip address add {host.address}/24 dev {INTERFACE}")
+            host.run(f"ip link set {INTERFACE} up")
+            switch.connect(host)
+        yield switch

@@ -31,7 +31,8 @@ Result = TypeVar("Result")
 
 
 class Job:
-    def __init__(self, contender: Contender, connections: list[Connection]) -> None:
+    def __init__(self, contender: Contender, connections: list[Connection], deaths: int) -> None:
+        self._deaths_left = deaths
         self.contender = contender
         self._connections = connections
 
@@ -46,15 +47,20 @@ class Job:
                 ready = wait(waiting, CALL_TIMEOUT_S)
                 if not ready:
                     raise click.ClickException(f"{self.contender.name} gave no answer in {CALL_TIMEOUT_S} s")
-                results.append(ready[0].recv())
                 waiting.remove(ready[0])
+                try:
+                    results.append(ready[0].recv())
+                except EOFError:
+                    if not self._deaths_left:
+                        raise
+                    self._deaths_left -= 1
         except (EOFError, ConnectionError) as error:
             raise click.ClickException(f"a rank of {self.contender.name} failed: see its output") from error
         return results
 
 
 @contextlib.contextmanager
-def started(contender: Contender, size: int, placed: Sequence[Host] = ()) -> Iterator[Job]:
+def started(contender: Contender, size: int, placed: Sequence[Host] = (), deaths: int = 0) -> Iterator[Job]:
     """Ranks that have imported hcomm and joined nothing yet. `placed` gives the host of each, if not this one."""
     with tempfile.TemporaryDirectory(prefix="hcomm-bench-") as directory, socket.socket(socket.AF_UNIX) as listener:
         directory_fd = os.open(directory, os.O_PATH)
@@ -63,7 +69,7 @@ def started(contender: Contender, size: int, placed: Sequence[Host] = ()) -> Ite
         listener.listen(size)
         listener.settimeout(0.2)
         environment = _environment(contender, directory)
-        starts = [(_launch_command(contender, size), environment)]
+        starts = [(_launch_command(contender, size, deaths), environment)]
         if placed:
             environment |= placed[0].job_variables(size)
             starts = [
@@ -88,7 +94,7 @@ def started(contender: Contender, size: int, placed: Sequence[Host] = ()) -> Ite
                     raise click.ClickException(f"the ranks of {contender.name} did not start")
                 with contextlib.suppress(TimeoutError):
                     connections.append(Connection(listener.accept()[0].detach()))
-            yield Job(contender, connections)
+            yield Job(contender, connections, deaths)
             for connection in connections:
                 connection.close()
             for launcher in launchers:
@@ -100,9 +106,16 @@ def started(contender: Contender, size: int, placed: Sequence[Host] = ()) -> Ite
             os.close(directory_fd)
 
 
-def _launch_command(contender: Contender, size: int) -> list[str]:
+def _launch_command(contender: Contender, size: int, deaths: int) -> list[str]:
     if contender.library != "mpi":
-        return [*HCOMM_COMMAND, "run", "-n", str(size), *(["--daemons"] if contender.daemons else [])]
+        return [
+            *HCOMM_COMMAND,
+            "run",
+            "-n",
+            str(size),
+            f"--max-failures={deaths}",
+            *(["--daemons"] if contender.daemons else []),
+        ]
     command = [str(MPIRUN), "-n", str(size), "--allow-run-as-root", "--oversubscribe"]
     command += ["--mca", "btl_tcp_if_include", "lo"]
     command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm" if contender.link == "shm" else "self,tcp"]

@@ -274,3 +274,15 @@ def test_bad_arguments_are_named(args, message):
     result = hcomm("run", *args)
     assert result.returncode == 2
     assert message in result.stderr
+
+
+@pytest.mark.parametrize("failing, allowed, code, lines", [(1, 1, 0, 2), (2, 1, 7, 0), (3, 3, 7, 0)])
+def test_survivors_go_on_up_to_max_failures(start, failing, allowed, code, lines):
+    source = f"""
+        if rank < {failing}:
+            sys.exit(7)
+        time.sleep({3 if lines else DEADLINE_S})  # Longer than a failed job's ranks are given.
+        print("done")
+    """
+    exit_code, stdout, _ = finish(start(source, "-n", "3", "--max-failures", str(allowed)))
+    assert (exit_code, len(stdout)) == (code, lines)

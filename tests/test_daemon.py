@@ -17,6 +17,7 @@ from hcomm_proto import rpc
 from hcomm_proto.limits import PROTOCOL_VERSION
 from hcomm_proto.root_info import find_root
 from hcomm_proto.v1 import daemon_pb2, link_pb2, peer_pb2, rendezvous_pb2, rendezvous_pb2_grpc
+from hcomm_service.control.envoy import JOIN_METHOD
 
 
 def connect(address):
@@ -78,7 +79,9 @@ def call_own_control_port(config):
     joining = call_without_proof(str(root.address), methods_of(rendezvous_pb2), root.rendezvous_id)
     with hcomm.comm_init_root_info(1, root_info, 0, config) as comm:
         # Calls to a member are addressed by an id that only other members are told.
-        joined = call_without_proof(str(root.address), methods_of(peer_pb2, link_pb2), root.rendezvous_id)
+        joined = call_without_proof(
+            str(root.address), methods_of(peer_pb2, link_pb2, rendezvous_pb2), root.rendezvous_id
+        )
         assert comm.all_reduce(1) == 1
     return joining, joined
 
@@ -86,8 +89,8 @@ def call_own_control_port(config):
 @setups(Setup(1), Setup(1, hosting="unix"))
 def test_a_stranger_can_make_no_call_meant_for_ranks(cluster, setup):
     joining, joined = cluster.call(call_own_control_port, *cluster.configs(setup))
-    assert joining == {"UNAUTHENTICATED": methods_of(rendezvous_pb2)}
-    assert joined == {"NOT_FOUND": methods_of(peer_pb2, link_pb2)}
+    assert joining == {"UNAUTHENTICATED": {JOIN_METHOD}, "NOT_FOUND": methods_of(rendezvous_pb2) - {JOIN_METHOD}}
+    assert joined == {"NOT_FOUND": methods_of(peer_pb2, link_pb2, rendezvous_pb2)}
 
 
 def join_with_the_next_protocol():

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import hcomm
-from harness import TOKEN, Checker, Setup, hear, setups, tell
+from harness import Checker, Setup, hear, raises, setups, tell
 from harness.faults import (
     LARGE,
     LIVENESS_S,
@@ -16,28 +16,7 @@ from harness.faults import (
     await_random_moment,
     work_until_stopped,
 )
-from harness.relay import HOST, Relay, Touching
-
-
-def start_behind(relay, cluster, function, setup, *args, **config):
-    """The job also has `data_ports`."""
-    rank_config, daemons, data_ports = {}, {}, set()
-    for rank in range(setup.size):
-        listen, data = cluster.free_address(), cluster.free_address()
-        port, data_port = (int(address.rpartition(":")[2]) for address in (listen, data))
-        relay.forward(port)
-        relay.forward(data_port)
-        data_ports.add(data_port)
-        if setup.hosting_of(rank) == "embedded":
-            rank_config[rank] = {"listen": listen, "data_port": data_port, "advertise": HOST}
-        else:
-            flags = ["--listen", listen, "--data-port", data_port, "--advertise", HOST]
-            daemons[rank] = cluster.daemon(*flags, env={"HCOMM_TOKEN": TOKEN})
-    for rank, daemon in daemons.items():
-        rank_config[rank] = {"daemon": daemon.address("remote"), "token": TOKEN}
-    job = cluster.start(function, setup._replace(hosting="embedded"), *args, config=config, rank_config=rank_config)
-    job.daemons, job.data_ports = daemons, data_ports
-    return job
+from harness.relay import Relay, Touching, start_behind
 
 
 @pytest.fixture
@@ -111,3 +90,22 @@ def test_a_stalled_link_between_live_ranks_blames_neither(cluster, relay):
     await_random_moment(job)
     relay.stall(job.data_ports.intersection)
     assert_all(job.outcomes(), hcomm.CommTimeoutError, "all_reduce(", ranks=[])
+
+
+def resume_after_a_cut(comm):
+    with raises(hcomm.ConnectError):
+        work_until_stopped(comm, count=LARGE)
+    tell()
+    hear()
+    comm.resume()
+    Checker(comm).check(100_000)
+
+
+def test_resume_mends_a_cut_link(cluster, relay):
+    job = start_behind(relay, cluster, resume_after_a_cut, Setup(2, "tcp"))
+    await_random_moment(job)
+    relay.cut(job.data_ports.intersection)
+    job.hear()
+    relay.cut(lambda ports: False)
+    job.tell()
+    job.results()

@@ -24,6 +24,7 @@ from hcomm_proto.regions import Region, locate
 from hcomm_proto.root_info import find_root
 from hcomm_proto.v1 import common_pb2, daemon_pb2, rendezvous_pb2
 from hcomm_service.control import gate, handshake
+from hcomm_service.control.envoy import VOTE_METHOD
 
 SERVICES = {
     name: service
@@ -68,9 +69,11 @@ def first_reply(channel, path, metadata, request=b""):
 
 def knock_at_every_call(doors, other):
     """`other` is another communicator's door."""
-    for name, (address, scope, secret) in doors.items():
+    for name, (address, scope, secret) in doors:
         with connect(address) as channel, connect(other.address) as other_channel:
             for path in map(path_of, SERVICES[name].methods):
+                if path == VOTE_METHOD and not any(door.secret == secret for each, door in doors if each == "Peer"):
+                    continue  # A first rendezvous holds no vote.
                 right = prove(channel, secret, path, scope)
                 assert first_reply(channel, path, right)[0] in ADMITTED, path
                 attempts = {
@@ -157,8 +160,8 @@ def door_of(card, secret):
 def knock_with_a_rendezvous_open(config, doors, other):
     root_info = hcomm.get_root_info(config)
     root = find_root(root_info, "", "")
-    doors = doors | {"Rendezvous": Door(str(root.address), root.rendezvous_id, root.secret)}
     assert doors.keys() == SERVICES.keys()
+    doors = [*doors.items(), ("Rendezvous", Door(str(root.address), root.rendezvous_id, root.secret))]
     knock_at_every_call(doors, other)
     with hcomm.comm_init_root_info(1, root_info, 0, config) as comm:
         assert comm.all_reduce(1) == 1
@@ -169,6 +172,7 @@ def test_every_call_needs_a_fresh_proof_of_its_own_secret(cluster, setup):
     job, daemon, (member, other) = start_shown(cluster, setup)
     daemon.reusable = False  # It is left with a rendezvous open.
     doors = {"Peer": door_of(*member), "Link": door_of(*member)}
+    doors["Rendezvous"] = door_of(*member)._replace(scope=member[0].lineage_id)
     doors["Daemon"] = Door(daemon.address("remote"), "", TOKEN.encode())
     config = hcomm.Config(daemon=daemon.address("unix") if setup.hosting == "unix" else "")
     cluster.call(knock_with_a_rendezvous_open, config, doors, door_of(*other))
@@ -251,7 +255,9 @@ def guess_handles(address):
 
         for method in SERVICES["Daemon"].methods:
             if {"handle", "attachment"} & set(method.input_type.fields_by_name):
-                status = "OK" if method.output_type.name == "Empty" else "ABORTED"  # Leaving is safe to repeat.
+                status = (
+                    "OK" if method.name in ("CommDestroy", "CommAbort") else "ABORTED"
+                )  # Leaving is safe to repeat.
                 assert {ask(method, guess) for guess in guesses} == {(status, b"")}, method.name
         assert b"theirs" in ask(SERVICES["Daemon"].methods_by_name["Describe"], handle)[1]
         assert handle not in ask_status(channel)

@@ -15,7 +15,7 @@ from hcomm_proto.errors import HcommError, InvalidArgumentError, error_to_proto
 from hcomm_proto.limits import EAGER_BYTES_MAX
 from hcomm_proto.parts import Part, Purpose, Transfer
 from hcomm_proto.session import Steps
-from hcomm_proto.staging import StagedCall
+from hcomm_proto.staging import Segment, StagedCall
 from hcomm_proto.v1 import common_pb2, daemon_pb2
 from hcomm_proto.v1.daemon_pb2 import (
     CollectiveReply,
@@ -72,7 +72,12 @@ class CollectiveServer:
         except HcommError as error:
             self._lane.refuse(f"refused: {error}")
             raise
-        return partial(self._lane.run, staged.call, [], timeout_s, self._segments(staged))
+        return partial(self._run_staged, staged, timeout_s)
+
+    def _run_staged(self, staged: StagedCall, timeout_s: float | None) -> None:
+        self._lane.run(staged.call, [], timeout_s, self._segments(staged))
+        # Only now, or the client could see its call done before the lane has counted it.
+        self._hand_over(staged.segment(staged.offsets[-1]))
 
     def _run_in_place(self, steps: Steps, timeout_s: float | None) -> None:
         self._lane.run_steps(steps, timeout_s)
@@ -105,11 +110,14 @@ class CollectiveServer:
         for offset_bytes in staged.offsets:
             segment = staged.segment(offset_bytes)
             if offset_bytes:
+                self._hand_over(staged.segment(offset_bytes - staged.offsets.step))
                 if not (request := self._pipe.receive(CollectiveRequest)):
                     raise ClientGoneError
                 self._load(request, segment.all_inputs)
             yield offset_bytes, offset_bytes + staged.offsets.step, segment.parts
-            self._pipe.send(_DONE if self._shared else CollectiveReply(data=segment.all_outputs.tobytes()))
+
+    def _hand_over(self, segment: Segment) -> None:
+        self._pipe.send(_DONE if self._shared else CollectiveReply(data=segment.all_outputs.tobytes()))
 
     def _load(self, request: CollectiveRequest, inputs: Array) -> None:
         if not self._shared:

@@ -65,11 +65,6 @@ class Callee:
         return ""
 
 
-def is_silence(reason: str) -> bool:
-    """Whether a call failed because nothing came back, as gRPC and the kernel put it."""
-    return any(word in reason.lower() for word in ("ping", "keepalive", "timed out", "timeout", "deadline"))
-
-
 def reason_of(failure: BaseException) -> str:
     if isinstance(failure, grpc.aio.AioRpcError):
         return rpc.failure_reason(failure)

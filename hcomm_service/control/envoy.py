@@ -10,7 +10,7 @@ from hcomm_proto import auth, rpc
 from hcomm_proto.errors import AuthError, NotFoundError
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership, VoteReply, VoteRequest
 from hcomm_proto.v1.rendezvous_pb2_grpc import RendezvousStub
-from hcomm_service.control.dialing import CALL_FAILURES, Callee, is_silence, reason_of
+from hcomm_service.control.dialing import CALL_FAILURES, Callee, reason_of
 
 JOIN_METHOD = "/hcomm.v1.Rendezvous/Join"
 VOTE_METHOD = "/hcomm.v1.Rendezvous/Vote"
@@ -22,7 +22,7 @@ class AbsentError(Exception):
     def __init__(self, reason: str, *, is_dead: bool = False) -> None:
         super().__init__(reason)
         self.is_dead = is_dead
-        self.is_silent = is_silence(reason)
+        self.is_silent = rpc.is_silence(reason)
 
 
 def seal(secret: bytes, membership: Membership) -> JoinReply:

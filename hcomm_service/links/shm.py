@@ -191,6 +191,9 @@ class ShmLink(Link):
     def close(self) -> None:
         self.poison()
         self._connection.close()
+        # At once, and not when the collector gets round to whatever still refers to this link.
+        self._importer.arrays.clear()
+        self.__dict__.pop("_outbox", None)
 
     def _window_full(self) -> bool:
         if self._ended:

@@ -109,6 +109,11 @@ def failure_reason(failure: Any) -> str:
     return printable((failure.details() or failure.code().name).rpartition(": ")[2])
 
 
+def is_silence(reason: str) -> bool:
+    """Whether a call failed because nothing came back, as gRPC and the kernel put it."""
+    return any(word in reason.lower() for word in ("ping", "keepalive", "timed out", "timeout", "deadline"))
+
+
 def carried_error(failure: Any) -> HcommError | None:
     """The error that the callee raised, if that is why an RPC failed; or that its certificate was refused."""
     if failure.code() is grpc.StatusCode.UNAVAILABLE and _TLS_FAILURE.search(failure.details() or ""):

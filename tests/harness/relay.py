@@ -7,6 +7,8 @@ import threading
 
 import psutil
 
+from harness.cluster import TOKEN
+
 HOST = "127.0.0.2"
 _READ_BYTES = 1 << 16
 
@@ -118,3 +120,24 @@ class Touching:
 
     def __call__(self, ports):
         return ports in self._dialled or not self._listening.isdisjoint(ports)
+
+
+def start_behind(relay, cluster, function, setup, *args, **config):
+    """The job also has `data_ports`."""
+    rank_config, daemons, data_ports = {}, {}, set()
+    for rank in range(setup.size):
+        listen, data = cluster.free_address(), cluster.free_address()
+        port, data_port = (int(address.rpartition(":")[2]) for address in (listen, data))
+        relay.forward(port)
+        relay.forward(data_port)
+        data_ports.add(data_port)
+        if setup.hosting_of(rank) == "embedded":
+            rank_config[rank] = {"listen": listen, "data_port": data_port, "advertise": HOST}
+        else:
+            flags = ["--listen", listen, "--data-port", data_port, "--advertise", HOST]
+            daemons[rank] = cluster.daemon(*flags, env={"HCOMM_TOKEN": TOKEN})
+    for rank, daemon in daemons.items():
+        rank_config[rank] = {"daemon": daemon.address("remote"), "token": TOKEN}
+    job = cluster.start(function, setup._replace(hosting="embedded"), *args, config=config, rank_config=rank_config)
+    job.daemons, job.data_ports = daemons, data_ports
+    return job

@@ -126,7 +126,7 @@ class Connection:
             raise self.unreachable(error.strerror or str(error)) from None
 
     def unreachable(self, reason: str) -> HcommError:
-        if self._answered and any(word in reason.lower() for word in ("ping", "keepalive")):
+        if self._answered and rpc.is_silence(reason):
             return DaemonLostError(
                 f"the daemon at {self.address} was silent for {self._liveness_timeout_s:g} s (liveness_timeout): "
                 "it is frozen, or its network is cut"

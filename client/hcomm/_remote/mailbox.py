@@ -78,7 +78,7 @@ class RemoteMailbox:
             failure = error
         failure = failure or self._why_ended()
         with self._sending:
-            self._failure = failure
+            self._failure, self._staging = failure, None
             self._pipe.close()
         self._caught_up.set()
         while self._pending:

@@ -1,0 +1,1 @@
+"""The chaos run. docs/recovery.md says what it does."""

@@ -1,0 +1,199 @@
+"""Meeting again, by the daemon's own `Lineage` and `Reunion`, on a simulated network where anything may fail."""
+
+import asyncio
+import collections
+import copy
+
+import pytest
+
+from hcomm_proto.config import Settings
+from hcomm_proto.errors import HcommError, NotFoundError, PeerLostError
+from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership, Regrouping
+from hcomm_service.control import ballots
+from hcomm_service.control.envoy import AbsentError
+from hcomm_service.control.lineage import Lineage
+from hcomm_service.control.peers import Peers
+from simulation import LIVENESS_TIMEOUT_S, simulate
+
+TIMEOUT_S = 300.0
+
+
+class Node:
+    """One rank's process, and its end of the network."""
+
+    def __init__(self, job, number):
+        self.number, self.is_dead, self.side = number, False, 0
+        self.lineage = Lineage(b"secret", Settings(), self)
+        self.task = None
+        self._job = job
+
+    def kill(self):
+        self.is_dead = True
+        self.lineage.close()
+        if self.task:
+            self.task.cancel()
+
+    async def shrink(self, suspects=()):
+        wish = Regrouping(purpose=Regrouping.SHRINK, suspects=suspects)
+        peers = await self.lineage.regroup(JoinRequest(card=Card(pid=self.number), regrouping=wish), TIMEOUT_S)
+        self.lineage.install(peers)
+        self._job.installed[peers.membership.epoch].add(peers.membership.SerializeToString(deterministic=True))
+        return [card.pid for card in peers.membership.cards]
+
+    async def join(self, callee, request):
+        return await self._call(callee, lambda lineage: lineage.host(copy.deepcopy(request)))
+
+    async def vote(self, callee, request):
+        async def vote(lineage):
+            return lineage.vote(request)
+
+        return await self._call(callee, vote)
+
+    async def _call(self, callee, serve):
+        other = self._job.by_id[callee.scope]
+        await self._cross(other)
+        serving = asyncio.create_task(serve(other.lineage))
+        try:
+            while not serving.done():
+                await asyncio.wait([serving], timeout=1)
+                await self._cross(other)
+            return serving.result()
+        except NotFoundError as error:
+            raise AbsentError(str(error), is_dead=True) from None
+        finally:
+            if serving.done():
+                serving.exception()
+            elif self.side == other.side:  # Across a cut, the callee never learns that its caller gave up.
+                serving.cancel()
+            else:
+                serving.add_done_callback(lambda task: task.cancelled() or task.exception())
+
+    async def _cross(self, other):
+        await asyncio.sleep(self._job.world.latency_s())
+        for _ in range(int(LIVENESS_TIMEOUT_S)):
+            if self.side == other.side and not self.is_dead:
+                if other.is_dead:
+                    raise AbsentError("connection refused", is_dead=True)
+                return
+            await asyncio.sleep(1)
+        raise AbsentError("ping timeout")
+
+
+class Job:
+    def __init__(self, world):
+        self.world, self.random = world, world.random
+        self.nodes = [Node(self, number) for number in range(world.size)]
+        self.by_id = {node.lineage.id: node for node in self.nodes}
+        self.installed = collections.defaultdict(set)
+        cards = [Card(rank=node.number, pid=node.number, lineage_id=node.lineage.id) for node in self.nodes]
+        for node in self.nodes:
+            node.lineage.install(
+                Peers(node.number, Membership(cards=cards), ["host"] * world.size, b"secret", Settings())
+            )
+
+    async def shrink(self, faults=(), arguments=lambda node: {}):
+        """What each rank that is still alive gets. They come, and `faults` strike, at random moments."""
+
+        async def come(node):
+            await asyncio.sleep(self.random.uniform(0, 0.03))
+            return await node.shrink(**arguments(node))
+
+        async def strike(fault):
+            await asyncio.sleep(self.random.uniform(0.02, 0.12))
+            fault()
+
+        coming = [node for node in self.nodes if not node.is_dead]
+        for node in coming:
+            node.task = asyncio.create_task(come(node))
+        await asyncio.gather(*map(strike, faults))
+        outcomes = await asyncio.gather(*(node.task for node in coming), return_exceptions=True)
+        assert all(len(memberships) == 1 for memberships in self.installed.values()), "an epoch has two memberships"
+        alive = {node.number: outcome for node, outcome in zip(coming, outcomes, strict=True) if not node.is_dead}
+        assert all(isinstance(outcome, list | HcommError) for outcome in alive.values()), alive
+        return alive
+
+    def random_suspects(self, node):
+        """Ranks saw different failures, and some were wrong."""
+        return {
+            "suspects": [each.number for each in self.nodes if self.random.random() < (0.7 if each.is_dead else 0.1)]
+        }
+
+    def cut_off(self, nodes):
+        for node in nodes:
+            node.side = 1
+
+
+async def deaths(world):
+    job = Job(world)
+    victims = job.nodes[: (world.size - 1) // 2]  # Each hosts the rendezvous in its turn.
+    victims[0].kill()
+    outcomes = await job.shrink([node.kill for node in victims[1:]], job.random_suspects)
+    (members,) = set(map(tuple, outcomes.values()))
+    assert set(outcomes) <= set(members) and list(members) == sorted(members) and 0 not in members
+
+
+async def partition(world):
+    job = Job(world)
+    minority = job.random.sample(job.nodes, (world.size - 1) // 2)
+    outcomes = await job.shrink([lambda: job.cut_off(minority)], job.random_suspects)
+    (members,) = {tuple(outcomes[node.number]) for node in job.nodes if node not in minority}
+    for node in minority:  # It may have had the result before the cut.
+        assert type(outcomes[node.number]) is PeerLostError or tuple(outcomes[node.number]) == members
+    outcomes = await job.shrink()
+    assert all(type(outcomes[node.number]) is PeerLostError for node in minority)
+    assert all(
+        outcomes[node.number] == [n.number for n in job.nodes if not n.side] for node in job.nodes if not node.side
+    )
+
+
+async def anything(world):
+    """Safety alone: the majority may well be lost."""
+    job = Job(world)
+
+    def rewire():
+        for node in job.nodes:
+            node.side = job.random.random() < 0.35
+
+    for _ in range(4):
+        faults = job.random.choices([rewire, rewire, lambda: job.random.choice(job.nodes).kill()], k=2)
+        await job.shrink(faults)
+    return len(job.installed)
+
+
+@pytest.mark.parametrize("scenario", [deaths, partition])
+@pytest.mark.parametrize("size", [3, 5, 8])
+def test_the_majority_agrees_and_goes_on(scenario, size):
+    for seed in range(60):
+        simulate(scenario, size, seed)
+
+
+def test_a_large_job_agrees():
+    simulate(deaths, 128, seed=1)
+
+
+def test_no_epoch_ever_has_two_memberships():
+    assert sum(simulate(anything, 5, seed) for seed in range(200)) > 200
+
+
+def test_without_the_vote_some_epoch_would(monkeypatch):
+    async def decree(self, proposal, *rest):
+        return proposal
+
+    monkeypatch.setattr(ballots.Proposer, "propose", decree)
+    with pytest.raises(AssertionError, match="two memberships"):
+        for seed in range(200):
+            simulate(anything, 5, seed)
+
+
+async def even_split(world):
+    job = Job(world)
+    job.cut_off(job.nodes[2:])
+    return await job.shrink()
+
+
+def test_neither_half_goes_on_by_itself():
+    outcomes = simulate(even_split, 4, seed=1)
+    assert [(type(error), error.ranks) for error in outcomes.values()] == [
+        (PeerLostError, r) for r in ((2, 3), (2, 3), (0, 1), (0, 1))
+    ]
+    assert all("no majority" in str(error) for error in outcomes.values())
