@@ -10,7 +10,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test test-compose test-torch-suite chaos fuzz lint proto
 .PHONY: bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables bench-ddp bench-extras
-.PHONY: bench-recovery
+.PHONY: bench-recovery bench-sweep bench-overlap bench-rendezvous
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
@@ -42,13 +42,17 @@ proto: $(VENV)/.hcomm-dev
 bench: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks speed $(ARGS)
 
+bench-sweep: $(PEERS)/.hcomm
+	@$(PEERS)/bin/python $(INSTALL) matplotlib
+	@$(PEERS)/bin/python -m benchmarks sweep $(ARGS)
+
 test-torch-suite: $(PEERS)/.hcomm
 	$(PEERS)/bin/python tests/torch_suite.py $(ARGS)
 
 bench-ddp bench-faults bench-hosts bench-recovery: bench-%: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks $* $(ARGS)
 
-bench-extras bench-join bench-memory bench-tables: bench-%: $(VENV)/.hcomm-dev
+bench-extras bench-join bench-memory bench-overlap bench-rendezvous bench-tables: bench-%: $(VENV)/.hcomm-dev
 	@$(BIN)/python -m benchmarks $* $(ARGS)
 
 bench-containers: $(VENV)/.hcomm-dev

@@ -1,101 +1,24 @@
 """The benchmarks' command line."""
 
-import dataclasses
-import importlib.util
 import json
 import math
-import os
-import platform
 import statistics
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import click
 
-from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery, report, slow_link, speed, tables
-from benchmarks.contenders import MIB, OPERATIONS, PATHS, PEERS, Cell, Contender
+from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery, rendezvous, report, slow_link, tables
+from benchmarks.contenders import MIB, PATHS, PEERS, Cell, Contender
+from benchmarks.options import choose, json_option, list_option, paths_option, refuse_wrong, verdict
+from benchmarks.speed_commands import overlap_command, speed_command, sweep_command
 from hcomm.cli.bench import ByteSize
 
 
-class CommaList(click.ParamType):
-    name = "list"
-
-    def __init__(self, item: click.ParamType) -> None:
-        self._item = item
-
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> list[Any]:
-        return list(dict.fromkeys(self._item.convert(text, param, ctx) for text in value.split(",")))
-
-
-def list_option(flag: str, name: str, item: click.ParamType, default: Iterable[object], text: str) -> Callable:
-    return click.option(flag, name, type=CommaList(item), default=",".join(map(str, default)), help=text)
-
-
-def paths_option(default: Iterable[str]) -> Callable:
-    return list_option("--path", "paths", click.Choice(list(PATHS)), default, f"Of {', '.join(PATHS)}.")
-
-
-json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-
-
-@click.group(context_settings={"show_default": True, "max_content_width": 120})
+@click.group(
+    commands=[speed_command, sweep_command, overlap_command],
+    context_settings={"show_default": True, "max_content_width": 120},
+)
 def main() -> None:
     """Benchmarks of hcomm. A LIST is separated by commas. A wrong result gives exit code 1."""
-
-
-@main.command("speed")
-@paths_option(PATHS)
-@list_option("--peer", "peers", click.Choice([*PEERS, "none"]), PEERS, "Of these, those that a path is compared with.")
-@list_option("--op", "ops", click.Choice([*OPERATIONS, "all"]), ["all_reduce"], f"Of {', '.join(OPERATIONS)}; or all.")
-@list_option("--ranks", "rank_counts", click.IntRange(2), [2, 4], "Numbers of ranks.")
-@list_option("--size", "sizes", ByteSize(), contenders.SIZES, "Sizes of a rank's largest array, such as 8,64K,1M.")
-@click.option("--dtype", type=click.Choice(contenders.DTYPES), default="float32", help="Open MPI has no 16-bit floats.")
-@click.option("--turns", type=click.IntRange(1), default=3, help="Turns of each contender in each cell.")
-@click.option("--turn-seconds", type=click.FloatRange(0.001), default=0.06, help="Time to fill with calls in a turn.")
-@json_option
-def speed_command(
-    paths: list[str],
-    peers: list[str],
-    ops: list[str],
-    rank_counts: list[int],
-    sizes: list[int],
-    dtype: str,
-    turns: int,
-    turn_seconds: float,
-    as_json: bool,
-) -> None:
-    """Time hcomm, Gloo and Open MPI in turns, and print the ratios."""
-    chosen = _choose(paths, peers)
-    versions: set[str] = set()
-    results: list[speed.Result] = []
-    for ranks in rank_counts:
-        with speed.joined_jobs(chosen, ranks, versions) as jobs:
-            for op in OPERATIONS if "all" in ops else ops:
-                cells = [Cell(op, dtype, ranks, nbytes) for nbytes in ([0] if op == "barrier" else sizes)]
-                results += [speed.measure(jobs, cell, turns, turn_seconds) for cell in cells]
-                if not as_json:
-                    report.print_tables(results[-len(cells) :])
-    machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, Python {platform.python_version()}"
-    if as_json:
-        document = {"machine": machine, "libraries": sorted(versions), "results": results}
-        click.echo(json.dumps(document, default=dataclasses.asdict, indent=2))
-    else:
-        click.echo("; ".join([machine, *sorted(versions)]))
-        if targets := [ratio for result in results for ratio in result.ratios if ratio.target is not None]:
-            click.echo(f"{sum(not ratio.missed for ratio in targets)} of {len(targets)} targets met")
-    _refuse_wrong([f"{name} in {r.cell}" for r in results for name, each in r.figures.items() if not each.correct])
-
-
-def _choose(paths: Sequence[str], peers: Sequence[str]) -> list[Contender]:
-    ours = [PATHS[name] for name in paths]
-    theirs = [
-        peer for peer in PEERS.values() if peer.name in peers and any(peer in contenders.peers_of(p) for p in ours)
-    ]
-    for peer in ours + theirs:
-        module = {"hcomm": "hcomm", "torch": "torch", "gloo": "torch", "mpi": "mpi4py"}[peer.library]
-        if importlib.util.find_spec(module) is None or (peer.library == "mpi" and not job.MPIRUN.exists()):
-            raise click.UsageError(f"{peer.name} is not in this environment. Use `make bench`, or --peer none.")
-    return ours + theirs
 
 
 @main.command("join")
@@ -116,13 +39,25 @@ def join_command(paths: list[str], ranks: int, turns: int, as_json: bool) -> Non
         rows.append({"path": path, "ranks": ranks, "join_s": join_s, "first_barrier_s": first_barrier_s})
         if not as_json:
             median_s = statistics.median(join_s)
-            verdict = _verdict(median_s < contenders.JOIN_TARGET_S, f"{contenders.JOIN_TARGET_S:g} s")
+            met = verdict(median_s < contenders.JOIN_TARGET_S, f"{contenders.JOIN_TARGET_S:g} s")
             click.echo(
-                f"{path}: {ranks} ranks join in {median_s:.3f} s{verdict if ranks == 4 else ''}, at worst "
+                f"{path}: {ranks} ranks join in {median_s:.3f} s{met if ranks == 4 else ''}, at worst "
                 f"{max(join_s):.3f} s, and pass a first barrier at {statistics.median(first_barrier_s):.3f} s"
             )
     if as_json:
         click.echo(json.dumps(rows, indent=2))
+
+
+@main.command("rendezvous")
+@list_option("--ranks", "sizes", click.IntRange(1, 4096), [64, 128, 256, 512, 1024], "Numbers of members.")
+@click.option("--turns", type=click.IntRange(1), default=3, help="Rendezvous of each size.")
+def rendezvous_command(sizes: list[int], turns: int) -> None:
+    """Time a rendezvous of simulated members, over real gRPC."""
+    for each in rendezvous.measure(sizes, turns):
+        click.echo(
+            f"{each.size} members: {each.wall_s:.3f} s, which is {each.wall_s / each.size * 1000:.2f} ms for each; "
+            f"the host's CPU time is {each.host_cpu_s / each.size * 1000:.2f} ms for each"
+        )
 
 
 @main.command("memory")
@@ -143,11 +78,11 @@ def memory_command(paths: list[str], ranks: int, nbytes: int, as_json: bool) -> 
             target_bytes = contenders.ADDED_MEMORY_TARGET_BYTES
             click.echo(
                 f"{path}: an all-reduce of {report.size_text(nbytes)} is {'right' if correct else 'WRONG'}, and adds "
-                f"{added_bytes / MIB:.1f} MiB{_verdict(added_bytes < target_bytes, report.size_text(target_bytes))}"
+                f"{added_bytes / MIB:.1f} MiB{verdict(added_bytes < target_bytes, report.size_text(target_bytes))}"
             )
     if as_json:
         click.echo(json.dumps(rows, indent=2))
-    _refuse_wrong([row["path"] for row in rows if not row["correct"]])
+    refuse_wrong([row["path"] for row in rows if not row["correct"]])
 
 
 @main.command("faults")
@@ -158,18 +93,18 @@ def memory_command(paths: list[str], ranks: int, nbytes: int, as_json: bool) -> 
 def faults_command(paths: list[str], peers: list[str], names: list[str], turns: int) -> None:
     """Time how soon the other ranks learn that one of four has failed. It needs root, for network namespaces."""
     for name in names:
-        for contender in filter(lambda each: faults.applies(name, each), _choose(paths, peers)):
+        for contender in filter(lambda each: faults.applies(name, each), choose(paths, peers)):
             outcomes = [faults.measure(contender, name) for _ in range(turns)]
             delay_s, target_s = max(outcome.delay_s for outcome in outcomes), faults.TARGETS_S[name]
             events = " or ".join(sorted({event for outcome in outcomes for event in outcome.events}))
             named = "naming it" if all(outcome.names_culprit for outcome in outcomes) else "not naming it"
             is_ours = contender.library == "hcomm"
             line = f"{name}, {contender.name}: {events} in {delay_s:.3f} s"
-            line += f"{_verdict(delay_s < target_s, f'{target_s:g} s') * is_ours}, {named}"
+            line += f"{verdict(delay_s < target_s, f'{target_s:g} s') * is_ours}, {named}"
             if shares := [outcome.core_share for outcome in outcomes if outcome.core_share]:
                 target = faults.WAITING_CORE_SHARE_TARGET
                 line += f"; waiting takes {max(shares):.1%} of a core"
-                line += _verdict(max(shares) < target, f"{target:.0%}") * is_ours
+                line += verdict(max(shares) < target, f"{target:.0%}") * is_ours
             click.echo(line)
 
 
@@ -179,13 +114,13 @@ def faults_command(paths: list[str], peers: list[str], names: list[str], turns: 
 @click.option("--turns", type=click.IntRange(1), default=3, help="Jobs for each contender. The first loses rank 0.")
 def recovery_command(paths: list[str], peers: list[str], turns: int) -> None:
     """Time from SIGKILL of one rank in eight to the survivors' first good all-reduce."""
-    times_s: dict[Contender, list[float]] = {contender: [] for contender in _choose(paths, peers)}
+    times_s: dict[Contender, list[float]] = {contender: [] for contender in choose(paths, peers)}
     for turn in range(turns):
         for contender, each in times_s.items():
             each.append(recovery.measure_s(contender, victim=3 * turn % recovery.RANKS))
     for contender, each in times_s.items():
-        verdict = _verdict(max(each) < recovery.TARGET_S, f"{recovery.TARGET_S:g} s") * (contender.library == "hcomm")
-        click.echo(f"{contender.name}: {statistics.median(each):.3f} s, and at worst {max(each):.3f} s{verdict}")
+        met = verdict(max(each) < recovery.TARGET_S, f"{recovery.TARGET_S:g} s") * (contender.library == "hcomm")
+        click.echo(f"{contender.name}: {statistics.median(each):.3f} s, and at worst {max(each):.3f} s{met}")
 
 
 @main.command("hosts")
@@ -200,7 +135,7 @@ def hosts_command(turns: int) -> None:
         ("times Gloo's speed", times_s["gloo"] / times_s["hcomm"], slow_link.GLOO_RATIO_TARGET),
     ):
         click.echo(f"{value:.3f} {text} ({'target' if value >= target else 'MISSED'}: {target})")
-    _refuse_wrong([] if correct else ["the all-reduce between hosts"])
+    refuse_wrong([] if correct else ["the all-reduce between hosts"])
 
 
 @main.command("tables")
@@ -209,7 +144,7 @@ def tables_command() -> None:
     for version in ("1.0", "2.0"):
         for ranks in (4096, 16384, 65536):
             load_s = tables.load_s(version, ranks)
-            click.echo(f"version {version}, {ranks} ranks: {load_s:.2f} s{_verdict(load_s < tables.TARGET_S, '5 s')}")
+            click.echo(f"version {version}, {ranks} ranks: {load_s:.2f} s{verdict(load_s < tables.TARGET_S, '5 s')}")
 
 
 @main.command("ddp")
@@ -218,13 +153,13 @@ def tables_command() -> None:
 def ddp_command(rank_counts: list[int], turns: int) -> None:
     """Time a DistributedDataParallel step on 25 million parameters, over hcomm and over Gloo."""
     for ranks in rank_counts:
-        times_s, losses = ddp.median_steps_s(_choose(["torch"], ["gloo"]), ranks, turns)
+        times_s, losses = ddp.median_steps_s(choose(["torch"], ["gloo"]), ranks, turns)
         ratio = times_s["gloo"] / times_s["torch"]
         click.echo(
             f"{ranks} ranks: hcomm {times_s['torch'] * 1000:.0f} ms, Gloo {times_s['gloo'] * 1000:.0f} ms, "
             f"ratio {ratio:.2f} ({'target' if ratio >= ddp.RATIO_TARGET else 'MISSED'}: {ddp.RATIO_TARGET})"
         )
-        _refuse_wrong([] if math.isclose(*losses.values(), rel_tol=1e-3) else [f"training, with losses {losses}"])
+        refuse_wrong([] if math.isclose(*losses.values(), rel_tol=1e-3) else [f"training, with losses {losses}"])
 
 
 @main.command("extras")
@@ -242,15 +177,6 @@ def extras_command(paths: list[str], turns: int) -> None:
                         f"{path}: {name} {time_s * 1e6:,.0f} µs, {baseline} {baseline_s * 1e6:,.0f} µs, "
                         f"ratio {ratio:.2f} ({'target' if ratio >= target else 'MISSED'}: {target})"
                     )
-
-
-def _verdict(met: bool, target: str) -> str:
-    return f" ({'target' if met else 'MISSED'}: under {target})"
-
-
-def _refuse_wrong(wrong: Sequence[str]) -> None:
-    if wrong:
-        raise click.ClickException(f"wrong results from {'; '.join(wrong)}")
 
 
 if __name__ == "__main__":

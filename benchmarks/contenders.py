@@ -56,17 +56,35 @@ class Cell:
 
 # The least that the peer's median time over ours may be, at each of SIZES.
 _ALL_REDUCE_TARGETS = {
-    ("shm", "gloo"): (5, 5, 2, 2, 2),
-    ("tcp", "gloo"): (3, 3, 1, 1, 1),
-    ("daemons", "gloo"): (2, 2, 1, 1, 1),
-    ("grpc", "gloo"): (None, None, None, 0.4, 0.4),
+    ("shm", "gloo"): (15, 12, 4, 3, 2.5),
+    ("shm", "mpi-shm"): (0.2, 0.75, 0.9, 1, 1.6),
+    ("shm-empty", "mpi-shm"): (None, None, 1.3, 1.8, 3),
+    ("tcp", "gloo"): (6, 6, 2, 1.3, 1.1),
+    ("tcp", "mpi-tcp"): (0.4, 0.8, 0.8, 1, 1.3),
+    ("daemons", "gloo"): (4, 4, 2, 1.6, 1.4),
+    ("daemons-empty", "mpi-shm"): (None, None, None, 1.5, 2.5),
+    ("grpc", "gloo"): (None, None, None, 0.45, 0.4),
 }
 TARGETS = {
-    (path, peer, Cell("all_reduce", "float32", ranks=2, nbytes=nbytes)): ratio
+    (path, peer, Cell("all_reduce", "float32", ranks, nbytes)): ratio
     for (path, peer), ratios in _ALL_REDUCE_TARGETS.items()
     for nbytes, ratio in zip(SIZES, ratios, strict=True)
+    for ranks in (2, 4)
     if ratio is not None
 }
+TARGETS |= {
+    (path, "gloo", Cell(op, "float32", ranks, nbytes)): ratio
+    for path, ratio in (("shm", 1), ("tcp", 0.9))
+    for op in OPERATIONS[1:]
+    for ranks in (2, 3, 4)
+    for nbytes in (0, *SIZES)
+}
+TARGETS |= {
+    ("shm", "gloo", Cell("all_reduce", dtype, ranks, 16 * MIB)): 1.5
+    for dtype in ("float16", "bfloat16")
+    for ranks in (2, 4)
+}
+TARGETS |= {("shm", "gloo", Cell("all_reduce", "float32", 16, nbytes)): 1 for nbytes in SIZES}
 TARGETS |= {
     ("torch", "gloo", Cell("all_reduce", "float32", ranks, nbytes)): 5 if nbytes <= 64 * KIB else 2
     for ranks in (2, 4)

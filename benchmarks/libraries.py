@@ -48,13 +48,13 @@ def _lap(work: Workload, send: Callable[[int], Call], receive: Callable[[int], C
 
 class Hcomm:
     def __init__(self, contender: Contender) -> None:
-        self._comm = hcomm.init()
-        self.rank, self.size, self.barrier = self._comm.rank, self._comm.size, self._comm.barrier
-        self.empty = self._comm.empty if contender.shared_arrays else np.empty
+        self.comm = hcomm.init()
+        self.rank, self.size, self.barrier = self.comm.rank, self.comm.size, self.comm.barrier
+        self.empty = self.comm.empty if contender.shared_arrays else np.empty
         self.version = f"hcomm {importlib.metadata.version('hcomm')}, NumPy {np.__version__}"
 
     def bind(self, work: Workload) -> Call:
-        comm, x, out = self._comm, work.input, work.output
+        comm, x, out = self.comm, work.input, work.output
         if work.op == "send_recv":
             return _lap(work, lambda dst: partial(comm.send, x, dst), lambda src: partial(comm.recv, out, src))
         return bind(comm, work)

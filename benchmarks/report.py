@@ -13,7 +13,7 @@ MEASURES = {"median_us": "median µs", "p99_us": "99th percentile µs", "cpu_us"
 
 
 def size_text(nbytes: int) -> str:
-    for unit_bytes, unit in ((MIB, "MiB"), (KIB, "KiB")):
+    for unit_bytes, unit in ((KIB * MIB, "GiB"), (MIB, "MiB"), (KIB, "KiB")):
         if nbytes and nbytes % unit_bytes == 0:
             return f"{nbytes // unit_bytes} {unit}"
     return f"{nbytes} B"

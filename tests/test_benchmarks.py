@@ -14,11 +14,28 @@ from benchmarks.contenders import DTYPES, OPERATIONS, PATHS, Cell
 from hcomm.cli.workload import Workload
 
 
-def benchmark(*args):
-    command = [sys.executable, "-m", "benchmarks", *args, "--json"]
+def output_of(*args):
+    command = [sys.executable, "-m", "benchmarks", *args]
     result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
-    return json.loads(result.stdout)
+    return result.stdout
+
+
+def benchmark(*args):
+    return json.loads(output_of(*args, "--json"))
+
+
+@pytest.mark.parametrize(
+    "args, line_count, words",
+    [
+        ("sweep --path shm --peer none --ranks 2 --up-to 32 --turns 1", 3, "32 B"),
+        ("overlap --path daemons --size 1M --turns 1", 1, "% overlaps"),
+        ("rendezvous --ranks 2,20 --turns 1", 2, "20 members"),
+    ],
+)
+def test_the_other_commands_run(args, line_count, words):
+    lines = output_of(*args.split()).splitlines()
+    assert len(lines) == line_count and words in lines[-1]
 
 
 def test_speed_measures_every_operation():
@@ -89,14 +106,14 @@ def test_figures_take_the_slowest_rank_and_the_middle_turn():
 
 
 def test_the_table_sets_each_path_against_its_peers_and_targets(capsys):
-    times_us = {"shm": 10, "tcp": 50, "gloo": 100, "mpi-shm": 2, "mpi-tcp": 25}
+    times_us = {"shm": 10, "tcp": 50, "gloo": 200, "mpi-shm": 1, "mpi-tcp": 25}
     figures = {name: speed.summarise([[timing.Turn([time / 1e6])]]) for name, time in times_us.items()}
     cell = Cell("all_reduce", "float32", 2, 8)
     report.print_tables([speed.Result(cell, figures, speed.ratios(cell, figures))])
     rows = [[text.strip() for text in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()]
     assert [row for row in rows if row and " / " in row[0]] == [
-        ["gloo / shm", "10.00 (5)"],
-        ["gloo / tcp", "2.00 (MISSED 3)"],
-        ["mpi-shm / shm", "0.20"],
-        ["mpi-tcp / tcp", "0.50"],
+        ["gloo / shm", "20.00 (15)"],
+        ["gloo / tcp", "4.00 (MISSED 6)"],
+        ["mpi-shm / shm", "0.10 (MISSED 0.2)"],
+        ["mpi-tcp / tcp", "0.50 (0.4)"],
     ]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hcomm._arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, cut, same_elements, whole
-from hcomm._jobs import Job, Place, apart, job, make_call
+from hcomm._jobs import Job, Place, apart, direct_job, job, make_call
 from hcomm_proto.call import Call
 from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import Array
@@ -19,10 +19,14 @@ def all_reduce(
     place: Place, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
 ) -> Job[Any]:
     """Reduces `x` over all ranks: in place, or into `out`. A scalar gives a new scalar."""
-    array = as_array(x, "x")
-    return _reduction(
-        make_call(_ALL_REDUCE, array.dtype, array.size, label, op), x, array, out, checked_timeout(timeout)
-    )
+    array = x if type(x) is np.ndarray else as_array(x, "x")
+    call = make_call(_ALL_REDUCE, dtype := array.dtype, array.size, label, op)
+    timeout_s = None if timeout is None else checked_timeout(timeout)
+    # The commonest call of all. Going the general way would add a fifth to its time.
+    if out is None and array is x and dtype is call.wire_dtype and array.flags.carray:
+        flat = array if array.ndim == 1 else array.reshape(-1)
+        return direct_job(call, [flat, flat], timeout_s, x)
+    return _reduction(call, x, array, out, timeout_s)
 
 
 def reduce(
@@ -113,7 +117,7 @@ def all_to_all(
 
 def barrier(place: Place, /, *, timeout: float | None = None, label: str | None = None) -> Job[None]:
     """Ends once every rank has called it."""
-    return job(make_call(Op.BARRIER, None, 0, label), [], checked_timeout(timeout), None)
+    return direct_job(make_call(Op.BARRIER, None, 0, label), [], checked_timeout(timeout), None)
 
 
 def _reduction(call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:

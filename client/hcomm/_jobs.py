@@ -73,6 +73,16 @@ def job(call: Call, parts: Sequence[Part], timeout_s: float | None, result: T) -
     return run_call
 
 
+def direct_job(call: Call, parts: list[Array], timeout_s: float | None, result: T) -> Job[T]:
+    """For parts that are known to be arrays."""
+
+    def run_call(lane: Lane) -> T:
+        lane.run(call, parts, timeout_s)
+        return result
+
+    return run_call
+
+
 def apart(inputs: Sequence[Array], outputs: Sequence[Array], make_job: Callable[..., Job[T]]) -> Job[T]:
     """`make_job(*inputs)`, on copies of those that an output overlaps. They are copied when the job's turn comes."""
     overlapping = [any(np.may_share_memory(source, target) for target in outputs) for source in inputs]

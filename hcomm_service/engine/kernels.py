@@ -1,11 +1,12 @@
 """The arithmetic of reductions."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from hcomm_proto.dtypes import Array
+from hcomm_proto.dtypes import BFLOAT16, Array, DType
 
 Kernel = Callable[..., Any]  # (left, right, out=target). The target may be either operand.
 
@@ -20,10 +21,18 @@ _KERNELS: dict[str, Kernel] = {
     "bor": np.bitwise_or,
     "bxor": np.bitwise_xor,
 }
+# NumPy adds these one element at a time. From this many elements on, a call to numkong is worth its overhead.
+_SIMD_ELEMENTS_MIN: dict[DType, int] = {np.dtype(np.float16): 64, BFLOAT16: 4096}
 
 
-def kernel_for(reduction: str) -> Kernel:
-    return _KERNELS.get(reduction, np.add)
+def kernel_for(reduction: str, dtype: DType, length: int) -> Kernel:
+    """For blocks of about `length` elements. Whichever it is, the rounding is NumPy's."""
+    kernel = _KERNELS.get(reduction, np.add)
+    if kernel is np.add and length >= _SIMD_ELEMENTS_MIN.get(dtype, math.inf):
+        import numkong  # It loads an OpenMP runtime, which most programs can do without.
+
+        return numkong.add
+    return kernel
 
 
 def divide(values: Array, divisor: int) -> None:

@@ -91,7 +91,7 @@ class Plan:
         self.window = window_bytes // self.dtype.itemsize
         self.peers = sorted({peer for step in schedule.steps for peer in _peers_of(step)})
 
-        self.kernel = kernels.kernel_for(call.reduction)
+        self.kernel = kernels.kernel_for(call.reduction, self.dtype, min(self.length, self.window) // schedule.pieces)
         self._divides = call.reduction == "avg"
         self._unifies_nans = floating and (schedule.redundant or layout.strict)
         self.finishes = bool(output_bytes) and (self._divides or self._unifies_nans)

@@ -89,6 +89,7 @@ class ShmLink(Link):
             [start + _FIRST_CELL + cell * _CELL_BYTES + HEADER_OFFSET for cell in range(CELLS)]
             for start in (outward, inward)
         )
+        self._in_header_bytes = [self._bytes[start : start + HEADER_BYTES] for start in self._in_headers]
 
         self._sent = self._freed = self._references = self._lent = 0
         # For each frame that the peer will answer: how many frames were sent by then, and its outbox slot.
@@ -137,8 +138,7 @@ class ShmLink(Link):
                     raise LinkClosedError(self.peer, "its socket was closed")
                 return None
             self._peeked = True
-        start = self._in_headers[self._received % CELLS]
-        return self._bytes[start : start + HEADER_BYTES].tobytes()
+        return self._in_header_bytes[self._received % CELLS].tobytes()
 
     def view(self, dtype: DType, size_bytes: int) -> Array:
         start = self._in_headers[self._received % CELLS] + HEADER_BYTES

@@ -43,8 +43,10 @@ class TcpLink(Link):
             frame = header if payload is None else header + payload.tobytes()
             sent_bytes = 0
             if not self._unsent:
-                with suppress(OSError):  # `flush` meets the error again.
+                try:  # noqa: SIM105  `suppress` is slow.
                     sent_bytes = self._connection.send(frame, _NO_SIGNAL)
+                except OSError:  # `flush` meets the error again.
+                    pass
                 if sent_bytes == len(frame):
                     return True
             pieces = [memoryview(frame)[sent_bytes:]]
