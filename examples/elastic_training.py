@@ -35,29 +35,29 @@ def start_replacement(comm):
 
 
 def train(comm, full_size, is_doomed):
-    step, weights, in_step, replacement = 0, np.zeros(FEATURES), False, None
-    while step < STEPS:
+    step, weights, children = 0, np.zeros(FEATURES), []
+    while True:
         try:
-            if comm.size < full_size:
-                if comm.rank == 0 and not replacement:
-                    replacement = start_replacement(comm)
-                comm = comm.grow(1)  # A job that need not wait calls `comm.grow()` every so many steps.
-            if not in_step:
-                (step, weights), in_step = catch_up(comm, step, weights), True
-            if is_doomed and step == FATAL_STEP:
-                os.kill(os.getpid(), signal.SIGKILL)
-            weights = weights - RATE * comm.all_reduce(gradient(weights, step, comm.rank), op="avg")
-            step += 1
+            if missing := full_size - comm.size:
+                children += [start_replacement(comm) for _ in range(missing) if comm.rank == 0]
+                comm = comm.grow(missing)  # A job that need not wait calls `comm.grow()` every so many steps.
+            step, weights = catch_up(comm, step, weights)
+            while step < STEPS:
+                if is_doomed and step == FATAL_STEP:
+                    os.kill(os.getpid(), signal.SIGKILL)
+                weights = weights - RATE * comm.all_reduce(gradient(weights, step, comm.rank), op="avg")
+                step += 1
+            digests = comm.all_gather_object(hashlib.sha256(weights.tobytes()).hexdigest())
+            break
         except hcomm.PeerLostError as error:
-            comm, in_step = comm.shrink(), False
+            comm = comm.shrink()
             print(f"lost ranks {list(error.ranks)} in step {step}; {comm.size} go on")
-    digests = comm.all_gather_object(hashlib.sha256(weights.tobytes()).hexdigest())
     if comm.rank == 0:
         error = np.abs(weights - TRUTH).max()
         print(f"{comm.size} ranks, error {error:.0e}, same weights everywhere: {len(set(digests)) == 1}")
     comm.destroy()
-    if replacement:
-        replacement.wait()
+    for child in children:
+        child.wait()
 
 
 if __name__ == "__main__":

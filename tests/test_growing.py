@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 import hcomm
-from harness import DEADLINE_S, Checker, Setup, each_path, hear, raises, setups, tell, wait_until
+from harness import DEADLINE_S, Checker, Setup, each_path, hear, in_threads, raises, setups, tell, wait_until
 from harness.faults import SMALL, assert_all, others
 
 
@@ -181,3 +181,23 @@ def test_the_elastic_example_ends_with_the_same_weights_everywhere(options):
     assert run.returncode == 0 and "rank 0 was killed" in run.stderr, run.stderr
     assert run.stdout.count("3 go on") == 3
     assert "4 ranks, error 1e-09, same weights everywhere: True" in run.stdout
+
+
+def grow_among_threads():
+    comms = hcomm.comm_init_all(3)
+    tell(comms[0].root_info)
+    wait_until(lambda: all(map(waiting_at, comms)))
+
+    def go_on(comm):
+        with comm:
+            return work_together(comm.shrink(exclude=[0]).grow(1))[2]
+
+    with comms[0]:
+        return in_threads(go_on, comms[1:])
+
+
+def test_a_newcomer_waits_at_every_member_of_a_shared_daemon(cluster):
+    job = cluster.start_each(grow_among_threads, [()])
+    newcomer = cluster.start_each(come_in, [(job.hear()[0], None)])
+    assert job.results() == [[[0, 1, None]] * 2]
+    assert newcomer.results()[0][0] == 2

@@ -1,6 +1,7 @@
 """shrink, with real deaths, freezes and partitions. test_agreement.py has the races that these cannot aim at."""
 
 import contextlib
+import math
 import os
 import signal
 import time
@@ -9,9 +10,10 @@ import numpy as np
 import pytest
 
 import hcomm
-from harness import Checker, Setup, each_path, hear, raises, setups, tell
+from harness import Checker, Setup, each_hosting, each_path, hear, raises, setups, tell, wait_until
 from harness.faults import LARGE, LIVENESS_S, SMALL, assert_all, await_random_moment, others, work_until_stopped
 from harness.relay import Relay, Touching, start_behind
+from hcomm._one_sided.mapping import entering
 
 
 def survive(comm, count=SMALL):
@@ -126,6 +128,7 @@ def drop_a_healthy_rank(comm):
         hear()
         with raises(hcomm.PeerLostError, "is excluded"):
             comm.shrink()
+        assert comm.status == "closed"
         return
     comm = comm.shrink(exclude=[0])
     tell()
@@ -220,3 +223,54 @@ def test_ctrl_c_ends_a_shrink_and_the_others_go_on(cluster, setup):
     assert type(job.outcomes([0])[0]) is KeyboardInterrupt
     job.tell(ranks=[2])
     assert job.results([1, 2]) == [[1, 2]] * 2
+
+
+def leave_out_a_stuck_rank(comm):
+    comm.barrier()
+    if comm.rank == 2:
+        return hear()
+    stuck = comm.stream("side").all_reduce(np.ones(SMALL), timeout=math.inf)
+    smaller = comm.shrink(exclude=[2])
+    assert isinstance(wait_until(stuck.exception), hcomm.SuspendedError | hcomm.PeerLostError)
+    return smaller.all_reduce(comm.rank + 1)
+
+
+@each_hosting
+def test_a_queued_call_that_cannot_finish_does_not_hold_up_a_shrink(cluster, setup):
+    job = cluster.start(leave_out_a_stuck_rank, setup)
+    assert job.results([0, 1]) == [3, 3]
+    job.tell(ranks=[2])
+    job.results([2])
+
+
+def shrink_in_a_hurry(comm):
+    comm.barrier()
+    tell()
+    hear()
+    return comm.shrink(timeout=2).previous_ranks
+
+
+def test_a_frozen_host_that_nobody_has_missed_yet_does_not_fail_a_short_shrink(cluster):
+    job = cluster.start(shrink_in_a_hurry, Setup(3), config={"liveness_timeout": 30})
+    job.hear()
+    job.workers[0].signal(signal.SIGSTOP)
+    job.tell(ranks=[1, 2])
+    assert job.results([1, 2]) == [[1, 2]] * 2
+
+
+def stop_inside_a_put(comm):
+    windows = comm.one_sided.exchange(comm.one_sided.register(comm.empty(100)))
+    if comm.rank == 1:
+        with entering(windows[0]._place.gate):
+            comm.barrier()
+            return hear()
+    comm.barrier()
+    with pytest.warns(RuntimeWarning, match="800 bytes.*copy"):
+        return comm.shrink(exclude=[1]).size
+
+
+def test_the_owner_is_warned_if_an_excluded_rank_may_still_write_its_array(cluster):
+    job = cluster.start(stop_inside_a_put, Setup(2))
+    assert job.results([0]) == [1]
+    job.tell(ranks=[1])
+    job.results([1])

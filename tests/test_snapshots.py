@@ -166,3 +166,23 @@ def test_bad_changes_are_refused(tmp_path):
     path.write_text(table_text())
     table = hcomm.RankTable.load(TABLES / "v20_two_layers.json")
     assert changed(table, path) == table
+
+
+def save_in_disarray(comm):
+    with comm.split(0), comm.create_sub_comm([0, 1], name="ending") as ending:
+        if comm.rank:
+            ending.destroy()
+        return comm.snapshot(1)
+
+
+def recover_and_split(snapshot, root):
+    comm, _ = hcomm.recover(snapshot, root=root)
+    with comm, comm.split(0) as sub:
+        with raises(hcomm.NotFoundError):
+            hcomm.get_comm_handle_by_group("ending")
+        return [each.config.name for each in snapshots.read(comm.snapshot(2)).subs] == [sub.name]
+
+
+def test_an_unnamed_group_is_reused_and_one_that_was_ending_stays_away(cluster):
+    saved, root = cluster.run(save_in_disarray, Setup(2)), cluster.free_address()
+    assert cluster.start_each(recover_and_split, [(snapshot, root) for snapshot in saved]).results() == [True] * 2

@@ -19,6 +19,7 @@ from harness import (
     hear,
     raises,
     reduced,
+    setups,
     tell,
     values,
     wait_until,
@@ -213,3 +214,27 @@ def meet_again_and_again(comm):
 @each_path
 def test_epochs_leave_no_descriptor_or_thread_behind(cluster, setup):
     cluster.run(meet_again_and_again, setup)
+
+
+def suspend_while_resuming(comm):
+    comm.barrier()
+    if comm.rank == 0:
+        threading.Thread(target=lambda: (hear(), hcomm.suspend_all(), tell())).start()
+    else:
+        with raises(hcomm.SuspendedError, ranks=[0]):  # Rank 0 did not suspend before it called resume.
+            comm.barrier()
+        tell()
+        hear()
+    comm.resume()
+    wait_until(lambda: comm.status == "suspended")
+    comm.resume()
+    return comm.all_reduce(1)
+
+
+@setups(Setup(2), Setup(2, hosting="unix"))
+def test_a_suspension_during_a_resume_is_not_lost(cluster, setup):
+    job = cluster.start(suspend_while_resuming, setup)
+    for rank in (1, 0):
+        job.hear([rank])
+        job.tell(ranks=[1 - rank])
+    assert job.results() == [2, 2]

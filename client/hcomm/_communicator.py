@@ -5,6 +5,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
 from types import TracebackType
 from typing import Any, Self
@@ -28,7 +29,7 @@ from hcomm._tiling import Tiling, TilingContext
 from hcomm_proto.call import find_op
 from hcomm_proto.config import Config, Settings, checked_name
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import HcommError, InvalidArgumentError
+from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError
 from hcomm_proto.limits import STREAMS_MAX
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op
 from hcomm_proto.regions import Region
@@ -48,7 +49,9 @@ class Communicator:
         self._settings = settings
         self._origin = origin
         self._latest = [self]  # One list for a communicator and all its successors.
-        self._awaits_its_maker = False  # It was recovered, and `create_sub_comm` has not been asked for it since.
+        # If it was recovered and has not been asked for since: the names under which `create_sub_comm` gives it.
+        self._recovered_as: tuple[str, ...] = ()
+        self._is_asked_to_suspend = False
         self._place = Place(session.rank, session.size)
         self._lock = threading.RLock()
         self._queue = CallQueue(session, DEFAULT_STREAM, self.abort, settings.timeout)
@@ -179,8 +182,8 @@ class Communicator:
         settings = self._sub_settings(config).updated(Config(name=name))
         origin = self._origin.of_sub(members, self.rank_table, self.rank)
         for sub in _process.relatives(self):
-            if sub._awaits_its_maker and (sub.name, sub._origin.members) == (settings.name, origin.members):
-                sub._awaits_its_maker = False
+            if settings.name in sub._recovered_as and sub._origin.members == origin.members:
+                sub._recovered_as = ()
                 return sub
         if self.rank in members:
             _process.check_name_is_free(settings.name, members.index(self.rank))
@@ -244,7 +247,9 @@ class Communicator:
     def suspend(self) -> None:
         """Ends calls in flight with SuspendedError, on every rank, and refuses new ones. From any thread."""
         self._queue.check_open()
-        suspending.without_blocking_for_ever(self._session.suspend)
+        self._is_asked_to_suspend = True
+        with suppress(ClosedError):  # Its epoch has just ended, and the next will be suspended.
+            suspending.without_blocking_for_ever(self._session.suspend)
 
     def clean(self) -> None:
         """Frees the links of a suspended communicator."""

@@ -173,9 +173,9 @@ class CallQueue:
                 self.waits.holding.pop()
                 raise
 
-    def drain(self) -> None:
+    def drain(self, timeout_s: float | None = None) -> None:
         if threading.current_thread() is not self._worker:
-            concurrent.futures.wait(self._queued.copy())
+            concurrent.futures.wait(self._queued.copy(), timeout_s)
 
     def synchronize(self) -> None:
         concurrent.futures.wait(self._queued.copy() | self._transferring.copy())

@@ -13,6 +13,10 @@ class Voter:
     def __init__(self) -> None:
         self._state = VoteReply()
 
+    @property
+    def has_accepted(self) -> bool:
+        return bool(self._state.accepted_ballot)
+
     def vote(self, request: VoteRequest) -> VoteReply:
         if request.ballot > self._state.promised:
             self._state.promised = request.ballot

@@ -22,6 +22,7 @@ from hcomm_service.control.envoy import JOIN_METHOD, VOTE_METHOD
 from hcomm_service.control.listener import BACKLOG, Listener, listen_unix
 from hcomm_service.control.meeting import Meeting
 from hcomm_service.control.seats import Seats
+from hcomm_service.control.tasks import first_result
 
 STOP_GRACE_S = 0.5
 _DAEMON_SERVICE_PREFIX = "/hcomm.v1.Daemon/"
@@ -92,7 +93,7 @@ class Endpoint:
         if method == JOIN_METHOD and scope in self.meetings:
             return self.meetings[scope].secret
         if method in (JOIN_METHOD, VOTE_METHOD):
-            return self._seats.lineage(scope).secret
+            return self._seats.lineages_for(scope)[0].secret
         if not method.startswith(_DAEMON_SERVICE_PREFIX):
             return self._seats.secret_of(scope)
         if self._client_token is None:
@@ -112,11 +113,12 @@ class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
                 async for reply in replies:
                     await context.write(reply)
         else:
-            await context.write(await self._seats.lineage(scope).host(request))
+            hosting = [lineage.host(request) for lineage in self._seats.lineages_for(scope)]
+            await context.write(await first_result(hosting, despite=NotFoundError))
 
     @gate.carrying_errors
     async def Vote(self, request: VoteRequest, context: gate.RpcContext) -> VoteReply:
-        return self._seats.lineage(gate.scope_of(context)).vote(request)
+        return self._seats.lineages_for(gate.scope_of(context))[0].vote(request)
 
 
 class _MemberService(peer_pb2_grpc.PeerServicer):

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from hcomm_proto.errors import HcommError, InvalidArgumentError, NotFoundError
+from hcomm_proto.errors import HcommError, InvalidArgumentError, NotFoundError, PeerLostError
 from hcomm_proto.limits import PROTOCOL_VERSION
 from hcomm_proto.v1.daemon_pb2 import Standing
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Regrouping
@@ -100,7 +100,7 @@ class Homes:
 
         async def meet(request: JoinRequest) -> Peers:
             if not is_growing:
-                await old.stand_down()
+                await old.stand_down(is_resuming=wish.purpose == Regrouping.RESUME)
             roster = old.liveness.roster
             request.card.past.CopyFrom(old.past())
             request.regrouping.CopyFrom(
@@ -122,10 +122,11 @@ class Homes:
 
         try:
             return await self.move_in(Home(home.endpoint, home.card, home.lineage), meet, timeout_s)
-        except HcommError as error:
+        except BaseException as error:
             # A vote may have begun, and then this epoch must not go on.
             if is_growing and not isinstance(error, NotFoundError | InvalidArgumentError):
-                old.break_everywhere(error)
+                gave_up = PeerLostError(f"{old.peers.name(old.peers.rank)} gave up on grow", [old.peers.rank])
+                old.break_everywhere(error if isinstance(error, HcommError) else gave_up)
             raise
 
 

@@ -101,6 +101,8 @@ class Lineage:
         finally:
             self._attending = None
         if new.epoch <= old.membership.epoch:
+            if self._voter.has_accepted:  # It could yet be decided, so this epoch must not go on.
+                raise PeerLostError("a newcomer went away during the vote on it; call shrink")
             raise NotFoundError("the newcomers went away before they could be admitted")
         rank = next((card.rank for card in new.cards if card.member_id == self.next_member_id), None)
         if rank is None:
@@ -122,7 +124,9 @@ class Lineage:
             try:
                 if host == peers.rank:
                     return await self.host(request)
-                if host not in suspects or await self._answers_soon(peers, host):
+                # A frozen host shows only after liveness_timeout, which a caller in a hurry does not have.
+                is_trusted = host not in suspects and timeout_s > 2 * self.settings.liveness_timeout
+                if is_trusted or await self._answers_soon(peers, host, 0 if host in suspects else timeout_s / 4):
                     return await self.envoy.join(peers.lineage_callee(host), request)
             except AbsentError as absence:
                 if absence.is_silent:  # In a partition, each further one would cost a liveness_timeout too.
@@ -134,9 +138,9 @@ class Lineage:
                 await asyncio.sleep(_ROUND_PAUSE_S)
         raise AssertionError("a rank does not exclude itself")
 
-    async def _answers_soon(self, peers: Peers, rank: int) -> bool:
+    async def _answers_soon(self, peers: Peers, rank: int, timeout_s: float) -> bool:
         try:
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(max(timeout_s, PATIENCE_S)):
                 await self._ask(peers, rank, VoteRequest())
         except TimeoutError:
             return False

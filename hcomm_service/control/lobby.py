@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 from hcomm_proto.errors import CommTimeoutError, ConnectError, MismatchError, NotFoundError
@@ -12,6 +11,7 @@ from hcomm_service.control.dialing import Callee
 from hcomm_service.control.envoy import AbsentError, Envoy
 from hcomm_service.control.peers import Peers
 from hcomm_service.control.rendezvous import SHARED_SETTINGS, check_protocol
+from hcomm_service.control.tasks import first_result
 
 _PROBE_PAUSE_S = 1.0
 
@@ -76,37 +76,29 @@ def _check_fits(peers: Peers, request: JoinRequest) -> None:
 async def await_admission(envoy: Envoy, members: Sequence[Callee], request: JoinRequest) -> Membership:
     """Waits at all of `members`, so that any one of them is enough."""
 
+    complaints: list[ConnectError] = []
+
     async def wait_at(member: Callee) -> Membership:
         try:
-            sealed = await envoy.join(member, request)
-        except AbsentError:  # Its daemon may have another member, in place of one that has just left.
-            sealed = await envoy.join(member, request)
-        membership = Membership.FromString(sealed.membership)
+            membership = Membership.FromString((await envoy.join(member, request)).membership)
+        except ConnectError as error:
+            complaints.append(error)
+            raise AbsentError(str(error)) from None
         if all(card.member_id != request.card.member_id for card in membership.cards):
             raise AbsentError("its answer was for another newcomer")
         return membership
 
-    waits = [asyncio.create_task(wait_at(member)) for member in members]
-    failures: list[Exception] = []
     try:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(request.timeout):
-                for wait in asyncio.as_completed(waits):
-                    try:
-                        return await wait
-                    except (AbsentError, ConnectError) as failure:
-                        failures.append(failure)
-    finally:
-        for each in waits:
-            each.cancel()
-        await asyncio.gather(*waits, return_exceptions=True)
-    if len(failures) < len(members):
+        async with asyncio.timeout(request.timeout):
+            return await first_result(map(wait_at, members), despite=AbsentError)
+    except TimeoutError:
         raise CommTimeoutError(
             f"nobody admitted this rank within {request.timeout:g} s; "
             "have the members call grow, or raise connect_timeout"
-        )
-    addresses = ", ".join(str(member.address) for member in members)
-    raise next((failure for failure in failures if isinstance(failure, ConnectError)), None) or ConnectError(
-        f"no member answers at {addresses} ({failures[0]}); take `root_info` from one that is running, and give this "
-        "rank the same `tls`, if any"
-    )
+        ) from None
+    except AbsentError as absence:
+        addresses = ", ".join(str(member.address) for member in members)
+        raise next(iter(complaints), None) or ConnectError(
+            f"no member answers at {addresses} ({absence}); take `root_info` from one that is running, and give this "
+            "rank the same `tls`, if any"
+        ) from None

@@ -99,11 +99,13 @@ class Member:
             raise NotSupportedError(f"{self.peers.membership.name} is {self.status}; suspend it before you clean it")
         await self._drop_links()
 
-    async def stand_down(self) -> None:
+    async def stand_down(self, *, is_resuming: bool = False) -> None:
         """Ends this epoch's traffic, without spoiling a call that peers are still finishing."""
         if not self.engine.failure:
-            await at_most(self._finish_calls(), _CATCH_UP_S)
-        if not self.engine.failure:
+            await at_most(self._finish_calls(leaving=not is_resuming), _CATCH_UP_S)
+        if not self.engine.failure and is_resuming:
+            self.suspend()
+        elif not self.engine.failure:
             self._say_goodbye()
             self._fail(self._suspended_by(self.peers.rank))
         await self._drop_links()
@@ -237,6 +239,8 @@ class Member:
 
     async def _follow_suspension(self, report: RankReport) -> None:
         def has_caught_up() -> bool:
+            if (mailbox := self.engine.started_mailbox) and mailbox.report():
+                return False
             completed = self.past().completed
             return all(completed.get(stream.name, 0) >= stream.finished for stream in report.streams)
 
@@ -266,9 +270,9 @@ class Member:
         self._inquiries.abandon()
         self.stopped.set()
 
-    async def _finish_calls(self) -> None:
+    async def _finish_calls(self, *, leaving: bool = True) -> None:
         await poll_until(lambda: not any(lane.running.locked() for lane in self.engine.lanes))
-        if mailbox := self.engine.started_mailbox:
+        if leaving and (mailbox := self.engine.started_mailbox):
             mailbox.leave()
             await poll_until(mailbox.finished.is_set)
 

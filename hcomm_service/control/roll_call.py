@@ -29,7 +29,7 @@ class RollCall:
 
     @property
     def voters(self) -> set[int]:
-        """All but the excluded. Of two that exclude each other, the lower rank has its way."""
+        """All but the excluded. An excluded rank has no say in that."""
         voters = set(range(len(self._old.cards)))
         for rank in sorted(self.requests):
             if rank in voters:

@@ -36,14 +36,13 @@ class Seats:
         seat = self._seats[lineage.next_member_id] = Seat(lineage.secret, lineage.next_member_id)
         return seat
 
-    def lineage(self, scope: str) -> Lineage:
-        """By its own id; or, for newcomers, the most advanced of a communicator."""
+    def lineages_for(self, scope: str) -> list[Lineage]:
+        """The one with that id; or, for newcomers, all those of a communicator."""
         if scope in self.lineages:
-            return self.lineages[scope]
-        memberships = {lineage: lineage.peers.membership for lineage in self.lineages.values() if lineage.peers}
-        if not (members := [lineage for lineage, membership in memberships.items() if membership.comm_id == scope]):
-            raise NotFoundError("no such rendezvous is open")
-        return max(members, key=lambda lineage: memberships[lineage].epoch)
+            return [self.lineages[scope]]
+        if found := [each for each in self.lineages.values() if each.peers and each.peers.membership.comm_id == scope]:
+            return found
+        raise NotFoundError("no such rendezvous is open")
 
     def vacate(self, seat: Seat) -> None:
         del self._seats[seat.member_id]

@@ -1,7 +1,7 @@
 """Background tasks that have an owner."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -43,6 +43,20 @@ class Tasks:
 async def at_most(work: Awaitable[Any], timeout_s: float) -> None:
     with suppress(TimeoutError):
         await asyncio.wait_for(work, timeout_s)
+
+
+async def first_result(attempts: Iterable[Coroutine[Any, Any, T]], *, despite: type[Exception]) -> T:
+    """Runs them all at once. An error of type `despite` is raised only if it is the last one's."""
+    tasks = [asyncio.create_task(attempt) for attempt in attempts]
+    try:
+        for count, next_to_end in enumerate(asyncio.as_completed(tasks), 1):
+            with suppress(*[despite] * (count < len(tasks))):
+                return await next_to_end
+        raise ValueError("there were no attempts")
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def poll_until(condition: Callable[[], bool]) -> None:

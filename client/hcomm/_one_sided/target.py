@@ -69,11 +69,14 @@ class Target:
             if registration.gate:
                 registration.gate.shut()
 
-    def deregister_all(self) -> None:
+    def deregister_all(self, mapped_timeout_s: float = 0) -> list[int]:
+        """Gives the size in bytes of each writable array that a rank on this host is still accessing."""
         self.shut_gates()
         with self._changed:
             registrations, self._registered = list(self._registered.values()), {}
             self._changed.wait_for(lambda: not any(each.accesses for each in registrations))
+        writable = (each for each in registrations if not each.read_only)
+        return [len(each.data) for each in writable if each.gate and not each.gate.wait_until_empty(mapped_timeout_s)]
 
     def admit(self, request: Request) -> tuple[Answer, _Registration | None]:
         """Whoever is granted access must `release` it."""

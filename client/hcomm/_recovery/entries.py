@@ -1,7 +1,9 @@
 """The ways into a job that is already under way."""
 
+import hashlib
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from functools import partial
 
 from hcomm import _api, _launchers, _process, _tables
@@ -20,6 +22,8 @@ from hcomm_proto.topology.changes import changed
 from hcomm_proto.topology.table import RankTable
 from hcomm_proto.v1.rendezvous_pb2 import Past
 from hcomm_proto.v1.snapshot_pb2 import SavedCommunicator, SnapshotBody
+
+_GENERATED_NAME = re.compile("comm-[0-9a-f]{8}")
 
 
 def join(root_info: RootInfo | str, config: Config | None = None) -> Communicator:
@@ -63,11 +67,14 @@ def recover(
         table.size,
         settings,
         table if body.table_is_given else None,
-        _past(body.world, body),
+        _past(body.world, body, map(_digest, body.subs)),
     )
+    pasts = world._session.previous
+    # One that some member had destroyed already is over for all.
+    subs = [saved for saved in body.subs if all(_digest(saved) in pasts[rank].subs for rank in saved.world_ranks)]
     try:
         # All at once: ranks may have made them in different orders.
-        making = [in_thread(partial(_recover_sub, world, saved, body)) for saved in body.subs]
+        making = [in_thread(partial(_recover_sub, world, saved, body)) for saved in subs]
         for failure in filter(None, [each.exception() for each in making]):
             raise failure
     except BaseException as error:
@@ -86,8 +93,12 @@ def _recover_sub(world: Communicator, saved: SavedCommunicator, body: SnapshotBo
     settings, ranks = world._settings.updated(Config(**differing)), list(saved.world_ranks)
     session = world._session.create_sub(ranks, settings, _past(saved, body))
     sub = Communicator(session, settings, world._origin.of_sub(ranks, world.rank_table, saved.rank_in_parent))
-    sub._awaits_its_maker = True
+    sub._recovered_as = (sub.name, "") if _GENERATED_NAME.fullmatch(sub.name) else (sub.name,)
 
 
-def _past(saved: SavedCommunicator, body: SnapshotBody) -> Past:
-    return Past(rank=saved.rank, epoch=saved.epoch, completed=saved.completed, step=body.step)
+def _past(saved: SavedCommunicator, body: SnapshotBody, subs: Iterable[int] = ()) -> Past:
+    return Past(rank=saved.rank, epoch=saved.epoch, completed=saved.completed, step=body.step, subs=subs)
+
+
+def _digest(sub: SavedCommunicator) -> int:
+    return int.from_bytes(hashlib.blake2b(ascii((sub.config.name, *sub.world_ranks)).encode(), digest_size=8).digest())

@@ -1,6 +1,7 @@
 """Taking a communicator into its next epoch: in place for `resume`, and as a successor for `shrink` and `grow`."""
 
 import time
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from hcomm_proto.errors import (
     MismatchError,
     NotFoundError,
     NotSupportedError,
+    PeerLostError,
 )
 from hcomm_proto.limits import RANKS_MAX
 from hcomm_proto.session import Session
@@ -26,6 +28,8 @@ if TYPE_CHECKING:
     from hcomm._communicator import Communicator
 
 _FIRST_PAUSE_S, _PAUSE_S_MAX = 0.005, 0.1
+# Queued calls may be waiting for the very rank that is to be left out.
+_DRAIN_S = 1.0
 
 
 def resume(comm: "Communicator", timeout: float | None) -> None:
@@ -60,7 +64,7 @@ def grow(comm: "Communicator", count: Any, timeout: float | None) -> "Communicat
     except InvalidArgumentError as error:
         comm._queue.refuse("grow", error)
         raise
-    _drain(comm)
+    _drain(comm, None)
     deadline_s = time.monotonic() + (timeout_s or connect_timeout_s)
     is_retry = False
     while _await_newcomers(comm, count, deadline_s, is_retry=is_retry):
@@ -102,31 +106,44 @@ def _successor(comm: "Communicator", wish: Regrouping, timeout_s: float) -> "Com
         successor = type(comm)(session, comm._settings, comm._origin.of_successor(previous_ranks))
         successor._workspaces, successor._latest = comm._workspaces, comm._latest
         successor._latest[0] = successor
-        comm._one_sided._target.deregister_all()
+        overrun_sizes = comm._one_sided._target.deregister_all(_DRAIN_S)
         comm._end()
+    for size_bytes in overrun_sizes:
+        warnings.warn(
+            f"a rank on this host is frozen in the middle of an access to a registered array of {size_bytes} bytes, "
+            "and may write to it if it wakes; go on with a copy of that array",
+            RuntimeWarning,
+            stacklevel=4,
+        )
     return successor
 
 
 @contextmanager
 def _regrouped(comm: "Communicator", wish: Regrouping, timeout_s: float) -> Iterator[Session]:
     """If the members do not meet, `comm` can try again. Anything else ends it, or peers would wait in vain."""
-    _drain(comm)
+    comm._is_asked_to_suspend = False
+    _drain(comm, _DRAIN_S)
     session = None
     try:
         session = comm._session.regroup(wish, timeout_s)
         yield session
     except BaseException as error:
-        if session or not isinstance(error, HcommError):
-            reason = f"it was interrupted while meeting again by {error!r}"
+        names_us = isinstance(error, PeerLostError) and error.ranks == (comm.rank,)
+        is_excluded = names_us and wish.purpose != Regrouping.GROW
+        if session or is_excluded or not isinstance(error, HcommError):
+            reason = "it is excluded" if is_excluded else f"it was interrupted while meeting again by {error!r}"
             comm.abort(reason)
             if session:
                 session.abort(reason)
         raise
+    if comm._is_asked_to_suspend:  # Meanwhile, by another thread or a signal handler.
+        session.suspend()
 
 
-def _drain(comm: "Communicator") -> None:
+def _drain(comm: "Communicator", timeout_s: float | None) -> None:
     comm._queue.check_open()
     if comm._is_in_interrupted_call():
         raise NotSupportedError("a signal handler can suspend, but not meet again: do that once the call has raised")
+    deadline_s = time.monotonic() + (timeout_s or 0)
     for queue in comm._queues():
-        queue.drain()
+        queue.drain(timeout_s and max(deadline_s - time.monotonic(), 0))

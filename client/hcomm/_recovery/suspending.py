@@ -23,6 +23,8 @@ def without_blocking_for_ever(work: Callable[[], None]) -> None:
 def suspend_all() -> None:
     """Suspends and cleans every communicator of this process. Safe from any thread, and from a signal handler."""
     comms = _process.communicators()
+    for comm in comms:
+        comm._is_asked_to_suspend = True
     sessions, suspended = [comm._session for comm in comms], running_future()
 
     def work() -> None:

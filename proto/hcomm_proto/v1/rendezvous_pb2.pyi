@@ -39,7 +39,7 @@ class Card(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., lineage_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ...) -> None: ...
 
 class Past(_message.Message):
-    __slots__ = ("rank", "epoch", "completed", "step")
+    __slots__ = ("rank", "epoch", "completed", "step", "subs")
     class CompletedEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -51,11 +51,13 @@ class Past(_message.Message):
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     COMPLETED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
+    SUBS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     epoch: int
     completed: _containers.ScalarMap[str, int]
     step: int
-    def __init__(self, rank: _Optional[int] = ..., epoch: _Optional[int] = ..., completed: _Optional[_Mapping[str, int]] = ..., step: _Optional[int] = ...) -> None: ...
+    subs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rank: _Optional[int] = ..., epoch: _Optional[int] = ..., completed: _Optional[_Mapping[str, int]] = ..., step: _Optional[int] = ..., subs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class TableClaim(_message.Message):
     __slots__ = ("digest", "server")
