@@ -5,28 +5,30 @@ from typing import Any
 import numpy as np
 
 from hcomm._arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, cut, same_elements, whole
-from hcomm._jobs import Job, Place, apart, direct_job, job, make_call
+from hcomm._jobs import Job, Place, apart, direct_job, interned_call, job, make_call
 from hcomm_proto.call import Call
 from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ops import Op
 
-_ALL_REDUCE = Op.ALL_REDUCE  # Looking a member up on its enum takes as long as a function call.
+# Looking either up takes as long as a function call.
+_ALL_REDUCE, _ARRAY = Op.ALL_REDUCE, np.ndarray
 
 
 def all_reduce(
     place: Place, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
 ) -> Job[Any]:
     """Reduces `x` over all ranks: in place, or into `out`. A scalar gives a new scalar."""
-    array = x if type(x) is np.ndarray else as_array(x, "x")
-    call = make_call(_ALL_REDUCE, dtype := array.dtype, array.size, label, op)
-    timeout_s = None if timeout is None else checked_timeout(timeout)
-    # The commonest call of all. Going the general way would add a fifth to its time.
-    if out is None and array is x and dtype is call.wire_dtype and array.flags.carray:
-        flat = array if array.ndim == 1 else array.reshape(-1)
-        return direct_job(call, [flat, flat], timeout_s, x)
-    return _reduction(call, x, array, out, timeout_s)
+    # The commonest call of all. Going the general way would add a quarter to its time.
+    if type(x) is _ARRAY and out is None and label is None and timeout is None and type(op) is str and x.flags.carray:
+        call = interned_call(_ALL_REDUCE, x.dtype, x.size, "", op, 0)
+        if x.dtype is call.wire_dtype:
+            flat = x if x.ndim == 1 else x.reshape(-1)
+            return direct_job(call, [flat, flat], None, x)
+    array = as_array(x, "x")
+    call = make_call(_ALL_REDUCE, array.dtype, array.size, label, op)
+    return _reduction(call, x, array, out, checked_timeout(timeout))
 
 
 def reduce(

@@ -41,7 +41,7 @@ class Recorder:
 
 
 @lru_cache(maxsize=1024)
-def _interned_call(op: Op, dtype: DType | None, count: int, label: str, reduction: str, root: int, *rest: Any) -> Call:
+def interned_call(op: Op, dtype: DType | None, count: int, label: str, reduction: str, root: int, *rest: Any) -> Call:
     if dtype is None:
         return Call(op, label=label)
     return Call(op, dtype_name(dtype), dtype.itemsize, count, reduction, root, label, *rest)
@@ -52,7 +52,7 @@ def make_call(
 ) -> Call:
     """`rest` are the fields of `Call` after `label`."""
     try:
-        return _interned_call(op, dtype, count, "" if label is None else label, reduction, root, *rest)
+        return interned_call(op, dtype, count, "" if label is None else label, reduction, root, *rest)
     except TypeError:
         raise InvalidArgumentError(f"op={reduction!r:.100} and label={label!r:.100} must be text") from None
 

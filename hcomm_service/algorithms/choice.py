@@ -13,10 +13,13 @@ KIB = 1024
 
 # A mesh opens a link to every rank.
 MESH_MAX_RANKS = 16
-ONE_SHOT_MAX_RANKS = 4
 # Up to these sizes an all-reduce moves whole vectors: more bytes, but fewer frames.
-WHOLE_VECTOR_PAIR_MAX_BYTES = 128 * KIB
 WHOLE_VECTOR_MAX_BYTES = 64 * KIB
+# The same for a few ranks on one host, where that is at most twice the bytes, and bytes are cheap.
+WHOLE_VECTOR_LOCAL_MAX_RANKS = 4
+WHOLE_VECTOR_LOCAL_MAX_BYTES = 256 * KIB
+# Two ranks send the same bytes either way.
+WHOLE_VECTOR_PAIR_MAX_BYTES = 256 * KIB
 # Up to this size a frame costs more in waiting than in bytes, so the form with the fewest steps wins.
 SMALL_FRAME_MAX_BYTES = 64 * KIB
 # A chain pays once there are enough rounds to keep all of it busy.
@@ -83,19 +86,22 @@ def _mesh_form(op: Op, part_bytes: int, size: int) -> str:
     return "one_shot" if _moves_whole_vectors(part_bytes, size) else "two_shot"
 
 
-def _moves_whole_vectors(part_bytes: int, size: int) -> bool:
+def _moves_whole_vectors(part_bytes: int, size: int, *, local: bool = False) -> bool:
+    if local and size <= WHOLE_VECTOR_LOCAL_MAX_RANKS:
+        return part_bytes <= WHOLE_VECTOR_LOCAL_MAX_BYTES
     return part_bytes <= (WHOLE_VECTOR_PAIR_MAX_BYTES if size <= 2 else WHOLE_VECTOR_MAX_BYTES)
 
 
 def _fastest(op: Op, part_bytes: int, layout: Layout) -> str:
     size = layout.size
+    one_host = len(layout.hosts) <= 1
     few_ranks = size <= MESH_MAX_RANKS
     small = part_bytes <= SMALL_FRAME_MAX_BYTES
     match op:
         case Op.ALL_REDUCE:
-            if _moves_whole_vectors(part_bytes, size):
-                return "one_shot" if size <= ONE_SHOT_MAX_RANKS else "recursive_doubling"
-            if few_ranks and layout.shared_memory:
+            if _moves_whole_vectors(part_bytes, size, local=one_host):
+                return "one_shot" if size <= 2 else "recursive_doubling"
+            if few_ranks and one_host:
                 return "two_shot"
             return "nhr" if part_bytes // size <= SMALL_FRAME_MAX_BYTES else "ring"
         case Op.REDUCE_SCATTER | Op.ALL_GATHER:

@@ -11,6 +11,7 @@ from hcomm_proto.dtypes import BFLOAT16, Array, DType
 Kernel = Callable[..., Any]  # (left, right, out=target). The target may be either operand.
 
 _BLOCK_ELEMENTS = 1 << 18  # Bounds NumPy's temporaries.
+_FEW_ELEMENTS_MAX = 16  # Python goes through these sooner than NumPy gets started.
 _KERNELS: dict[str, Kernel] = {
     "sum": np.add,
     "avg": np.add,
@@ -40,8 +41,20 @@ def divide(values: Array, divisor: int) -> None:
     np.divide(values, divisor, out=values, dtype=np.float32 if values.itemsize == 2 else None, casting="unsafe")
 
 
+def nan_unifier(length: int) -> Callable[[Array], None]:
+    """`unify_nans` for arrays of up to that length, by the quickest way."""
+    return _unify_few_nans if length <= _FEW_ELEMENTS_MAX else unify_nans
+
+
+def _unify_few_nans(values: Array) -> None:
+    if (total := sum(values.tolist())) != total:
+        unify_nans(values)
+
+
 def unify_nans(values: Array) -> None:
     """Gives every NaN the same bits. Which operand's payload survives depends on NumPy's choice of loop."""
+    if not len(values):
+        return
     if values.dtype.kind == "c":
         values = values.view(values.real.dtype)
     largest = values.item(values.argmax())  # The quickest way that NumPy has to find a NaN.

@@ -178,8 +178,8 @@ class Lane:
             link = next(iter(self._group.backlog))
             if not link.flush():
                 self._wait(link.flush, link.peer, reading=False)
-        if plan.finishes:
-            plan.finish(parts[-1])
+        for finish in plan.finishers:
+            finish(parts[-1])
 
     def _run_round(self, plan: Plan, round_: Round, prefix: bytes, blocks: list[Array]) -> None:
         links = self._group.links
@@ -194,7 +194,12 @@ class Lane:
                 plan.kernel(blocks[left], blocks[right], out=blocks[target])
             else:
                 link = links[peer]
-                header = link.peek(size_bytes) or self._wait(partial(link.peek, size_bytes), peer)
+                # The frame tends to be a moment away, and getting ready to wait takes longer than that.
+                for _ in self._group.first_attempts:
+                    if header := link.peek(size_bytes):
+                        break
+                else:
+                    header = self._wait(partial(link.peek, size_bytes), peer)
                 if header != prefix + tail:
                     self._refuse_frame(peer, Header.parse(header), Header.parse(prefix + tail))
                 if action == RECEIVE:

@@ -1,6 +1,7 @@
 """Turns a call and its schedule into instructions, with every length and header worked out."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Final, NamedTuple
 
 from hcomm_proto.call import Call
@@ -74,7 +75,6 @@ class Plan:
         self.dtype = call.wire_dtype
         self._call = call
         self._scratch = scratch
-        self._size = layout.size
         self._chunk_bytes = chunk_bytes(geometry)
         input_bytes, output_bytes = call.part_bytes(geometry.rank, layout.size)
         self.size_bytes = max(sum(input_bytes), sum(output_bytes))
@@ -92,9 +92,12 @@ class Plan:
         self.peers = sorted({peer for step in schedule.steps for peer in _peers_of(step)})
 
         self.kernel = kernels.kernel_for(call.reduction, self.dtype, min(self.length, self.window) // schedule.pieces)
-        self._divides = call.reduction == "avg"
-        self._unifies_nans = floating and (schedule.redundant or layout.strict)
-        self.finishes = bool(output_bytes) and (self._divides or self._unifies_nans)
+        # The last touches to a reduction's output, once no peer reads it any more.
+        self.finishers: list[Callable[[Array], None]] = []
+        if sum(output_bytes) and call.reduction == "avg":
+            self.finishers.append(partial(kernels.divide, divisor=layout.size))
+        if sum(output_bytes) and floating and (schedule.redundant or layout.strict):
+            self.finishers.append(kernels.nan_unifier(self.length))
         self._rounds: dict[tuple[int, ...], Round] = {}
         self._link_kinds: Mapping[int, str] = {}
         self.first_round = self._compile(0)
@@ -111,13 +114,6 @@ class Plan:
         if shape not in self._rounds:
             self._rounds[shape] = self._compile(offset)
         return self._rounds[shape]
-
-    def finish(self, result: Array) -> None:
-        """The last touches to a reduction's output, once no peer reads it any more."""
-        if self._divides:
-            kernels.divide(result, self._size)
-        if self._unifies_nans and len(result):
-            kernels.unify_nans(result)
 
     def explain(self) -> Explanation:
         def sent_bytes(round_: Round) -> int:

@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 # Falling asleep and being woken costs as much as many small calls.
 SPIN_S = 0.001
-BUSY_ATTEMPTS = 20
+FIRST_ATTEMPTS, BUSY_ATTEMPTS = 8, 20
 # Announcing sleep has no memory fence, so a doorbell can be missed just then. We look again after this long.
 FIRST_SLEEP_S = 0.002
 _SLEEP_S_MAX = 3600.0
@@ -40,6 +40,7 @@ class LinkGroup:
         self.spins = True
         self._size = size
         self._busy_attempts = range(0 if crowded else BUSY_ATTEMPTS)
+        self.first_attempts = range(1 if crowded else FIRST_ATTEMPTS)
         self._dial = dial
         self._dialled: set[int] = set()
         self._wake_descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)

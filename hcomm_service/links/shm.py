@@ -11,7 +11,7 @@ import struct
 from collections import deque
 from contextlib import suppress
 
-from hcomm_proto.dtypes import BYTE, Array, DType
+from hcomm_proto.dtypes import Array, DType
 from hcomm_proto.regions import Region, RegionExporter, RegionImporter, locate
 from hcomm_service.links.frames import HEADER_BYTES, HEADER_OFFSET, PAYLOAD_OFFSET
 from hcomm_service.links.link import LEND, REPEAT, Link, LinkClosedError
@@ -23,6 +23,7 @@ _CELL_BYTES = PAYLOAD_OFFSET + INLINE_BYTES_MAX
 # Inline frames are freed this many at a time.
 _CELLS_PER_RECEIPT = CELLS // 2
 _REFERENCE = struct.Struct("<QQ?")  # Region, offset, whether lent.
+_VIEWS_MAX = 256
 _NO_SLOT, _LENT = -1, -2
 
 # One direction's layout. Each of the first three has a cache line to itself.
@@ -41,6 +42,20 @@ def create_ring() -> Region:
     return ring
 
 
+class _Views(dict[tuple[int, int, DType], Array]):
+    """Parts of shared memory, by offset, bytes and dtype. Calls repeat, and making a view costs more than using it."""
+
+    def __init__(self, memory: Array) -> None:
+        self.memory = memory
+
+    def __missing__(self, key: tuple[int, int, DType]) -> Array:
+        if len(self) == _VIEWS_MAX:
+            self.clear()
+        start, size_bytes, dtype = key
+        view = self[key] = self.memory[start : start + size_bytes].view(dtype)
+        return view
+
+
 class Outbox:
     """Where a lane stages payloads for its shm peers. It has a slot for every frame that can be unread."""
 
@@ -48,14 +63,13 @@ class Outbox:
         self.region = Region.create(REFERENCES_MAX * size * slot_bytes)
         self.slot_bytes = slot_bytes
         self.readers = [0] * (REFERENCES_MAX * size)
-        self._bytes = self.region.as_array()
+        self._views = _Views(self.region.as_array())
         self._last_slot = 0
 
     def stage(self, payload: Array, mode: int) -> int:
         if not mode & REPEAT:
             self._last_slot = self.readers.index(0)  # The lowest is the likeliest to be in cache.
-            start = self._last_slot * self.slot_bytes
-            self._bytes[start : start + payload.nbytes] = payload.view(BYTE)
+            self._views[self._last_slot * self.slot_bytes, payload.nbytes, payload.dtype][...] = payload
         self.readers[self._last_slot] += 1
         return self._last_slot
 
@@ -77,7 +91,7 @@ class ShmLink(Link):
 
         self._ring = ring.as_array()
         self._bytes = self._ring.data
-        self._typed: dict[DType, Array] = {}
+        self._views = _Views(self._ring)
         outward, inward = (0, _DIRECTION_BYTES) if dialled else (_DIRECTION_BYTES, 0)
         self._out_filled, self._out_freed, self._in_filled, self._in_freed = (
             ctypes.byref(ctypes.c_char.from_address(ring.address + start + semaphore))
@@ -144,12 +158,7 @@ class ShmLink(Link):
         start = self._in_headers[self._received % CELLS] + HEADER_BYTES
         if size_bytes > INLINE_BYTES_MAX:
             return self._follow_reference(start, size_bytes).view(dtype)
-        try:
-            typed = self._typed[dtype]
-        except KeyError:
-            typed = self._typed[dtype] = self._ring.view(dtype)
-        item_bytes = dtype.itemsize
-        return typed[start // item_bytes : (start + size_bytes) // item_bytes]
+        return self._views[start, size_bytes, dtype]
 
     def release(self) -> None:
         self._peeked = False

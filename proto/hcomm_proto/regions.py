@@ -112,6 +112,9 @@ _lendable = _RegionIndex()
 
 def locate(array: Array) -> tuple[Region, int] | None:
     """The lendable region that holds a contiguous array, and the array's offset in it."""
+    owner = array.base
+    if owner is None or (type(owner) is np.ndarray and owner.base is None):  # NumPy's own memory: the quick way out.
+        return None
     address = array.ctypes.data
     addresses, references = _lendable.entries
     index = bisect.bisect_right(addresses, address) - 1
