@@ -40,6 +40,7 @@ T = TypeVar("T")
 Segments = Iterator[tuple[int, int, list[Array]]]
 
 PLANS_MAX = PLAN_CALLS_MAX + 256  # So that replaying a user's plan never compiles anything.
+_BULK_BYTES = 2 << 20
 
 
 class _StoppedError(Exception):
@@ -219,8 +220,9 @@ class Lane:
     def _wait(self, attempt: Callable[[], T | Literal[False] | None], peer: int, *, reading: bool = True) -> T:
         self._awaited_peer = peer
         link = self._group.links.get(peer)
+        bulk = link is not None and link.kind == "tcp" and self._records[-1].size_bytes > _BULK_BYTES
         result = self._group.wait(
-            attempt, (link,) if link else (), self._check_waiting, reading=reading, spin=bool(link)
+            attempt, (link,) if link else (), self._check_waiting, reading=reading, spin=bool(link), bulk=bulk
         )
         self._awaited_peer = None
         return result

@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 # Falling asleep and being woken costs as much as many small calls.
 SPIN_S = 0.001
+# Bulk data over tcp is the kernel's work. With more ranks than cores, it spreads that better if those that wait sleep.
+BULK_SPIN_S = 0.00005
 FIRST_ATTEMPTS, BUSY_ATTEMPTS = 8, 20
 # Announcing sleep has no memory fence, so a doorbell can be missed just then. We look again after this long.
 FIRST_SLEEP_S = 0.002
@@ -41,6 +43,7 @@ class LinkGroup:
         self._size = size
         self._busy_attempts = range(0 if crowded else BUSY_ATTEMPTS)
         self.first_attempts = range(1 if crowded else FIRST_ATTEMPTS)
+        self._bulk_spin_s = BULK_SPIN_S if crowded else SPIN_S
         self._dial = dial
         self._dialled: set[int] = set()
         self._wake_descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -90,13 +93,14 @@ class LinkGroup:
         *,
         reading: bool = True,
         spin: bool = True,
+        bulk: bool = False,
     ) -> T:
         """Repeats `attempt` until it has a result. Before each sleep, `check` raises or says how long it may last."""
         if spin and self.spins:
             for _ in self._busy_attempts:
                 if (result := attempt()) is not None and result is not False:
                     return result
-            until_s = time.perf_counter() + SPIN_S
+            until_s = time.perf_counter() + (self._bulk_spin_s if bulk else SPIN_S)
             while time.perf_counter() < until_s:
                 if self.backlog:
                     self.flush()
