@@ -65,17 +65,20 @@ def joined_jobs(contenders: Sequence[Contender], size: int, versions: set[str]) 
 
 def measure(jobs: Sequence[job.Job], cell: Cell, turns: int, turn_s: float) -> Result:
     jobs = [each for each in jobs if each.contender.library != "mpi" or cell.dtype in libraries.Mpi.DTYPES]
-    calls = {each: _calls_per_turn(each, cell, turn_s) for each in jobs}
+    calls = {each: calls_per_turn(each, cell, turn_s) for each in jobs}
     taken: dict[job.Job, list[list[timing.Turn]]] = {each: [] for each in jobs}
     for turn in range(turns):
         for each in jobs if turn % 2 == 0 else reversed(jobs):
-            warmup_calls = math.ceil(calls[each] / 10)
-            taken[each].append(each.call(timing.take_turn, cell, warmup_calls, calls[each], turn * 2 * CALLS_MAX))
+            taken[each].append(take_turn(each, cell, calls[each], turn))
     figures = {each.contender.name: summarise(taken[each]) for each in jobs}
     return Result(cell, figures, ratios(cell, figures))
 
 
-def _calls_per_turn(each: job.Job, cell: Cell, turn_s: float) -> int:
+def take_turn(each: job.Job, cell: Cell, calls: int, turn: int) -> list[timing.Turn]:
+    return each.call(timing.take_turn, cell, math.ceil(calls / 10), calls, turn * 2 * CALLS_MAX)
+
+
+def calls_per_turn(each: job.Job, cell: Cell, turn_s: float) -> int:
     if cell.nbytes / turn_s > 1e9:  # No trial is needed to see that few such calls fit.
         return CALLS_MIN
     trial = summarise([each.call(timing.take_turn, cell, 2, CALLS_MIN, 0)])

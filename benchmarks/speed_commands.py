@@ -66,7 +66,7 @@ def _refuse_wrong_results(results: list[speed.Result]) -> None:
 @list_option("--peer", "peers", click.Choice([*PEERS, "none"]), PEERS, "What to draw beside them.")
 @list_option("--ranks", "rank_counts", click.IntRange(2), [2, 4], "Numbers of ranks.")
 @click.option("--up-to", "most_bytes", type=ByteSize(), default="1G", help="The largest size.")
-@click.option("--turns", type=click.IntRange(1), default=3, help="Turns of each contender at each size.")
+@click.option("--turns", type=click.IntRange(1), default=5, help="Passes over all the sizes.")
 @click.option("--plot", type=click.Path(dir_okay=False, path_type=Path), help="Draw the times into this file.")
 def sweep_command(
     paths: list[str], peers: list[str], rank_counts: list[int], most_bytes: int, turns: int, plot: Path | None
@@ -75,10 +75,7 @@ def sweep_command(
     sweeps = []
     for ranks in rank_counts:
         with speed.joined_jobs(choose(paths, peers), ranks, set()) as jobs:
-            results = []
-            for nbytes in (1 << power for power in range(3, max(most_bytes.bit_length(), 5))):
-                taking_part = [each for each in jobs if each.contender.name in paths or nbytes <= sweep.PEER_BYTES_MAX]
-                results.append(speed.measure(taking_part, Cell("all_reduce", "float32", ranks, nbytes), turns, 0.03))
+            results = sweep.measure(jobs, ranks, most_bytes, turns)
         _refuse_wrong_results(results)
         sweeps.append(results)
         for path in paths:

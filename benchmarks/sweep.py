@@ -4,14 +4,16 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks import report
-from benchmarks.contenders import MIB
+from benchmarks import report, speed, timing
+from benchmarks.contenders import MIB, PATHS, Cell
+from benchmarks.job import Job
 from benchmarks.speed import Result
 
 # What doubling the size may do to the time. Medians of neighbouring sizes differ by a fifth for no reason.
 STEP_MIN, STEP_MAX = 0.8, 3.0
 # The peers take most of a run's time, and show nothing new beyond this.
 PEER_BYTES_MAX = 128 * MIB
+_TURN_S = 0.02
 _LINES = {
     "shm": ("hcomm, shared memory", "#0b6bcb", "-"),
     "tcp": ("hcomm, TCP", "#0b6bcb", "--"),
@@ -19,6 +21,18 @@ _LINES = {
     "mpi-tcp": ("Open MPI, TCP", "#d97706", "--"),
     "gloo": ("Gloo (TCP)", "#555555", "--"),
 }
+
+
+def measure(jobs: Sequence[Job], ranks: int, most_bytes: int, turns: int) -> list[Result]:
+    """Each turn is a pass over all sizes, so that a slow minute of the machine does not look like a cliff."""
+    cells = [Cell("all_reduce", "float32", ranks, 1 << power) for power in range(3, max(most_bytes.bit_length(), 5))]
+    taken: dict[Cell, dict[str, list[list[timing.Turn]]]] = {cell: {} for cell in cells}
+    calls: dict[tuple[Cell, Job], int] = {}
+    for turn, cell, each in itertools.product(range(turns), cells, jobs):
+        if each.contender.name in PATHS or cell.nbytes <= PEER_BYTES_MAX:
+            calls[cell, each] = calls.get((cell, each)) or speed.calls_per_turn(each, cell, _TURN_S)
+            taken[cell].setdefault(each.contender.name, []).append(speed.take_turn(each, cell, calls[cell, each], turn))
+    return [Result(cell, {name: speed.summarise(each) for name, each in taken[cell].items()}, []) for cell in cells]
 
 
 def steps(results: Sequence[Result], path: str) -> Iterator[tuple[int, float]]:

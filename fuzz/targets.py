@@ -129,7 +129,7 @@ def grpc_transfers(data):
 def tcp_collective(data):
     """Gives the sum of ones and the peer's part, unless the call fails."""
     context = _context(lambda trouble: lane.fail(MismatchError("refused")))
-    group = LinkGroup(_LANE_ID, 2, PIECE_BYTES, crowded=False, dial=None)
+    group = LinkGroup(_LANE_ID, 2, PIECE_BYTES, ranks_per_core=1, dial=None)
     lane = Lane("default", context, group)
     x, out = np.ones(MESSAGE_BYTES, np.uint8), np.zeros(MESSAGE_BYTES, np.uint8)
     with _tcp_link(data) as link:

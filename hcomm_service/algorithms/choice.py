@@ -15,11 +15,8 @@ KIB = 1024
 MESH_MAX_RANKS = 16
 # Up to these sizes an all-reduce moves whole vectors: more bytes, but fewer frames.
 WHOLE_VECTOR_MAX_BYTES = 64 * KIB
-# The same for a few ranks on one host, where that is at most twice the bytes, and bytes are cheap.
-WHOLE_VECTOR_LOCAL_MAX_RANKS = 4
-WHOLE_VECTOR_LOCAL_MAX_BYTES = 256 * KIB
-# Two ranks send the same bytes either way.
-WHOLE_VECTOR_PAIR_MAX_BYTES = 256 * KIB
+# The same where that costs little: on one host, or between two ranks, which send the same bytes either way.
+WHOLE_VECTOR_CHEAP_MAX_BYTES = 256 * KIB
 # Up to this size a frame costs more in waiting than in bytes, so the form with the fewest steps wins.
 SMALL_FRAME_MAX_BYTES = 64 * KIB
 # A chain pays once there are enough rounds to keep all of it busy.
@@ -87,9 +84,7 @@ def _mesh_form(op: Op, part_bytes: int, size: int) -> str:
 
 
 def _moves_whole_vectors(part_bytes: int, size: int, *, local: bool = False) -> bool:
-    if local and size <= WHOLE_VECTOR_LOCAL_MAX_RANKS:
-        return part_bytes <= WHOLE_VECTOR_LOCAL_MAX_BYTES
-    return part_bytes <= (WHOLE_VECTOR_PAIR_MAX_BYTES if size <= 2 else WHOLE_VECTOR_MAX_BYTES)
+    return part_bytes <= (WHOLE_VECTOR_CHEAP_MAX_BYTES if local or size <= 2 else WHOLE_VECTOR_MAX_BYTES)
 
 
 def _fastest(op: Op, part_bytes: int, layout: Layout) -> str:

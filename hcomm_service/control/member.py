@@ -204,9 +204,8 @@ class Member:
         )
         # A key starts with the kernel's id: containers share its cores.
         kernels = ["".join(card.host_keys[:1]).partition("/")[0] for card in cards]
-        return Engine(
-            context, self.broker.request, crowded=kernels.count(kernels[peers.rank]) > len(os.sched_getaffinity(0))
-        )
+        ranks_per_core = kernels.count(kernels[peers.rank]) / len(os.sched_getaffinity(0))
+        return Engine(context, self.broker.request, ranks_per_core=ranks_per_core)
 
     def _report(self, trouble: Trouble) -> None:
         self._loop.call_soon_threadsafe(self._take_up, trouble)

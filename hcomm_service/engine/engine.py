@@ -21,12 +21,12 @@ from hcomm_service.links.group import LinkGroup
 class Engine:
     """Safe for any thread. Everything is made on first use, by us or by a peer that dials."""
 
-    def __init__(self, context: Context, dial: Callable[[LinkGroup, int], None], *, crowded: bool) -> None:
+    def __init__(self, context: Context, dial: Callable[[LinkGroup, int], None], *, ranks_per_core: float) -> None:
         self.context = context
         self.failure: HcommError | None = None
         self.is_closed = False
         self._dial = dial
-        self._crowded = crowded
+        self._ranks_per_core = ranks_per_core
         self._lock = threading.RLock()
         self._groups: dict[int, LinkGroup] = {}
         self._lanes: dict[int, Lane] = {}
@@ -69,7 +69,9 @@ class Engine:
             if lane_id != TRANSFER_LANE_ID and len(self._groups.keys() - {TRANSFER_LANE_ID}) >= STREAMS_MAX:
                 raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
             frame_bytes = PIECE_BYTES if lane_id == TRANSFER_LANE_ID else chunk_bytes(self.context.geometry)
-            group = LinkGroup(lane_id, self.context.layout.size, frame_bytes, crowded=self._crowded, dial=self._dial)
+            group = LinkGroup(
+                lane_id, self.context.layout.size, frame_bytes, ranks_per_core=self._ranks_per_core, dial=self._dial
+            )
             self._groups[lane_id] = group
             if self.is_closed:
                 group.close()

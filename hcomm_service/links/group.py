@@ -16,7 +16,7 @@ from hcomm_service.links.shm import Outbox
 T = TypeVar("T")
 
 # Falling asleep and being woken costs as much as many small calls.
-SPIN_S = 0.001
+SPIN_S, _SPIN_S_MAX = 0.001, 0.02
 # Bulk data over tcp is the kernel's work. With more ranks than cores, it spreads that better if those that wait sleep.
 BULK_SPIN_S = 0.00005
 FIRST_ATTEMPTS, BUSY_ATTEMPTS = 8, 20
@@ -31,9 +31,16 @@ class LinkGroup:
     """The control loop adds links and closes the group. All else is for the thread that runs the lane."""
 
     def __init__(
-        self, lane_id: int, size: int, frame_bytes_max: int, *, crowded: bool, dial: Callable[["LinkGroup", int], None]
+        self,
+        lane_id: int,
+        size: int,
+        frame_bytes_max: int,
+        *,
+        ranks_per_core: float,
+        dial: Callable[["LinkGroup", int], None],
     ) -> None:
-        """`crowded`: the machine has more ranks than cores. `dial` asks the control loop for a link to a peer."""
+        """`dial` asks the control loop for a link to a peer."""
+        crowded = ranks_per_core > 1
         self.lane_id = lane_id
         self.frame_bytes_max = frame_bytes_max
         self.links: dict[int, Link] = {}
@@ -43,6 +50,8 @@ class LinkGroup:
         self._size = size
         self._busy_attempts = range(0 if crowded else BUSY_ATTEMPTS)
         self.first_attempts = range(1 if crowded else FIRST_ATTEMPTS)
+        # A rank that yields gets its core back only after all the others, and a call takes many such rounds.
+        self._spin_s = min(SPIN_S * max(ranks_per_core / 2, 1) ** 2, _SPIN_S_MAX)
         self._bulk_spin_s = BULK_SPIN_S if crowded else SPIN_S
         self._dial = dial
         self._dialled: set[int] = set()
@@ -100,7 +109,7 @@ class LinkGroup:
             for _ in self._busy_attempts:
                 if (result := attempt()) is not None and result is not False:
                     return result
-            until_s = time.perf_counter() + (self._bulk_spin_s if bulk else SPIN_S)
+            until_s = time.perf_counter() + (self._bulk_spin_s if bulk else self._spin_s)
             while time.perf_counter() < until_s:
                 if self.backlog:
                     self.flush()
