@@ -102,6 +102,6 @@ def test_describe_and_explain_report_the_settings_and_the_calls(cluster, hosting
     assert description["local_ranks"] == [0, 1]
     assert description["streams"] == {"default": {"started": 1, "finished": 1}, "side": {"started": 2, "finished": 2}}
     assert (small.algorithm, small.rounds, small.sent_bytes) == ("one_shot", 1, 8)
-    assert (large.algorithm, large.sent_bytes) == ("ring", 1 << 30)
+    assert (large.algorithm, large.sent_bytes) == ("two_shot", 1 << 30)
     assert large.rounds >= 1024
     assert [(each.scratch_bytes, each.helper_streams) for each in (small, large)] == [(64, 0), (0, 3)]

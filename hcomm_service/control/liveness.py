@@ -26,7 +26,18 @@ Follow = Callable[[Peers, int], AsyncGenerator[News, None]]
 async def follow_over_grpc(peers: Peers, peer: int) -> AsyncGenerator[News, None]:
     request = WatchRequest(rank=peers.rank, stamp=peers.membership.stamp)
     async with peers.callee(peer).call(WATCH_METHOD) as (channel, metadata):
-        async for news in peer_pb2_grpc.PeerStub(channel).Watch(request, metadata=metadata):
+        call = peer_pb2_grpc.PeerStub(channel).Watch(request, metadata=metadata)
+        while True:
+            # grpcio leaks a message whose read is cancelled as it arrives, which is how most watches end.
+            reading = asyncio.ensure_future(call.read())
+            try:
+                news = await asyncio.shield(reading)
+            except asyncio.CancelledError:
+                call.cancel()
+                await asyncio.gather(reading, return_exceptions=True)
+                raise
+            if not isinstance(news, News):
+                return
             yield news
 
 
