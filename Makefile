@@ -10,7 +10,7 @@ INSTALL := -m pip install --quiet --disable-pip-version-check
 
 .PHONY: demo test test-compose test-torch-suite chaos fuzz lint proto
 .PHONY: bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables bench-ddp bench-extras
-.PHONY: bench-recovery bench-sweep bench-overlap bench-rendezvous
+.PHONY: bench-recovery bench-sweep bench-overlap bench-rendezvous bench-floors
 
 demo: $(VENV)/.hcomm
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
@@ -52,7 +52,7 @@ test-torch-suite: $(PEERS)/.hcomm
 bench-ddp bench-faults bench-hosts bench-recovery: bench-%: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks $* $(ARGS)
 
-bench-extras bench-join bench-memory bench-overlap bench-rendezvous bench-tables: bench-%: $(VENV)/.hcomm-dev
+bench-extras bench-floors bench-join bench-memory bench-overlap bench-rendezvous bench-tables: bench-%: $(VENV)/.hcomm-dev
 	@$(BIN)/python -m benchmarks $* $(ARGS)
 
 bench-containers: $(VENV)/.hcomm-dev

@@ -9,12 +9,12 @@ import click
 from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery, rendezvous, report, slow_link, tables
 from benchmarks.contenders import MIB, PATHS, PEERS, Cell, Contender
 from benchmarks.options import choose, json_option, list_option, paths_option, refuse_wrong, verdict
-from benchmarks.speed_commands import overlap_command, speed_command, sweep_command
+from benchmarks.speed_commands import floors_command, overlap_command, speed_command, sweep_command
 from hcomm.cli.bench import ByteSize
 
 
 @click.group(
-    commands=[speed_command, sweep_command, overlap_command],
+    commands=[speed_command, sweep_command, overlap_command, floors_command],
     context_settings={"show_default": True, "max_content_width": 120},
 )
 def main() -> None:

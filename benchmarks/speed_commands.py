@@ -8,7 +8,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import contenders, job, overlap, report, speed, sweep
+from benchmarks import contenders, floors, job, overlap, report, speed, sweep
 from benchmarks.contenders import OPERATIONS, PATHS, PEERS, Cell
 from benchmarks.options import choose, json_option, list_option, paths_option, refuse_wrong
 from hcomm.cli.bench import ByteSize
@@ -104,3 +104,13 @@ def overlap_command(paths: list[str], sizes: list[int], turns: int) -> None:
                     f"{path}, {report.size_text(nbytes)}: {worst.alone_s * 1000:.1f} ms alone, and "
                     f"{worst.left_s * 1000:.1f} ms left after being busy: {worst.share:.0%} overlaps"
                 )
+
+
+@click.command("floors")
+def floors_command() -> None:
+    """Time bare loops of Python, NumPy and sockets, which hcomm cannot beat."""
+    click.echo(f"2 ranks swap and add 8 B: {floors.swap_and_add_us():.1f} µs")
+    click.echo(f"2 ranks add and copy 16 MiB of shared arrays: {floors.add_and_copy_us(16 << 20):,.0f} µs")
+    for nbytes in contenders.SIZES[:4]:
+        times = ", ".join(f"{floors.socket_lap_us(ranks, nbytes):,.0f} µs round {ranks}" for ranks in (2, 3, 4))
+        click.echo(f"{report.size_text(nbytes)} over sockets: {times}")

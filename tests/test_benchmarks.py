@@ -51,6 +51,12 @@ def test_speed_measures_every_operation():
             assert figures["cpu_us"] > 0
 
 
+def test_the_bare_loops_run():
+    source = "from benchmarks.floors import *; print(swap_and_add_us(), add_and_copy_us(2**20), socket_lap_us(3, 8))"
+    output = subprocess.check_output([sys.executable, "-c", source], cwd=Path(__file__).parent.parent, timeout=100)
+    assert [float(time_us) > 0 for time_us in output.split()] == [True] * 3
+
+
 def test_join():
     [row] = benchmark("join", "--path", "shm", "--ranks", "2", "--turns", "1")
     assert 0 < row["join_s"][0] < row["first_barrier_s"][0]
