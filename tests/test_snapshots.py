@@ -1,5 +1,6 @@
 """snapshot and recover."""
 
+import contextlib
 import json
 import pickle
 from pathlib import Path
@@ -169,20 +170,23 @@ def test_bad_changes_are_refused(tmp_path):
 
 
 def save_in_disarray(comm):
-    with comm.split(0), comm.create_sub_comm([0, 1], name="ending") as ending:
+    with contextlib.ExitStack() as held:
+        names = [held.enter_context(comm.split(0)).name for _ in range(6)]
+        ending = held.enter_context(comm.create_sub_comm([0, 1], name="ending"))
         if comm.rank:
             ending.destroy()
-        return comm.snapshot(1)
+        return comm.snapshot(1), names
 
 
-def recover_and_split(snapshot, root):
+def recover_and_split(snapshot, names, root):
     comm, _ = hcomm.recover(snapshot, root=root)
-    with comm, comm.split(0) as sub:
+    with comm, contextlib.ExitStack() as held:
         with raises(hcomm.NotFoundError):
             hcomm.get_comm_handle_by_group("ending")
-        return [each.config.name for each in snapshots.read(comm.snapshot(2)).subs] == [sub.name]
+        assert [held.enter_context(comm.split(0)).name for _ in names] == names
+        assert [each.config.name for each in snapshots.read(comm.snapshot(2)).subs] == names
 
 
-def test_an_unnamed_group_is_reused_and_one_that_was_ending_stays_away(cluster):
+def test_unnamed_groups_are_reused_in_order_and_one_that_was_ending_stays_away(cluster):
     saved, root = cluster.run(save_in_disarray, Setup(2)), cluster.free_address()
-    assert cluster.start_each(recover_and_split, [(snapshot, root) for snapshot in saved]).results() == [True] * 2
+    cluster.start_each(recover_and_split, [(*each, root) for each in saved]).results()

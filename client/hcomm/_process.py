@@ -49,12 +49,6 @@ def register(comm: "Communicator") -> None:
     _communicators[comm] = threading.get_ident()
 
 
-def claim(comm: "Communicator") -> None:
-    """As made by this thread, though a helper thread did the work."""
-    if comm in _communicators:
-        register(comm)
-
-
 def unregister(comm: "Communicator") -> None:
     _communicators.pop(comm, None)
 

@@ -73,27 +73,36 @@ def recover(
     # One that some member had destroyed already is over for all.
     subs = [saved for saved in body.subs if all(_digest(saved) in pasts[rank].subs for rank in saved.world_ranks)]
     try:
-        # All at once: ranks may have made them in different orders.
-        making = [in_thread(partial(_recover_sub, world, saved, body)) for saved in subs]
-        for failure in filter(None, [each.exception() for each in making]):
-            raise failure
+        _recover_subs(world, subs, body)
     except BaseException as error:
         for comm in _process.relatives(world):
             comm.abort(f"it could not recover a sub-communicator: {error!r}")
         raise
-    for comm in _process.relatives(world):
-        _process.claim(comm)
     return world, body.step
 
 
-def _recover_sub(world: Communicator, saved: SavedCommunicator, body: SnapshotBody) -> None:
+def _recover_subs(world: Communicator, subs: list[SavedCommunicator], body: SnapshotBody) -> None:
+    """They meet all at once, since ranks may have made them in different orders."""
+    settings = [_sub_settings(world, saved, body) for saved in subs]
+    meetings = [
+        in_thread(partial(world._session.create_sub, list(saved.world_ranks), own, _past(saved, body)))
+        for saved, own in zip(subs, settings, strict=True)
+    ]
+    # In the order that they were made in, which is all that tells unnamed ones with the same ranks apart.
+    for saved, own, meeting in zip(subs, settings, meetings, strict=True):
+        if not meeting.exception():
+            origin = world._origin.of_sub(saved.world_ranks, world.rank_table, saved.rank_in_parent)
+            sub = Communicator(meeting.result(), own, origin)
+            sub._recovered_as = (sub.name, "") if _GENERATED_NAME.fullmatch(sub.name) else (sub.name,)
+    for meeting in meetings:
+        meeting.result()
+
+
+def _sub_settings(world: Communicator, saved: SavedCommunicator, body: SnapshotBody) -> Settings:
     """What it had inherited from the world, it inherits again."""
     own, inherited = (vars(config_from_proto(each.config)) for each in (saved, body.world))
     differing = {name: value for name, value in own.items() if value != inherited[name] or name == "name"}
-    settings, ranks = world._settings.updated(Config(**differing)), list(saved.world_ranks)
-    session = world._session.create_sub(ranks, settings, _past(saved, body))
-    sub = Communicator(session, settings, world._origin.of_sub(ranks, world.rank_table, saved.rank_in_parent))
-    sub._recovered_as = (sub.name, "") if _GENERATED_NAME.fullmatch(sub.name) else (sub.name,)
+    return world._settings.updated(Config(**differing))
 
 
 def _past(saved: SavedCommunicator, body: SnapshotBody, subs: Iterable[int] = ()) -> Past:
