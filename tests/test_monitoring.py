@@ -141,7 +141,7 @@ def test_trace_has_every_ranks_latest_calls(cluster, setup, tmp_path):
         assert all(0 <= a["ts"] < a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(calls))
         assert (calls[0]["name"], calls[0]["args"]["algorithm"], calls[0]["args"]["bytes"]) == (
             "all_reduce",
-            "one_shot",
+            "recursive_doubling",
             400,
         )
         assert calls[-1]["args"].get("waiting_for") == (None if rank == 1 else [1])

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import hmac
 import itertools
+import logging
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
@@ -24,6 +25,14 @@ _REDEEMED_MAX = 1 << 14
 RpcContext = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 Handler = Callable[[Any, Any, RpcContext], Awaitable[T]]
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """grpcio logs a traceback if a caller hangs up just as its call ends. Watchers and voters do so all the time."""
+    return not record.getMessage().startswith("ExecuteBatchError raised in core by servicer method [/hcomm.")
+
+
+logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
 
 
 async def abort(context: RpcContext, error: HcommError) -> NoReturn:
