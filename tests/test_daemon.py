@@ -8,6 +8,7 @@ import stat
 import grpc
 import numpy as np
 import pytest
+from grpc._cython import cygrpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
@@ -220,3 +221,11 @@ def test_a_daemon_frees_what_a_killed_client_held(cluster, setup):
     job.workers[0].signal(signal.SIGKILL)
     wait_until(lambda: all(daemon.usage()[kind] < held[kind] for kind in ("descriptors", "threads")))
     assert cluster.call(add_up_alone, config) == 7
+
+
+def test_only_our_own_callers_that_hang_up_are_kept_out_of_grpcs_log(caplog):
+    """The race is too narrow to bring about, so this holds the filter to grpcio's own logger."""
+    words = "ExecuteBatchError raised in core by servicer method [%s]"
+    for method in ("/hcomm.v1.Peer/Watch", "/theirs.Service/Call"):
+        cygrpc._LOGGER.error(words, method)
+    assert caplog.messages == [words % "/theirs.Service/Call"]
