@@ -197,3 +197,30 @@ def test_neither_half_goes_on_by_itself():
         (PeerLostError, r) for r in ((2, 3), (2, 3), (0, 1), (0, 1))
     ]
     assert all("no majority" in str(error) for error in outcomes.values())
+
+
+async def brief_cut_at_the_host(world):
+    """Ranks 3 and 4 reach the host before it is cut off. Its first calls time out just after the cut has healed."""
+    job = Job(world)
+    host, real_vote, called = job.nodes[0], job.nodes[0].vote, set()
+
+    async def vote(callee, request):
+        if callee.scope not in called and job.by_id[callee.scope].number in (1, 2):
+            called.add(callee.scope)
+            await asyncio.sleep(LIVENESS_TIMEOUT_S)
+            raise AbsentError("ping timeout")
+        return await real_vote(callee, request)
+
+    async def come_late(node):
+        await asyncio.sleep(2 * LIVENESS_TIMEOUT_S)
+        return await node.shrink()
+
+    host.vote = vote
+    job.nodes[5].kill()
+    return await asyncio.gather(
+        *(come_late(node) if node.number in (1, 2) else node.shrink() for node in job.nodes[:5])
+    )
+
+
+def test_a_host_that_was_briefly_cut_off_does_not_fail_those_who_came_to_it():
+    assert simulate(brief_cut_at_the_host, 6, seed=1) == [[0, 1, 2, 3, 4]] * 5

@@ -144,7 +144,7 @@ def test_trace_has_every_ranks_latest_calls(cluster, setup, tmp_path):
             "recursive_doubling",
             400,
         )
-        assert calls[-1]["args"].get("waiting_for") == (None if rank == 1 else [1])
+        assert calls[-1]["args"].get("waiting_for") == [[1], None, [0]][rank]  # Rank 2 goes through rank 0.
 
 
 def use_then_break(address):

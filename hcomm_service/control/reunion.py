@@ -158,6 +158,11 @@ class Reunion:
         return reply
 
     def _note(self, rank: int, absence: AbsentError | None) -> None:
-        for ranks, belongs in ((self._roll.absent, absence), (self._roll.dead, absence and absence.is_dead)):
+        roll = self._roll
+        for ranks, belongs in (
+            (roll.absent_again, absence and rank in roll.absent),
+            (roll.absent, absence),
+            (roll.dead, absence and absence.is_dead),
+        ):
             (ranks.add if belongs else ranks.discard)(rank)
         self._changed.set()

@@ -18,8 +18,9 @@ class RollCall:
 
     def __init__(self, old: Membership) -> None:
         self.requests: dict[int, JoinRequest] = {}
-        # Those that the host cannot reach, and those of them that are known to have ended.
+        # Those that the host could not reach; those of them that it failed to again; and those known to have ended.
         self.absent: set[int] = set()
+        self.absent_again: set[int] = set()
         self.dead: set[int] = set()
         self._old = old
 
@@ -74,7 +75,9 @@ class RollCall:
         if self.purpose != Regrouping.SHRINK and (dead := missing & self.dead):
             who = name_member(self._old.cards[min(dead)]) if len(dead) == 1 else name_ranks(dead)
             return PeerLostError(f"cannot {verb_of(self.purpose)} {name} without {who}; call shrink instead", dead)
-        if self.purpose == Regrouping.SHRINK and not self.is_quorum(voters - (absent := missing & self.absent)):
+        # One silence may be from a cut at the host that has healed since. It must not fail all who came here.
+        absent = missing & (self.absent_again | self.dead)
+        if self.purpose == Regrouping.SHRINK and not self.is_quorum(voters - absent):
             return PeerLostError(
                 f"cannot shrink {name}: with {name_ranks(absent)} gone or out of reach, {len(voters - absent)} of "
                 f"{len(voters)} are left, which is no majority. If you know that the rest are not going on by "
