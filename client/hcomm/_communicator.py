@@ -236,7 +236,7 @@ class Communicator:
     @property
     def previous_ranks(self) -> list[int | None]:
         """Each rank's number before the last shrink, grow, resume or recover; None for one that is new."""
-        return [past.rank if past.HasField("rank") else None for past in self._session.previous]
+        return succession.previous_ranks(self._session)
 
     @property
     def previous_completed(self) -> list[dict[str, int] | None]:

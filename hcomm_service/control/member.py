@@ -63,6 +63,11 @@ class Member:
         return bool(self._ending)
 
     @property
+    def _is_broken(self) -> bool:
+        """Or about to be, by a loss that has yet to be named."""
+        return bool(self.engine.failure or self.liveness.roster.losses)
+
+    @property
     def status(self) -> str:
         if isinstance(self.engine.failure, SuspendedError):
             return "cleaned" if self.engine.is_closed else "suspended"
@@ -88,7 +93,7 @@ class Member:
     def suspend(self) -> None:
         self.check_not_ending()
         if not isinstance(self.engine.failure, SuspendedError):
-            broken = bool(self.engine.failure or self.liveness.roster.losses)
+            broken = self._is_broken
             self._fail(self._suspended_by(self.peers.rank))
             if not broken:
                 self.liveness.publish(Notice(suspension=self.inspect(InspectRequest())))
@@ -111,7 +116,7 @@ class Member:
         await self._drop_links()
 
     def break_everywhere(self, error: HcommError) -> None:
-        if not self.engine.failure and not self.liveness.roster.losses:
+        if not self._is_broken:
             self.liveness.publish(Notice(failure=error_to_proto(error)))
 
     def check_not_ending(self) -> None:
@@ -130,7 +135,7 @@ class Member:
     def abort(self, reason: str, error: HcommError | None = None) -> None:
         """`reason` is for the other ranks, and `error` for calls here. `ended` tells when it is over."""
         reason = printable(reason)[:REASON_CHARS_MAX]
-        broken = bool(self.engine.failure or self.liveness.roster.losses)
+        broken = self._is_broken
         self._fail(error or ClosedError(f"rank {self.peers.rank} of {self.peers.membership.name} is over: {reason}"))
         # A rank that gives up on a broken communicator must not take the blame from the one that broke it.
         if not broken:
@@ -154,7 +159,7 @@ class Member:
 
     def describe(self) -> dict[str, Any]:
         membership, geometry = self.peers.membership, self.engine.context.geometry
-        streams = self.inspect(InspectRequest()).streams
+        streams, carried_over = self.inspect(InspectRequest()).streams, self.engine.context.first_sequences
         return {
             "name": membership.name,
             "rank": self.peers.rank,
@@ -167,7 +172,7 @@ class Member:
             },
             "buffer_size": self.peers.settings.buffer_size,
             "segment_bytes": geometry.segment_bytes,
-            "streams": {name: {"started": count, "finished": count} for name, count in self.past().completed.items()}
+            "streams": {name: {"started": count, "finished": count} for name, count in carried_over.items()}
             | {stream.name: {"started": stream.started, "finished": stream.finished} for stream in streams},
             "error": str(self.engine.failure) if self.engine.failure else None,
         }

@@ -32,10 +32,14 @@ _FIRST_PAUSE_S, _PAUSE_S_MAX = 0.005, 0.1
 _DRAIN_S = 1.0
 
 
+def previous_ranks(session: Session) -> list[int | None]:
+    return [past.rank if past.HasField("rank") else None for past in session.previous]
+
+
 def resume(comm: "Communicator", timeout: float | None) -> None:
     timeout_s = checked_timeout(timeout) or comm._settings.connect_timeout
     with _regrouped(comm, Regrouping(purpose=Regrouping.RESUME), timeout_s) as session:
-        if session.size != comm.size or not all(past.HasField("rank") for past in session.previous):
+        if session.size != comm.size or None in previous_ranks(session):
             raise MismatchError(f"the others have gone on with other members, so {comm.name} cannot be resumed")
         for queue in comm._queues():
             queue.rebind(session)
@@ -99,11 +103,10 @@ def _await_newcomers(comm: "Communicator", count: int | None, deadline_s: float,
 
 def _successor(comm: "Communicator", wish: Regrouping, timeout_s: float) -> "Communicator":
     with _regrouped(comm, wish, timeout_s) as session:
-        previous_ranks = [past.rank if past.HasField("rank") else None for past in session.previous]
         with comm._lock:
             comm._queue.check_open()
             comm._close(f"communicator {comm.name} has a successor; use what shrink or grow returned")
-        successor = type(comm)(session, comm._settings, comm._origin.of_successor(previous_ranks))
+        successor = type(comm)(session, comm._settings, comm._origin.of_successor(previous_ranks(session)))
         successor._workspaces, successor._latest = comm._workspaces, comm._latest
         successor._latest[0] = successor
         overrun_sizes = comm._one_sided._target.deregister_all(_DRAIN_S)
