@@ -26,6 +26,7 @@ from hcomm_proto.errors import (
     name_ranks,
     printable,
 )
+from hcomm_proto.ipc.cores import CpuShare, describe_cores
 from hcomm_proto.limits import check_place
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Past, TableClaim
@@ -56,6 +57,8 @@ class Client(NamedTuple):
     host_name: str
     pid: int
     table: TableClaim | None
+    # Whether it is another process on the daemon's machine.
+    is_local: bool = False
 
     @classmethod
     def this_process(cls, table: TableClaim | None = None) -> "Client":
@@ -180,7 +183,7 @@ class Daemon:
             hosts = [peers.hosts[member] for member in ranks]
             sub_home = Home(home.endpoint, home.card, Lineage(secret, settings, Envoy()))
             seeking = JoinRequest(size=len(ranks), root_ip=peers.membership.root_ip, card=Card(rank=rank, past=past))
-            meeting = asyncio.create_task(self._meet(root, address, sub_home, seeking, retries, hosts))
+            meeting = asyncio.create_task(self._meet(root, address, sub_home, seeking, retries, hosts, peers.cpu_share))
             held.callback(meeting.cancel)
             departure = asyncio.create_task(parent.liveness.until(lambda: any(map(roster.is_gone, ranks))))
             held.callback(departure.cancel)
@@ -219,6 +222,7 @@ class Daemon:
         seeking: JoinRequest,
         retries: Retries,
         hosts: list[str] | None = None,
+        parent_cpu_share: CpuShare | None = None,
     ) -> Member:
         """At a first rendezvous. `seeking` has the part of the request that is the caller's to give."""
         settings = home.lineage.settings
@@ -228,7 +232,7 @@ class Daemon:
             callee = Callee(root_address, root.rendezvous_id, root.secret, settings)
             membership = await join_meeting(root, callee, request, retries)
             found = hosts or [card.host or root_address.host for card in membership.cards]
-            return Peers(seeking.card.rank, membership, found, root.secret, settings)
+            return Peers(seeking.card.rank, membership, found, root.secret, settings, parent_cpu_share)
 
         return await self.homes.move_in(home, meet, retries.remaining_s)
 
@@ -274,6 +278,7 @@ class Daemon:
             pid=client.pid,
             table=client.table,
             host_keys=routes.host_keys(self._socket_path and os.path.dirname(self._socket_path)),
+            cores=describe_cores(has_local_client=client.is_local),
         )
 
 

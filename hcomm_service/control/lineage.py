@@ -112,7 +112,7 @@ class Lineage:
                 [old.rank],
             )
         hosts = [old.hosts[card.past.rank] if card.HasField("past") else card.host for card in new.cards]
-        return Peers(rank, new, hosts, self.secret, self.settings)
+        return Peers(rank, new, hosts, self.secret, self.settings, old.parent_cpu_share)
 
     async def _attend(self, peers: Peers, request: JoinRequest, timeout_s: float) -> JoinReply:
         """At the first member that will host."""

@@ -8,9 +8,10 @@ from typing import Any
 
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
+from hcomm_proto.ipc.cores import CpuShare, share_of
 from hcomm_proto.root_info import LISTED_MEMBERS_MAX, Root
 from hcomm_proto.topology.table import group_by
-from hcomm_proto.v1.rendezvous_pb2 import Membership
+from hcomm_proto.v1.rendezvous_pb2 import Card, Membership
 from hcomm_service.control.dialing import Callee
 from hcomm_service.control.rendezvous import name_member
 
@@ -23,6 +24,8 @@ class Peers:
     hosts: list[str]
     secret: bytes = field(repr=False)
     settings: Settings
+    # A sub-communicator has only some of the job's ranks, but the others still compete for its CPUs.
+    parent_cpu_share: CpuShare | None = None
 
     @property
     def size(self) -> int:
@@ -75,6 +78,15 @@ class Peers:
     def local_ranks(self) -> list[int]:
         return next(ranks for ranks in self.servers if self.rank in ranks)
 
+    @cached_property
+    def cpu_share(self) -> CpuShare:
+        """How crowded this rank's CPUs and quota are with the job's own processes."""
+        if self.parent_cpu_share:
+            return self.parent_cpu_share
+        cards = self.membership.cards
+        kernel = _kernel_of(cards[self.rank])
+        return share_of(cards[self.rank].cores, [card.cores for card in cards if _kernel_of(card) == kernel])
+
     def describe(self) -> list[dict[str, Any]]:
         """The same on every rank."""
         server_of = {rank: number for number, ranks in enumerate(self.servers) for rank in ranks}
@@ -88,3 +100,8 @@ class Peers:
             }
             for card in self.membership.cards
         ]
+
+
+def _kernel_of(card: Card) -> str:
+    """A host key starts with the kernel's id, which containers share as they share its cores."""
+    return card.host_keys[0].partition("/")[0] if card.host_keys else ""

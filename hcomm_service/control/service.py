@@ -44,14 +44,15 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
 
     @gate.carrying_errors
     async def CommInitRootInfo(self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext) -> None:
-        root, settings, client = self._read_joining(request)
+        root, settings, client = self._read_joining(request, context)
         past = request.past if request.HasField("past") else None
         member = await self._daemon.join(root, request.rank, request.n_ranks, settings, client, past)
         await self._leases.hold(Lease(member), context)
 
     @gate.carrying_errors
     async def CommJoin(self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext) -> None:
-        await self._leases.hold(Lease(await self._daemon.join_running(*self._read_joining(request))), context)
+        member = await self._daemon.join_running(*self._read_joining(request, context))
+        await self._leases.hold(Lease(member), context)
 
     @gate.carrying_errors
     async def CreateSubComm(self, request: pb.CreateSubCommRequest, context: gate.RpcContext) -> None:
@@ -151,12 +152,17 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         threading.Thread(target=self._serve_memory_pipe, args=(MemoryPipe(connection),), daemon=True).start()
         return True
 
-    def _read_joining(self, request: pb.CommInitRootInfoRequest) -> tuple[Root, Settings, Client]:
+    def _read_joining(
+        self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext
+    ) -> tuple[Root, Settings, Client]:
         check_protocol(request.protocol_version, "the client")
         root = Root.from_proto(request.root_info, self._mask_key)
         if root.fixed and not root.secret:
             root = dataclasses.replace(root, secret=auth.secret_from_token(self.settings.token))
-        client = Client(request.host_name[:255], request.pid, request.table if request.HasField("table") else None)
+        # A client in another container has another host name, but only this machine can reach a Unix socket.
+        is_local = context.peer().startswith("unix") or request.host_name == socket.gethostname()
+        table = request.table if request.HasField("table") else None
+        client = Client(request.host_name[:255], request.pid, table, is_local)
         return root, self.settings.updated_from_proto(request.config), client
 
     async def _serve_stream(self, context: gate.RpcContext, *, collectives: bool) -> None:

@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Card(_message.Message):
-    __slots__ = ("rank", "member_id", "host", "control_port", "data_port", "shm_sockets", "link", "host_name", "pid", "host_keys", "table", "lineage_id", "past")
+    __slots__ = ("rank", "member_id", "host", "control_port", "data_port", "shm_sockets", "link", "host_name", "pid", "host_keys", "table", "lineage_id", "past", "cores")
     RANK_FIELD_NUMBER: _ClassVar[int]
     MEMBER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -23,6 +23,7 @@ class Card(_message.Message):
     TABLE_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_ID_FIELD_NUMBER: _ClassVar[int]
     PAST_FIELD_NUMBER: _ClassVar[int]
+    CORES_FIELD_NUMBER: _ClassVar[int]
     rank: int
     member_id: str
     host: str
@@ -36,7 +37,20 @@ class Card(_message.Message):
     table: TableClaim
     lineage_id: str
     past: Past
-    def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., lineage_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ...) -> None: ...
+    cores: Cores
+    def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., lineage_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ..., cores: _Optional[_Union[Cores, _Mapping]] = ...) -> None: ...
+
+class Cores(_message.Message):
+    __slots__ = ("cpu_mask", "quota_cores", "quota_cgroup_id", "has_local_client")
+    CPU_MASK_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_CORES_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_CGROUP_ID_FIELD_NUMBER: _ClassVar[int]
+    HAS_LOCAL_CLIENT_FIELD_NUMBER: _ClassVar[int]
+    cpu_mask: bytes
+    quota_cores: float
+    quota_cgroup_id: int
+    has_local_client: bool
+    def __init__(self, cpu_mask: _Optional[bytes] = ..., quota_cores: _Optional[float] = ..., quota_cgroup_id: _Optional[int] = ..., has_local_client: _Optional[bool] = ...) -> None: ...
 
 class Past(_message.Message):
     __slots__ = ("rank", "epoch", "completed", "step", "subs")

@@ -1,0 +1,1 @@
+"""What the processes of one machine use to share memory and to wait for each other."""
