@@ -1,7 +1,15 @@
 # Any Linux image with Python 3.11 or later and its venv module will do.
 ARG HCOMM_BASE=python:3.13-slim
+# The image that compiles hcomm. It must have the same Python at the same path, and no newer C library.
+ARG HCOMM_BUILD_BASE=${HCOMM_BASE}
 
-FROM ${HCOMM_BASE} AS build
+FROM ${HCOMM_BUILD_BASE} AS build
+# Where there is no apt-get, the build of hcomm says what is missing.
+RUN missing=$(command -v gcc > /dev/null || echo gcc libc6-dev; \
+        test -e "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" || echo python3-dev) \
+    && if [ -n "$missing" ] && command -v apt-get; then \
+        apt-get update && apt-get install --yes --no-install-recommends $missing; \
+    fi
 # Set this to build/wheels to install from that directory, with no package index.
 ARG HCOMM_WHEELS
 COPY . /src

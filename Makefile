@@ -8,7 +8,15 @@ ARGS ?=
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-compose test-torch-suite chaos fuzz lint proto
+PACKAGES := proto/hcomm_proto hcomm_service client/hcomm
+PYX := $(shell find $(PACKAGES) -name '*.pyx')
+CYTHON_SHARED := $(shell find $(PACKAGES) -name '*.pxd' -o -name '*.pxi')
+HEADERS := $(shell find $(PACKAGES) -name '*.h')
+C_FILES := $(HEADERS) $(shell find tests benchmarks -name '*.[ch]')
+COMPILED_MODULES := $(subst /,.,$(patsubst proto/%,%,$(patsubst client/%,%,$(PYX:.pyx=))))
+
+.PHONY: demo test test-compose test-torch-suite chaos fuzz proto wheel always
+.PHONY: lint lint-python lint-cython lint-c lint-stubs instrumented sanitize sanitize-short
 .PHONY: bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables bench-ddp bench-extras
 .PHONY: bench-recovery bench-sweep bench-overlap bench-rendezvous bench-floors
 
@@ -30,10 +38,84 @@ fuzz: $(VENV)/.hcomm
 	$(BIN)/python $(INSTALL) atheris
 	$(BIN)/python -m fuzz $(ARGS)
 
-lint: $(VENV)/.hcomm-dev
+# A copy of the packages whose modules are built with other flags. The usual build is not touched. A rule that needs
+# other flags sets INSTRUMENTED and INSTRUMENT_FLAGS for itself, and runs its Python under $(USE_INSTRUMENTED).
+# It needs clang and its runtime libraries: gcc's UBSan cannot report to a file beside ASan, and gcc has no libFuzzer.
+CLANG ?= clang
+INSTRUMENTED ?= build/sanitize
+# Python's own flags make signed overflow wrap, which would hide it from UBSan.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -fstrict-overflow
+INSTRUMENT_FLAGS ?= $(SANITIZERS)
+# Without PYTHONSAFEPATH, `python -m` and `python -c` would find hcomm_service in the current directory first.
+USE_INSTRUMENTED = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(INSTRUMENTED))/lib:$(CURDIR)
+ASAN_RUNTIME = $(shell $(CLANG) -print-file-name=libclang_rt.asan-$(shell uname -m).so 2>/dev/null)
+
+instrumented: $(VENV)/.hcomm-dev-installed
+	@test -f "$(ASAN_RUNTIME)" || { echo "This needs clang. On Debian: apt-get install clang libclang-rt-dev" >&2; exit 1; }
+	@echo '$(CLANG) $(INSTRUMENT_FLAGS)' | cmp --silent - $(INSTRUMENTED)/flags || rm -rf $(INSTRUMENTED)/lib
+	@mkdir -p $(INSTRUMENTED)/lib && echo '$(CLANG) $(INSTRUMENT_FLAGS)' > $(INSTRUMENTED)/flags
+	@find $(INSTRUMENTED)/lib -type f ! -name '*.so' -delete
+	CC=$(CLANG) HCOMM_CFLAGS='-O1 -gline-tables-only -fno-omit-frame-pointer -UNDEBUG $(INSTRUMENT_FLAGS)' \
+		$(BIN)/python setup.py --quiet build --build-base $(INSTRUMENTED) --build-lib $(INSTRUMENTED)/lib
+
+SANITIZED_TESTS ?= tests/unit tests/test_links.py tests/test_parsers.py tests/test_collectives.py \
+	tests/test_reductions.py tests/test_point_to_point.py tests/test_one_sided.py
+REPORTS = $(abspath $(INSTRUMENTED))/reports
+
+# Every process writes its reports to a file, since a test may expect a rank to die or may not look at how it ended.
+# Python does not free everything at exit, so leaks are not reported. PYTHONMALLOC lets ASan see small objects too.
+sanitize: instrumented
+	@rm -rf $(REPORTS) && mkdir $(REPORTS)
+	$(USE_INSTRUMENTED) LD_PRELOAD=$(ASAN_RUNTIME) PYTHONMALLOC=malloc \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$(REPORTS)/report \
+		UBSAN_OPTIONS=print_stacktrace=1:log_path=$(REPORTS)/report \
+		$(BIN)/python -m pytest -n 2 --dist loadgroup $(SANITIZED_TESTS) $(ARGS); status=$$?; \
+	if grep --recursive '' --no-filename $(REPORTS); then echo "The sanitizers' reports are in $(REPORTS)"; exit 1; fi; \
+	exit $$status
+
+# The part that CI runs.
+sanitize-short: SANITIZED_TESTS = tests/unit tests/test_links.py tests/test_parsers.py tests/test_reductions.py
+sanitize-short: sanitize
+
+lint: lint-python lint-cython lint-c lint-stubs
+
+lint-python: $(VENV)/.hcomm-dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+lint-cython: $(VENV)/.hcomm-dev-installed $(PYX:%.pyx=build/lint/%.checked)
+	$(BIN)/cython-lint $(PYX) $(CYTHON_SHARED)
+
+# Any output fails the check. -Werror would let hints pass, such as that a call takes the GIL to look for an exception.
+build/lint/%.checked: %.pyx $(CYTHON_SHARED) | $(VENV)/.hcomm-dev-installed
+	@mkdir -p $(@D)
+	$(BIN)/cython -3 -Wextra -Werror -Iproto -I. -Iclient -o $(@:.checked=.c) $< > $@.log 2>&1 || echo failed >> $@.log
+	@! grep '' $@.log
+	@touch $@
+
+# Each header is compiled by itself, so it must include all that it uses.
+lint-c: $(VENV)/.hcomm-dev-installed
+	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
+	@system=$$($(BIN)/python -c "import numpy, sysconfig; \
+		print('-isystem', sysconfig.get_path('include'), '-isystem', numpy.get_include())"); \
+	for header in $(HEADERS); do \
+		echo "$(CC) -Wall -Wextra -Werror $$header"; \
+		$(CC) -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -Iproto -I. -Iclient $$system \
+			-include $$header -c -x c /dev/null -o /dev/null || exit 1; \
+	done
+
+lint-stubs: $(VENV)/.hcomm-dev
+	MYPYPATH=proto:client $(BIN)/python -m mypy.stubtest $(COMPILED_MODULES)
+
+# The wheel is built from the sdist, so nothing left over in the checkout gets into it. CFLAGS and LDSHARED replace the
+# flags that this Python was built with, which may name its own CPU and its own folders.
+wheel: $(VENV)/.hcomm-dev-installed
+	rm -rf build/wheel
+	CFLAGS='-DNDEBUG -fwrapv $(if $(filter x86_64,$(shell uname -m)),-march=x86-64)' LDSHARED='$(CC) -shared' \
+		$(BIN)/python -m build --no-isolation --outdir build/wheel
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
+	cp build/wheel/*.tar.gz dist
 
 proto: $(VENV)/.hcomm-dev
 	$(BIN)/python -m grpc_tools.protoc -I proto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
@@ -61,17 +143,24 @@ bench-containers: $(VENV)/.hcomm-dev
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.hcomm: pyproject.toml | $(BIN)/pip
-	$(BIN)/python $(INSTALL) -e .
+# A rule that runs hcomm depends on one of these. They install it, and rebuild the modules whose sources have changed.
+# The modules lie in the checkout, so environments with the same version of Python share them.
+$(VENV)/.hcomm $(VENV)/.hcomm-dev $(PEERS)/.hcomm: %: %-installed always
+	@$(@D)/bin/python setup.py --quiet build_ext --inplace
+
+$(VENV)/.hcomm-installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/python $(INSTALL) -e '.[compile]'
 	@touch $@
 
-$(VENV)/.hcomm-dev: pyproject.toml | $(BIN)/pip
+$(VENV)/.hcomm-dev-installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python $(INSTALL) -e '.[dev]'
-	@touch $@ $(VENV)/.hcomm
+	@touch $@ $(VENV)/.hcomm-installed
 
 $(PEERS)/bin/mpirun:
 	micromamba create -y -p $(abspath $(PEERS)) -c conda-forge python=3.11 pip pytorch-cpu openmpi mpi4py
 
-$(PEERS)/.hcomm: pyproject.toml | $(PEERS)/bin/mpirun
-	$(PEERS)/bin/python $(INSTALL) -e . expecttest
+$(PEERS)/.hcomm-installed: pyproject.toml | $(PEERS)/bin/mpirun
+	$(PEERS)/bin/python $(INSTALL) -e '.[compile]' expecttest
 	@touch $@
+
+include $(wildcard benchmarks/peers.mk)

@@ -29,7 +29,7 @@ services:
     <<: *container
     build:
       context: .
-      args: [HCOMM_BASE, HCOMM_WHEELS]
+      args: [HCOMM_BASE, HCOMM_BUILD_BASE, HCOMM_WHEELS]
     pull_policy: build
     command:
       - sh

@@ -5,6 +5,7 @@ import functools
 import json
 import os
 import platform
+import re
 import secrets
 import shutil
 import subprocess
@@ -23,6 +24,10 @@ WHEELS = "build/wheels"
 class Image(NamedTuple):
     tag: str
     build_arguments: dict[str, str]
+
+
+class NoBaseImageError(Exception):
+    pass
 
 
 def run(*command, timeout_s=DEADLINE_S, env=None):
@@ -56,16 +61,22 @@ def obstacle():
         return "Docker is not installed"
     if not succeeds("docker", "info"):
         return "no Docker engine answers this user; see `docker info`"
-    return None if compose_tools() else "neither `docker compose` nor `docker-compose` is installed"
+    if not compose_tools():
+        return "neither `docker compose` nor `docker-compose` is installed"
+    try:
+        _bases()
+    except NoBaseImageError as error:
+        return f"no base image can be had ({error}); set HCOMM_BASE to an image that has Python"
+    return None
 
 
 @contextlib.contextmanager
 def built_image():
-    """Builds the Dockerfile, with no registry if mmdebstrap is installed."""
-    arguments = {}
-    if base := os.environ.get("HCOMM_BASE") or (shutil.which("mmdebstrap") and _local_base()):
-        _gather_wheels(base)
-        arguments = {"HCOMM_BASE": base, "HCOMM_WHEELS": WHEELS}
+    """Builds the Dockerfile, with no registry if mmdebstrap works here."""
+    arguments = dict(_bases())
+    if arguments:
+        _gather_wheels(arguments["HCOMM_BASE"])
+        arguments["HCOMM_WHEELS"] = WHEELS
     flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]
     tag = f"hcomm-test:{secrets.token_hex(4)}"
     with contextlib.ExitStack() as cleanup:
@@ -76,16 +87,54 @@ def built_image():
         yield Image(tag, arguments)
 
 
-def _local_base():
+@functools.cache
+def _bases():
+    """The build arguments that name base images, which the engine then has. It is empty for the Dockerfile's own."""
+    if base := os.environ.get("HCOMM_BASE"):
+        bases = {"HCOMM_BASE": base, "HCOMM_BUILD_BASE": os.environ.get("HCOMM_BUILD_BASE") or base}
+        for image in bases.values():
+            _pull(image)
+        return bases
+    try:
+        return {
+            "HCOMM_BASE": _local_image("hcomm-base", []),
+            "HCOMM_BUILD_BASE": _local_image("hcomm-build-base", ["gcc", "libc6-dev", "python3-dev"]),
+        }
+    except NoBaseImageError as error:
+        local_failure = error
+    try:
+        _pull(re.search(r"^ARG HCOMM_BASE=(\S+)", (CHECKOUT / "Dockerfile").read_text(), re.MULTILINE)[1])
+    except NoBaseImageError as error:
+        raise NoBaseImageError(f"{local_failure}, and {error}") from None
+    return {}
+
+
+@contextlib.contextmanager
+def _getting_an_image(tool):
+    try:
+        yield
+    except (OSError, RuntimeError, subprocess.TimeoutExpired) as error:
+        raise NoBaseImageError(f"{tool} failed: {str(error).strip().splitlines()[-1]}") from error
+
+
+def _pull(image):
+    if not succeeds("docker", "image", "inspect", image):
+        with _getting_an_image(f"`docker pull {image}`"):
+            docker("pull", image, timeout_s=BUILD_DEADLINE_S)
+
+
+def _local_image(name, packages):
     """This machine's distribution with Python, from its own apt sources. The image is kept for the next run."""
-    suite = platform.freedesktop_os_release()["VERSION_CODENAME"]
-    tag = f"hcomm-base:{suite}"
+    if not shutil.which("mmdebstrap"):
+        raise NoBaseImageError("mmdebstrap is not installed")
+    suite = platform.freedesktop_os_release().get("VERSION_CODENAME", "unstable")
+    tag = f"{name}:{suite}"
     if not succeeds("docker", "image", "inspect", tag):
         patterns = ("sources.list", "sources.list.d/*.list", "sources.list.d/*.sources")
         sources = [path for pattern in patterns for path in Path("/etc/apt").glob(pattern)]
-        options = ["--variant=essential", "--include=python3,python3-venv,libstdc++6"]
+        options = ["--variant=essential", f"--include={','.join(['python3', 'python3-venv', 'libstdc++6', *packages])}"]
         options += [f"--dpkgopt=path-exclude=/usr/share/{folder}/*" for folder in ("doc", "man", "locale")]
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory() as folder, _getting_an_image("mmdebstrap"):
             run("mmdebstrap", *options, suite, f"{folder}/base.tar", *sources, timeout_s=BUILD_DEADLINE_S)
             docker("import", f"{folder}/base.tar", tag, timeout_s=BUILD_DEADLINE_S)
     return tag
