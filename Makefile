@@ -12,7 +12,7 @@ PACKAGES := proto/hcomm_proto hcomm_service client/hcomm
 PYX := $(shell find $(PACKAGES) -name '*.pyx')
 CYTHON_SHARED := $(shell find $(PACKAGES) -name '*.pxd' -o -name '*.pxi')
 HEADERS := $(shell find $(PACKAGES) -name '*.h')
-C_FILES := $(HEADERS) $(shell find tests benchmarks -name '*.[ch]')
+C_FILES := $(HEADERS) $(shell find tests benchmarks -name '*.[ch]' 2>/dev/null)
 COMPILED_MODULES := $(subst /,.,$(patsubst proto/%,%,$(patsubst client/%,%,$(PYX:.pyx=))))
 
 .PHONY: demo test test-compose test-torch-suite chaos fuzz proto wheel always
