@@ -12,7 +12,7 @@ import selectors
 from contextlib import aclosing
 
 from hcomm_proto.config import Settings
-from hcomm_proto.limits import PROTOCOL_VERSION
+from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.v1.peer_pb2 import Notice, RankReport, WatchRequest
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership
 from hcomm_service.control.liveness import Liveness
@@ -170,7 +170,7 @@ class World:
             await asyncio.sleep(0 if rank in quitting else self.random.random())
             card = Card(rank=rank, host_name=f"host-{rank}", pid=1000 + rank)
             request = JoinRequest(
-                protocol_version=PROTOCOL_VERSION, size=self.size, card=card, timeout=CONNECT_TIMEOUT_S
+                protocol_version=DATA_PROTOCOL_VERSION, size=self.size, card=card, timeout=CONNECT_TIMEOUT_S
             )
             async with aclosing(meeting.attend(request)) as replies:
                 async for reply in replies:

@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 import hcomm
 from harness import TOKEN, Checker, Setup, hear, raises, setups, tell, wait_until
 from hcomm_proto import rpc
-from hcomm_proto.limits import PROTOCOL_VERSION
+from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.root_info import find_root
 from hcomm_proto.v1 import daemon_pb2, link_pb2, peer_pb2, rendezvous_pb2, rendezvous_pb2_grpc
 from hcomm_service.control.envoy import JOIN_METHOD
@@ -97,7 +97,7 @@ def test_a_stranger_can_make_no_call_meant_for_ranks(cluster, setup):
 def join_with_the_next_protocol():
     root, join = find_root(hcomm.get_root_info(), "", ""), "/hcomm.v1.Rendezvous/Join"
     card = rendezvous_pb2.Card(rank=1, member_id="by hand", host="127.0.0.1", control_port=root.address.port)
-    request = rendezvous_pb2.JoinRequest(protocol_version=PROTOCOL_VERSION + 1, size=2, card=card, timeout=30)
+    request = rendezvous_pb2.JoinRequest(protocol_version=DATA_PROTOCOL_VERSION + 1, size=2, card=card, timeout=30)
     with connect(str(root.address)) as channel:
         _, check = health_pb2_grpc.HealthStub(channel).Check.with_call(health_pb2.HealthCheckRequest())
         proof = rpc.proof_metadata(check.trailing_metadata(), root.secret, join, root.rendezvous_id)
@@ -107,7 +107,7 @@ def join_with_the_next_protocol():
 
 
 def test_a_rank_of_another_protocol_version_is_refused(cluster):
-    with raises(hcomm.MismatchError, "protocol", PROTOCOL_VERSION + 1):
+    with raises(hcomm.MismatchError, "protocol", DATA_PROTOCOL_VERSION + 1):
         raise cluster.call(join_with_the_next_protocol)
 
 

@@ -7,7 +7,6 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from hcomm_proto.errors import HcommError, InvalidArgumentError, NotFoundError, PeerLostError
-from hcomm_proto.limits import PROTOCOL_VERSION
 from hcomm_proto.v1.daemon_pb2 import Standing
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Regrouping
 from hcomm_service.control.endpoint import Endpoint, Endpoints
@@ -67,9 +66,7 @@ class Homes:
             self._seats.vacate(seat)
             await self._endpoints.release(home.endpoint)
 
-        request = JoinRequest(
-            protocol_version=PROTOCOL_VERSION, card=home.card, config=shared_settings(settings), timeout=timeout_s
-        )
+        request = JoinRequest(card=home.card, config=shared_settings(settings), timeout=timeout_s)
         request.card.member_id, request.card.lineage_id, request.card.link = seat.member_id, lineage.id, settings.link
         try:
             peers = await meet(request)

@@ -4,13 +4,13 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from hcomm_proto.errors import CommTimeoutError, ConnectError, MismatchError, NotFoundError
-from hcomm_proto.limits import RANKS_MAX
+from hcomm_proto.errors import CommTimeoutError, ConnectError, MismatchError, NotFoundError, printable
+from hcomm_proto.limits import DATA_PROTOCOL_VERSION, RANKS_MAX
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Membership
 from hcomm_service.control.dialing import Callee
 from hcomm_service.control.envoy import AbsentError, Envoy
 from hcomm_service.control.peers import Peers
-from hcomm_service.control.rendezvous import SHARED_SETTINGS, check_protocol
+from hcomm_service.control.rendezvous import SHARED_SETTINGS, data_protocol_mismatch
 from hcomm_service.control.tasks import first_result
 
 _PROBE_PAUSE_S = 1.0
@@ -66,7 +66,9 @@ class Lobby:
 
 
 def _check_fits(peers: Peers, request: JoinRequest) -> None:
-    check_protocol(request.protocol_version, "the newcomer")
+    if request.protocol_version != DATA_PROTOCOL_VERSION:
+        newcomer = f"the newcomer (host {printable(request.card.host_name)}, pid {request.card.pid})"
+        raise data_protocol_mismatch(request.protocol_version, newcomer, peers.name(peers.rank))
     for name in SHARED_SETTINGS:
         ours = peers.membership.name if name == "name" else getattr(peers.settings, name)
         if (theirs := getattr(request.config, name)) not in (ours, ""):
@@ -75,7 +77,7 @@ def _check_fits(peers: Peers, request: JoinRequest) -> None:
 
 async def await_admission(envoy: Envoy, members: Sequence[Callee], request: JoinRequest) -> Membership:
     """Waits at all of `members`, so that any one of them is enough."""
-
+    request.protocol_version = DATA_PROTOCOL_VERSION
     complaints: list[ConnectError] = []
 
     async def wait_at(member: Callee) -> Membership:

@@ -9,6 +9,7 @@ import grpc
 
 from hcomm_proto import rpc
 from hcomm_proto.errors import AuthError, CommTimeoutError, ConnectError, HcommError, NotFoundError, PeerLostError
+from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import rendezvous_pb2_grpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership
@@ -95,6 +96,7 @@ class Retries:
 
 async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: Retries) -> Membership:
     """At a fixed root, which rank 0 hosts, it waits for the rendezvous to open."""
+    request.protocol_version = DATA_PROTOCOL_VERSION
     while True:
         accepted = False
         request.timeout = retries.remaining_s

@@ -1,7 +1,8 @@
 """The rules of a rendezvous, with no network and no clock."""
 
+import copy
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 from hcomm_proto.address import Address
 from hcomm_proto.config import Settings
@@ -14,7 +15,7 @@ from hcomm_proto.errors import (
     name_ranks,
     printable,
 )
-from hcomm_proto.limits import PROTOCOL_VERSION, check_place
+from hcomm_proto.limits import DATA_PROTOCOL_VERSION, check_place
 from hcomm_proto.v1 import common_pb2
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership
 
@@ -27,11 +28,12 @@ def shared_settings(settings: Settings) -> common_pb2.Config:
     return common_pb2.Config(**{name: getattr(settings, name) for name in SHARED_SETTINGS})
 
 
-def check_protocol(version: int, who: str) -> None:
-    if version != PROTOCOL_VERSION:
-        raise MismatchError(
-            f"{who} speaks protocol version {version}, and this daemon {PROTOCOL_VERSION}; use one release everywhere"
-        )
+def data_protocol_mismatch(version: int, joiner: str, host: str, ranks: Sequence[int] = ()) -> MismatchError:
+    return MismatchError(
+        f"{joiner} speaks data protocol version {version}, and {host} speaks {DATA_PROTOCOL_VERSION}; "
+        "use one release of hcomm for every rank and daemon",
+        ranks,
+    )
 
 
 def name_member(card: Card) -> str:
@@ -42,13 +44,19 @@ class Rendezvous:
     def __init__(self, decided: Callable[[Outcome], None]) -> None:
         self.outcome: Outcome | None = None
         self.requests: dict[int, JoinRequest] = {}
+        # Ranks that came with another data protocol. The others are told once they are all here to hear it.
+        self._refused: dict[int, MismatchError] = {}
         self._decided = decided
 
     def admit(self, request: JoinRequest) -> None:
         """Raises if the newcomer alone is at fault. If it is anyone's guess who is, the rendezvous fails for all."""
         rank = request.card.rank
-        check_protocol(request.protocol_version, name_member(request.card))
         check_place(rank, request.size)
+        if (version := request.protocol_version) != DATA_PROTOCOL_VERSION:
+            error = data_protocol_mismatch(version, name_member(request.card), "the host of the rendezvous", [rank])
+            self._refused[rank] = error
+            self._fail_if_only_refused_are_missing()
+            raise copy.copy(error)
         if rank in self.requests:
             raise InvalidArgumentError(
                 f"rank={rank} is claimed twice: {name_member(self.requests[rank].card)} came first; "
@@ -64,6 +72,8 @@ class Rendezvous:
             self._decide(_disagreement("n_ranks", {r.card.rank: r.size for r in (first, request)}))
         elif len(self.requests) == first.size:
             self._decide(self._compare_steps() or self._compare_settings() or self._membership())
+        else:
+            self._fail_if_only_refused_are_missing()
 
     def withdraw(self, rank: int) -> None:
         self._decide(PeerLostError(f"{name_member(self.requests[rank].card)} went away while joining", [rank]))
@@ -73,7 +83,8 @@ class Rendezvous:
         missing = set(range(size)) - self.requests.keys()
         who = f"{name_ranks(missing)} of {size} did not join" if missing else "nobody joined"
         advice = "check that every rank started with this root, or raise connect_timeout"
-        self._decide(CommTimeoutError(f"{who} within {waited_s:.3g} s; {advice}", missing))
+        timeout = CommTimeoutError(f"{who} within {waited_s:.3g} s; {advice}", missing)
+        self._decide(self._refusal() or timeout)
 
     def close(self, error: HcommError) -> None:
         self._decide(error)
@@ -82,6 +93,17 @@ class Rendezvous:
         if self.outcome is None:
             self.outcome = outcome
             self._decided(outcome)
+
+    def _refusal(self) -> MismatchError | None:
+        """It describes the first rank that was refused, and blames them all."""
+        ranks = sorted(self._refused.keys() - self.requests.keys())
+        return MismatchError(str(self._refused[ranks[0]]), ranks) if ranks else None
+
+    def _fail_if_only_refused_are_missing(self) -> None:
+        if self.requests and (refusal := self._refusal()):
+            size = next(iter(self.requests.values())).size
+            if len(self.requests) + len(refusal.ranks) >= size:
+                self._decide(refusal)
 
     def _compare_steps(self) -> MismatchError | None:
         cards = {rank: request.card for rank, request in self.requests.items()}

@@ -14,8 +14,8 @@ from google.protobuf.message import DecodeError
 from hcomm_proto import auth, monitors
 from hcomm_proto.call import Call
 from hcomm_proto.config import Settings, checked_name, checked_timeout
-from hcomm_proto.errors import HcommError, InvalidArgumentError, error_to_proto
-from hcomm_proto.limits import PIECE_BYTES
+from hcomm_proto.errors import HcommError, InvalidArgumentError, MismatchError, error_to_proto
+from hcomm_proto.limits import PIECE_BYTES, PROTOCOL_VERSION
 from hcomm_proto.regions import Region
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import daemon_pb2 as pb
@@ -25,7 +25,6 @@ from hcomm_service.control import gate, monitor
 from hcomm_service.control.attachments import ClientGoneError, CollectiveServer, TransferServer
 from hcomm_service.control.leases import Lease, Leases
 from hcomm_service.control.pipes import MemoryPipe, Pipe, StreamPipe
-from hcomm_service.control.rendezvous import check_protocol
 from hcomm_service.daemon import Client, Daemon
 
 
@@ -76,7 +75,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
 
     @gate.carrying_errors
     async def CommAttach(self, request: pb.CommAttachRequest, context: gate.RpcContext) -> None:
-        check_protocol(request.protocol_version, "the client")
+        _check_client_protocol(request.protocol_version)
         lease = await self._leases.take_over(request.name, request.rank if request.HasField("rank") else None)
         card = self._daemon.homes[lease.member].card
         card.host_name, card.pid = request.host_name[:255], request.pid
@@ -155,7 +154,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
     def _read_joining(
         self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext
     ) -> tuple[Root, Settings, Client]:
-        check_protocol(request.protocol_version, "the client")
+        _check_client_protocol(request.protocol_version)
         root = Root.from_proto(request.root_info, self._mask_key)
         if root.fixed and not root.secret:
             root = dataclasses.replace(root, secret=auth.secret_from_token(self.settings.token))
@@ -231,3 +230,11 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
                     TransferServer(engine, pipe, staging).serve()
         finally:
             del lease.pipes[stream]
+
+
+def _check_client_protocol(version: int) -> None:
+    if version != PROTOCOL_VERSION:
+        raise MismatchError(
+            f"the client speaks protocol version {version}, and this daemon {PROTOCOL_VERSION}; "
+            "use one release everywhere"
+        )
