@@ -94,16 +94,22 @@ build/lint/%.checked: %.pyx $(CYTHON_SHARED) | $(VENV)/.hcomm-dev-installed
 	@! grep '' $@.log
 	@touch $@
 
-# Each header is compiled by itself, so it must include all that it uses.
+# Each header is compiled by itself, so it must include all that it uses. The exception is a template, whose comment
+# says "Included once for each": it is checked as part of the headers that include it.
+WHOLE_HEADERS = $(shell grep --files-without-match 'Included once for each' $(HEADERS) /dev/null | grep '\.h$$')
+X86_HEADERS = $(foreach header,$(WHOLE_HEADERS),$(if $(filter neon%,$(notdir $(header))),,$(header)))
+ARM_HEADERS = $(foreach header,$(WHOLE_HEADERS),$(if $(filter avx%,$(notdir $(header))),,$(header)))
+PYTHON_INCLUDES = $(shell $(BIN)/python -c "import numpy, sysconfig; print(sysconfig.get_path('include'), numpy.get_include())")
+# With no caller in sight, a header's functions and tables all look unused.
+C_LINT_FLAGS = -O2 -Wall -Wextra -Werror -Wno-unused-function -Wno-unused-const-variable -D_GNU_SOURCE \
+	-Iproto -I. -Iclient $(addprefix -isystem ,$(PYTHON_INCLUDES))
+compile_each = printf '%s\n' $(2) | xargs -I HEADER $(1) $(C_LINT_FLAGS) -include HEADER -c -x c /dev/null -o /dev/null
+
+# It needs gcc for both architectures. On x86-64 Debian: apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 lint-c: $(VENV)/.hcomm-dev-installed
 	$(BIN)/clang-format --dry-run --Werror $(C_FILES)
-	@system=$$($(BIN)/python -c "import numpy, sysconfig; \
-		print('-isystem', sysconfig.get_path('include'), '-isystem', numpy.get_include())"); \
-	for header in $(HEADERS); do \
-		echo "$(CC) -Wall -Wextra -Werror $$header"; \
-		$(CC) -O2 -Wall -Wextra -Werror -D_GNU_SOURCE -Iproto -I. -Iclient $$system \
-			-include $$header -c -x c /dev/null -o /dev/null || exit 1; \
-	done
+	$(call compile_each,x86_64-linux-gnu-gcc,$(X86_HEADERS))
+	$(call compile_each,aarch64-linux-gnu-gcc,$(ARM_HEADERS))
 
 lint-stubs: $(VENV)/.hcomm-dev
 	MYPYPATH=proto:client $(BIN)/python -m mypy.stubtest $(COMPILED_MODULES)

@@ -21,7 +21,7 @@ from setuptools.errors import CompileError, PlatformError
 
 # Each directory that holds top-level packages, and the one package in it that is ours.
 PACKAGES = {"proto": "hcomm_proto", ".": "hcomm_service", "client": "hcomm"}
-DIRECTIVES = "language_level=3,cdivision=True,auto_pickle=False"
+DIRECTIVES = "language_level=3,cdivision=True,auto_pickle=False,autotestdict=False"
 # A fused multiply-add would round differently from NumPy, and from one machine to the next.
 C_FLAGS = ["-O2", "-g0", "-ffp-contract=off"]
 EXTRA_FLAGS = shlex.split(os.environ.get("HCOMM_CFLAGS", ""))
