@@ -85,7 +85,7 @@ lint-python: $(VENV)/.hcomm-dev-installed
 	$(BIN)/mypy
 
 lint-cython: $(VENV)/.hcomm-dev-installed $(PYX:%.pyx=build/lint/%.checked)
-	$(BIN)/cython-lint $(PYX) $(CYTHON_SHARED)
+	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(PYX) $(CYTHON_SHARED)
 
 # Any output fails the check. -Werror would let hints pass, such as that a call takes the GIL to look for an exception.
 build/lint/%.checked: %.pyx $(CYTHON_SHARED) | $(VENV)/.hcomm-dev-installed
