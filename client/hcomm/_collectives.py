@@ -6,6 +6,7 @@ import numpy as np
 
 from hcomm._arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, cut, same_elements, whole
 from hcomm._jobs import Job, Place, apart, direct_job, interned_call, job, make_call
+from hcomm._outputs import cut_output, whole_output, writing_job
 from hcomm_proto.call import Call
 from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import Array
@@ -28,7 +29,7 @@ def all_reduce(
             return direct_job(call, [flat, flat], None, x)
     array = as_array(x, "x")
     call = make_call(_ALL_REDUCE, array.dtype, array.size, label, op)
-    return _reduction(call, x, array, out, checked_timeout(timeout))
+    return _reduction(place, call, x, array, out, checked_timeout(timeout))
 
 
 def reduce(
@@ -46,7 +47,7 @@ def reduce(
     array, timeout_s = as_array(x, "x"), checked_timeout(timeout)
     call = make_call(Op.REDUCE, array.dtype, array.size, label, op, checked_rank(root, "root", place.size))
     if place.rank == call.root:
-        return _reduction(call, x, array, out, timeout_s)
+        return _reduction(place, call, x, array, out, timeout_s)
     return job(call, [whole(array, call.wire_dtype)], timeout_s, None)
 
 
@@ -57,7 +58,10 @@ def broadcast(
     root, is_scalar = checked_rank(root, "root", place.size), isinstance(x, SCALAR_TYPES)
     array = as_array(x, "x") if place.rank == root or is_scalar else as_output(x, "x")
     call = make_call(Op.BROADCAST, array.dtype, array.size, label, "", root)
-    running = job(call, [whole(array, call.wire_dtype)], checked_timeout(timeout), x)
+    if place.rank == root:
+        running = job(call, [whole(array, call.wire_dtype)], checked_timeout(timeout), x)
+    else:
+        running = writing_job(place, call, [], [whole_output(array, call.wire_dtype)], checked_timeout(timeout), x)
     return _giving_scalar(running, x, array) if is_scalar else running
 
 
@@ -92,7 +96,7 @@ def scatter(
         return _scattering(place, call, array, out, timeout_s)
     target = as_output(out, "out")
     call = make_call(Op.SCATTER, target.dtype, target.size, label, "", root)
-    return job(call, [whole(target, call.wire_dtype)], timeout_s, out)
+    return writing_job(place, call, [], [whole_output(target, call.wire_dtype)], timeout_s, out)
 
 
 def reduce_scatter(
@@ -113,8 +117,10 @@ def all_to_all(
     call = make_call(Op.ALL_TO_ALL, array.dtype, _block_size(array, place), label)
     out = np.empty(array.shape, array.dtype) if out is None else out
     target, sizes = checked_output(out, array.dtype, array.size), [call.count] * place.size
-    outputs = cut(target, call.wire_dtype, sizes)
-    return apart([array], [target], lambda x: job(call, cut(x, call.wire_dtype, sizes) + outputs, timeout_s, out))
+    outputs = cut_output(target, call.wire_dtype, sizes)
+    return apart(
+        [array], [target], lambda x: writing_job(place, call, cut(x, call.wire_dtype, sizes), outputs, timeout_s, out)
+    )
 
 
 def barrier(place: Place, /, *, timeout: float | None = None, label: str | None = None) -> Job[None]:
@@ -122,33 +128,39 @@ def barrier(place: Place, /, *, timeout: float | None = None, label: str | None 
     return direct_job(make_call(Op.BARRIER, None, 0, label), [], checked_timeout(timeout), None)
 
 
-def _reduction(call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
+def _reduction(place: Place, call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
     if out is None:
         is_scalar = array is not x and isinstance(x, SCALAR_TYPES)
-        part = whole(array if is_scalar else as_output(x, "x"), call.wire_dtype)
-        running = job(call, [part, part], timeout_s, x)
+        part = whole_output(array if is_scalar else as_output(x, "x"), call.wire_dtype)
+        running = writing_job(place, call, [part], [part], timeout_s, x)
         return _giving_scalar(running, x, array) if is_scalar else running
     target = checked_output(out, array.dtype, array.size)
-    output = whole(target, call.wire_dtype)
+    output = whole_output(target, call.wire_dtype)
     if np.may_share_memory(array, target) and same_elements(array, target):
-        return job(call, [output, output], timeout_s, out)
-    return apart([array], [target], lambda x: job(call, [whole(x, call.wire_dtype), output], timeout_s, out))
+        return writing_job(place, call, [output], [output], timeout_s, out)
+    return apart(
+        [array], [target], lambda x: writing_job(place, call, [whole(x, call.wire_dtype)], [output], timeout_s, out)
+    )
 
 
 def _gathering(place: Place, call: Call, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
     out = np.empty((place.size, *array.shape), array.dtype) if out is None else out
     target = checked_output(out, array.dtype, place.size * array.size)
-    outputs = cut(target, call.wire_dtype, [array.size] * place.size)
+    outputs = cut_output(target, call.wire_dtype, [array.size] * place.size)
     own = outputs[place.rank]
     if isinstance(own, np.ndarray) and np.may_share_memory(array, own) and same_elements(array, own):
         return job(call, [own, *outputs], timeout_s, out)
-    return apart([array], [target], lambda x: job(call, [whole(x, call.wire_dtype), *outputs], timeout_s, out))
+    return apart(
+        [array], [target], lambda x: writing_job(place, call, [whole(x, call.wire_dtype)], outputs, timeout_s, out)
+    )
 
 
 def _scattering(place: Place, call: Call, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
     target, sizes = checked_output(out, array.dtype, call.count), [call.count] * place.size
-    output = whole(target, call.wire_dtype)
-    return apart([array], [target], lambda x: job(call, [*cut(x, call.wire_dtype, sizes), output], timeout_s, out))
+    output = whole_output(target, call.wire_dtype)
+    return apart(
+        [array], [target], lambda x: writing_job(place, call, cut(x, call.wire_dtype, sizes), [output], timeout_s, out)
+    )
 
 
 def _block_size(array: Array, place: Place) -> int:

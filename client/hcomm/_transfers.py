@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from hcomm._arrays import as_array, as_bytes, as_output, checked_integer, checked_rank
 from hcomm._jobs import Place
+from hcomm._outputs import BufferedPart, run_all, store, whole_output
 from hcomm_proto.config import checked_timeout
+from hcomm_proto.dtypes import BYTE, dtype_name
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import TAG_MAX
 from hcomm_proto.parts import Transfer
@@ -54,7 +57,7 @@ def recv(
 ) -> Batch[int]:
     """Fills `out` with the next message from `src` (None for any rank) that has `tag`. Gives the sender's rank."""
     transfer = _receiving(place, out, src, tag, checked_timeout(timeout))
-    return Batch([transfer], transfer.outcome.result)
+    return Batch([transfer], partial(_finish, transfer))
 
 
 def batch_send_recv(
@@ -70,7 +73,11 @@ def batch_send_recv(
         else:
             raise InvalidArgumentError(f"batch_send_recv takes a list of hcomm.Send and hcomm.Recv, not {ops!r:.200}")
 
+    buffered = [transfer for transfer in transfers if type(transfer.part) is BufferedPart]
+
     def result() -> list[int | None]:
+        # One that failed must not keep the others' data from their arrays.
+        run_all(partial(store, transfer.part) for transfer in buffered if not transfer.outcome.exception())
         peers = [transfer.outcome.result() for transfer in transfers]
         return [None if transfer.sending else peer for transfer, peer in zip(transfers, peers, strict=True)]
 
@@ -85,9 +92,15 @@ def _sending(place: Place, x: Any, dst: Any, tag: Any, timeout_s: float | None) 
 
 def _receiving(place: Place, out: Any, src: Any, tag: Any, timeout_s: float | None) -> Transfer:
     array = as_output(out, "out")
-    dtype, part = as_bytes(array)
+    dtype, part = dtype_name(array.dtype), whole_output(array, BYTE)
     peer = None if src is None else checked_rank(src, "src", place.size)
     return Transfer(False, peer, _checked_tag(tag), dtype, array.nbytes, part, timeout_s)
+
+
+def _finish(receive: Transfer) -> int:
+    sender = receive.outcome.result()
+    store(receive.part)
+    return sender
 
 
 def _checked_tag(value: Any) -> int:

@@ -13,7 +13,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hcomm._arrays import as_array, as_output, checked_integer, checked_output, checked_rank, cut, whole
-from hcomm._jobs import Job, Place, apart, job, make_call, or_refuse, run
+from hcomm._jobs import Job, Place, apart, make_call, or_refuse, run
+from hcomm._outputs import cut_output, listed_outputs, whole_output, writing_job
 from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name
 from hcomm_proto.errors import InvalidArgumentError
@@ -67,7 +68,9 @@ def all_to_all_v(
         call = make_call(Op.ALL_TO_ALL, first.dtype, _row_size(first), label, "", 0, (), send_counts, counts)
         results, targets, outputs = _outputs(place, out, first, counts)
         return apart(
-            arrays, targets, lambda *xs: job(call, [*(whole(x, BYTE) for x in xs), *outputs], timeout_s, results)
+            arrays,
+            targets,
+            lambda *xs: writing_job(place, call, [whole(x, BYTE) for x in xs], outputs, timeout_s, results),
         )
 
     given = None if recv_counts is None else _checked_counts(recv_counts, "recv_counts", place)
@@ -100,8 +103,10 @@ def reduce_scatter_v(
     out = np.empty((rows[place.rank], *array.shape[1:]), array.dtype) if out is None else out
     sizes = [count * call.count for count in rows]
     target = checked_output(out, array.dtype, sizes[place.rank])
-    output = whole(target, call.wire_dtype)
-    return apart([array], [target], lambda x: job(call, [*cut(x, call.wire_dtype, sizes), output], timeout_s, out))
+    output = whole_output(target, call.wire_dtype)
+    return apart(
+        [array], [target], lambda x: writing_job(place, call, cut(x, call.wire_dtype, sizes), [output], timeout_s, out)
+    )
 
 
 def broadcast_object(
@@ -136,7 +141,9 @@ def _gather_rows(
     def prepare(rows: Counts) -> Job[list[Any]]:
         call = make_call(Op.ALL_GATHER, array.dtype, _row_size(array), label, "", 0, rows)
         results, targets, outputs = _outputs(place, out, array, rows)
-        return apart([array], targets, lambda x: job(call, [whole(x, BYTE), *outputs], timeout_s, results))
+        return apart(
+            [array], targets, lambda x: writing_job(place, call, [whole(x, BYTE)], outputs, timeout_s, results)
+        )
 
     given = None if counts is None else _checked_counts(counts, "counts", place)
     if given and given[place.rank] != len(array):
@@ -176,7 +183,7 @@ def _outputs(place: Place, out: Any, like: Array, counts: Counts) -> tuple[list[
     if isinstance(out, list | tuple):
         pairs = zip(_one_for_each(out, "out", place), sizes, strict=True)
         targets = [checked_output(each, like.dtype, size) for each, size in pairs]
-        return out if isinstance(out, list) else list(out), targets, [whole(target, BYTE) for target in targets]
+        return out if isinstance(out, list) else list(out), targets, listed_outputs(targets, BYTE)
     shape = (sum(counts), *like.shape[1:])
     target = (
         np.empty(shape, like.dtype) if out is None else checked_output(as_output(out, "out"), like.dtype, sum(sizes))
@@ -188,7 +195,7 @@ def _outputs(place: Place, out: Any, like: Array, counts: Counts) -> tuple[list[
             f"out has shape {target.shape} and strides that cannot be cut into rows; give it shape {shape}"
         ) from None
     bounds = itertools.pairwise([0, *itertools.accumulate(counts)])
-    return [rows[start:stop] for start, stop in bounds], [target], cut(target, BYTE, sizes)
+    return [rows[start:stop] for start, stop in bounds], [target], cut_output(target, BYTE, sizes)
 
 
 def _with_rows(value: Any, name: str) -> Array:

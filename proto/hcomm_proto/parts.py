@@ -1,11 +1,12 @@
 """The data of a call, as runs of bytes in index order, whatever the arrays' strides."""
 
+import copy
 import math
 from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Protocol, TypeAlias
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -48,6 +49,12 @@ class StridedPart:
         self._words = array[..., np.newaxis].view(self._word)
         self._start_bytes = start_bytes
         self.array = array
+
+    def starting_at(self, start_bytes: int) -> Self:
+        """The same array's elements from `start_bytes` on."""
+        part = copy.copy(self)
+        part._start_bytes = start_bytes
+        return part
 
     def read(self, offset_bytes: int, into: Array) -> None:
         for box, run in self._pairs(offset_bytes, into):

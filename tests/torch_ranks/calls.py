@@ -213,6 +213,27 @@ def after_the_main_thread():
     print("all is well")
 
 
+def overlapping_outputs():
+    row = data(512)
+    dist.all_reduce(row.expand(10_000, 512), group=HCOMM)
+    same(row, sum(each_rank(lambda rank: data(512, rank=rank))))
+
+    dist.all_gather([row] * SIZE, data(512, rank=0), group=HCOMM)
+    same(row, data(512, rank=0))
+    raises(hcomm.InvalidArgumentError, "overlap", lambda: dist.all_gather([row] * SIZE, data(512), group=HCOMM))
+    expanded = row[:1].expand(SIZE * 9)
+    raises(hcomm.InvalidArgumentError, "overlap", lambda: dist.all_to_all_single(expanded, data(SIZE * 9), group=HCOMM))
+
+    # Rank 0 cannot store the first result, and the others still need it for the second.
+    pair = [data(9) if RANK else row[:1].expand(9), data(9)]
+    if RANK:
+        dist.all_reduce_coalesced(pair, group=HCOMM)
+    else:
+        raises(hcomm.InvalidArgumentError, "overlap", lambda: dist.all_reduce_coalesced(pair, group=HCOMM))
+    same(pair[1], sum(each_rank(lambda rank: data(9, rank=rank))))
+    same(row, data(512, rank=0))
+
+
 def errors():
     group = dist.new_group(backend="hcomm")
     work = dist.all_reduce(data(4, dtype=torch.int32 if RANK == 1 else torch.float32), group=group, async_op=True)
@@ -226,6 +247,6 @@ def errors():
     dist.barrier()
 
 
-for check in (reductions, movements, objects, transfers, tensors, lifetimes, callbacks, errors):
+for check in (reductions, movements, objects, transfers, tensors, overlapping_outputs, lifetimes, callbacks, errors):
     check()
 threading.Thread(target=after_the_main_thread).start()

@@ -3,22 +3,24 @@
 import itertools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hcomm import _uneven
-from hcomm._arrays import as_array, as_bytes, as_output, checked_integer, checked_rank
+from hcomm._arrays import as_array, as_bytes, as_output, checked_integer, checked_rank, whole
 from hcomm._jobs import Place
 from hcomm._one_sided import windows
 from hcomm._one_sided.mapping import Gate, SharedPlace, entering
 from hcomm._one_sided.protocol import NOTHING, REQUEST_BYTES, Answer, Request, judge, message
 from hcomm._one_sided.target import Target
 from hcomm._one_sided.windows import Window
+from hcomm._outputs import run_all, store, whole_output
 from hcomm._queue import CallQueue
 from hcomm._transfers import Batch
 from hcomm_proto.config import Settings, checked_timeout
-from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.dtypes import BYTE, Array, dtype_name
 from hcomm_proto.errors import (
     ClosedError,
     ConnectError,
@@ -115,7 +117,9 @@ class OneSided:
         answers: list[Answer] = []
         for start in range(0, len(accesses), _ACCESSES_AT_ONCE_MAX):
             answers += self._complete(accesses[start : start + _ACCESSES_AT_ONCE_MAX], timeout_s)
-        for access, answer in zip(accesses, answers, strict=True):
+        outcomes = list(zip(accesses, answers, strict=True))
+        run_all(partial(store, access.part) for access, answer in outcomes if answer is Answer.GRANTED)
+        for access, answer in outcomes:
             if answer is not Answer.GRANTED:
                 raise _refusal(access, answer)
 
@@ -167,14 +171,14 @@ class OneSided:
             self._checked(op.window),
             as_array(op.x, "x") if isinstance(op, Put) else as_output(op.out, "out"),
         )
-        (dtype, part), offset = as_bytes(array), checked_integer(op.offset, "offset")
+        dtype, offset = dtype_name(array.dtype), checked_integer(op.offset, "offset")
         if dtype != window.dtype:
             raise InvalidArgumentError(f"the array has dtype {dtype}, but {window} does not; convert it")
         if not 0 <= offset * array.itemsize < 1 << 62:
             raise InvalidArgumentError(f"offset={offset} is out of bounds for {window}")
         notify = checked_notify(op.notify) if isinstance(op, Put) and op.notify is not None else None
         request = Request(isinstance(op, Put), window._key, offset * array.itemsize, array.nbytes, next(self._numbers))
-        return _Access(window, request, part, notify)
+        return _Access(window, request, (whole if request.writes else whole_output)(array, BYTE), notify)
 
     def _complete(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
         try:

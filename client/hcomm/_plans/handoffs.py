@@ -9,17 +9,19 @@ from functools import partial
 import numpy as np
 
 from hcomm._jobs import job, run
+from hcomm._outputs import is_buffered, rounding_tolerance, store
 from hcomm._plans.steps import Footprint, Step, aligned, helper_streams_for
 from hcomm._queue import CallQueue
 from hcomm_proto.dtypes import BYTE, Array
-from hcomm_proto.errors import HcommError
+from hcomm_proto.errors import HcommError, InvalidArgumentError
 from hcomm_proto.ops import SINGLE_PART_OPS
 from hcomm_proto.packets import PLACEMENTS_MAX
 from hcomm_proto.parts import Part, StridedPart, read_part, write_part
 from hcomm_proto.regions import locate
 from hcomm_proto.session import Lane, Reach, Session, Steps
 
-Handoff = Callable[[Lane, float | None], None]
+# One that stores a result may give a refusal. The plan raises it at its end, since peers wait for the later steps.
+Handoff = Callable[[Lane, float | None], InvalidArgumentError | None]
 
 _STEPS_PER_HANDOFF_MAX = 128  # More might not fit in a packet.
 
@@ -47,12 +49,26 @@ def to_handoffs(steps: Sequence[Step], session: Session, scratch: Array, helpers
         if used_helpers or size_bytes is None or size_bytes > len(scratch) or len(parts) > PLACEMENTS_MAX:
             handoffs.append(partial(_run_in_slices, step, parts, used_helpers))
             batch = None
-            continue
-        if not batch or not batch.takes(step, size_bytes):
-            batch = _Batch(session, scratch)
-            handoffs.append(batch.run)
-        batch.add(step, size_bytes)
+        else:
+            if not batch or not batch.takes(step, size_bytes):
+                batch = _Batch(session, scratch)
+                handoffs.append(batch.run)
+            batch.add(step, size_bytes)
+        # A later step that joins the batch runs before this, but then it touches none of this step's outputs.
+        handoffs += [
+            partial(_store, member.outputs[0], rounding_tolerance(member.call, session.size))
+            for member in step.members
+            if is_buffered(member.outputs)
+        ]
     return handoffs
+
+
+def _store(output: Part, tolerance: float, lane: Lane, timeout_s: float | None) -> InvalidArgumentError | None:
+    try:
+        store(output, tolerance)
+    except InvalidArgumentError as refusal:
+        return refusal
+    return None
 
 
 class _Batch:
@@ -158,6 +174,6 @@ def _run_in_slices(
 
 def _slice(part: Part, start: int, stop: int) -> Part:
     if isinstance(part, StridedPart):
-        return StridedPart(part.array, start * part.array.itemsize)
+        return part.starting_at(start * part.array.itemsize)
     assert isinstance(part, np.ndarray)
     return part[start:stop]

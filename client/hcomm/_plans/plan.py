@@ -106,8 +106,11 @@ class Plan:
                 if complaint := claim.take():
                     lane.refuse(complaint)
                     raise InvalidArgumentError(complaint)
+                refusal = None
                 for handoff in ready.handoffs:
-                    handoff(lane, timeout_s)
+                    refusal = handoff(lane, timeout_s) or refusal
+                if refusal:
+                    raise refusal
             except HcommError:
                 raise
             except BaseException as error:  # Peers must not be left waiting for the rest.

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,8 @@ import torch
 
 from hcomm import _uneven
 from hcomm._arrays import checked_rank, cut, whole
-from hcomm._jobs import Job, Place, apart, job, make_call, or_refuse
+from hcomm._jobs import Job, Place, apart, make_call, or_refuse
+from hcomm._outputs import cut_output, listed_outputs, run_all, writing_job
 from hcomm.torch._tensors import view
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
@@ -18,7 +20,7 @@ from hcomm_proto.session import Lane
 
 
 def in_turn(jobs: Sequence[Job[Any]]) -> Job[Any]:
-    return jobs[0] if len(jobs) == 1 else lambda lane: [each(lane) for each in jobs]
+    return jobs[0] if len(jobs) == 1 else lambda lane: run_all(partial(each, lane) for each in jobs)
 
 
 def unless_resized(queued: Job[Any], tensors: Sequence[Any]) -> Job[Any]:
@@ -73,9 +75,11 @@ def of_lists(
             f"{op} on {place.size} ranks cannot take inputs of {list(given)} elements and outputs of {list(taken)}; "
             "give one tensor for each rank, each of the size that is sent"
         )
-    parts = [whole(target, call.wire_dtype) for target in targets]
+    parts = listed_outputs(targets, call.wire_dtype)
     return apart(
-        sources, targets, lambda *xs: job(call, [*(whole(x, call.wire_dtype) for x in xs), *parts], timeout_s, None)
+        sources,
+        targets,
+        lambda *xs: writing_job(place, call, [whole(x, call.wire_dtype) for x in xs], parts, timeout_s, None),
     )
 
 
@@ -94,8 +98,9 @@ def all_to_all_single(
             f"this rank sends itself {given[place.rank]} elements of {source.dtype}, but expects {taken[place.rank]} "
             f"of {target.dtype}"
         )
-    call, parts = make_call(Op.ALL_TO_ALL, source.dtype, 1, None, "", 0, (), given, taken), cut(target, BYTE, taken)
-    return apart([source], [target], lambda x: job(call, cut(x, BYTE, given) + parts, timeout_s, None))
+    call = make_call(Op.ALL_TO_ALL, source.dtype, 1, None, "", 0, (), given, taken)
+    parts = cut_output(target, BYTE, taken)
+    return apart([source], [target], lambda x: writing_job(place, call, cut(x, BYTE, given), parts, timeout_s, None))
 
 
 def sparse_all_reduce(place: Place, tensor: Any, reduction: str, timeout_s: float | None) -> Job[None]:
