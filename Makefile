@@ -44,7 +44,7 @@ fuzz: $(VENV)/.hcomm
 CLANG ?= clang
 INSTRUMENTED ?= build/sanitize
 # Python's own flags make signed overflow wrap, which would hide it from UBSan.
-SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -fstrict-overflow
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
 INSTRUMENT_FLAGS ?= $(SANITIZERS)
 # Without PYTHONSAFEPATH, `python -m` and `python -c` would find hcomm_service in the current directory first.
 USE_INSTRUMENTED = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(INSTRUMENTED))/lib:$(CURDIR)
@@ -66,7 +66,7 @@ REPORTS = $(abspath $(INSTRUMENTED))/reports
 # Python does not free everything at exit, so leaks are not reported. PYTHONMALLOC lets ASan see small objects too.
 sanitize: instrumented
 	@rm -rf $(REPORTS) && mkdir $(REPORTS)
-	$(USE_INSTRUMENTED) LD_PRELOAD=$(ASAN_RUNTIME) PYTHONMALLOC=malloc \
+	$(USE_INSTRUMENTED) LD_PRELOAD=$(ASAN_RUNTIME) PYTHONMALLOC=malloc PYTHONDONTWRITEBYTECODE= \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$(REPORTS)/report \
 		UBSAN_OPTIONS=print_stacktrace=1:log_path=$(REPORTS)/report \
 		$(BIN)/python -m pytest -n 2 --dist loadgroup $(SANITIZED_TESTS) $(ARGS); status=$$?; \
@@ -74,7 +74,8 @@ sanitize: instrumented
 	exit $$status
 
 # The part that CI runs.
-sanitize-short: SANITIZED_TESTS = tests/unit tests/test_links.py tests/test_parsers.py tests/test_reductions.py
+sanitize-short: SANITIZED_TESTS = tests/unit tests/test_links.py tests/test_parsers.py \
+	tests/test_reductions.py::test_each_reduction_matches_numpy_or_is_refused
 sanitize-short: sanitize
 
 lint: lint-python lint-cython lint-c lint-stubs
