@@ -10,8 +10,8 @@
 
 enum {
     HCOMM_FOLD_SOURCES_MAX = 4,
-    /* The results of subtrees are kept in blocks of this size. Even 4,096 sources need only 20, which fit in L1. */
-    HCOMM_BLOCK_BYTES = 1024,
+    /* The results of subtrees are kept in blocks of this size. Up to 64 sources need 8 at a time, which fit in L1. */
+    HCOMM_BLOCK_BYTES = 2048,
 };
 
 /* Folds the sources first, first + stride, first + 2 * stride and so on, from `offset`, into the targets of `node`.

@@ -11,7 +11,7 @@ ALWAYS_INLINE bool neon_any(VECTOR mask) { return vmaxvq_u32((uint32x4_t)mask) !
 ALWAYS_INLINE void neon_stream(char *address, VECTOR value) {
     /* The only non-temporal store takes a pair of registers, and has no intrinsic. */
     __asm__("stnp %d1, %d2, %0"
-            : "=Q"(*(char(*)[VECTOR_BYTES])address)
+            : "=Q"(*(char (*)[VECTOR_BYTES])address)
             : "w"(vget_low_u64((uint64x2_t)value)), "w"(vget_high_u64((uint64x2_t)value)));
 }
 

@@ -28,14 +28,14 @@ ALWAYS_INLINE LANES(float) portable_widen_float16(VECTOR value, int part) {
 /* Leaves each float16 in the low half of its 32-bit lane. */
 static inline LANES(uint32_t) portable_round_to_float16(LANES(float) value) {
     LANES(int32_t) magnitude = (LANES(int32_t))value & 0x7FFFFFFF;
-    LANES(int32_t) is_subnormal = magnitude < 0x38800000; /* Below 2^-14. */
+    LANES(int32_t) is_subnormal = magnitude < 0x38800000;  /* Below 2^-14. */
     LANES(int32_t) is_too_large = magnitude >= 0x47800000; /* At least 2^16. */
     LANES(int32_t) normal = (magnitude - BIAS_DIFFERENCE + 0x0FFF + (magnitude >> 13 & 1)) >> 13;
     /* Just above 0.5, float32 has the spacing of float16's subnormals, so the addition does the rounding. */
     LANES(int32_t) subnormal = (LANES(int32_t))((LANES(float))magnitude + 0.5f) & 0x07FF;
     LANES(int32_t) infinity_or_nan = 0x7C00 | ((magnitude > 0x7F800000) & 0x0200);
-    LANES(int32_t) rounded =
-        (is_subnormal & subnormal) | (is_too_large & infinity_or_nan) | (~(is_subnormal | is_too_large) & normal);
+    LANES(int32_t)
+    rounded = (is_subnormal & subnormal) | (is_too_large & infinity_or_nan) | (~(is_subnormal | is_too_large) & normal);
     return (LANES(uint32_t))rounded | ((LANES(uint32_t))value >> 16 & 0x8000);
 }
 

@@ -6,7 +6,7 @@
  */
 
 typedef struct {
-    SET(combine) *sum;
+    SET(combine) * sum;
     VECTOR (*scale)(VECTOR value, double factor);
     VECTOR (*divide)(VECTOR value, const hcomm_divisor *divisor);
     VECTOR (*is_not_finite)(VECTOR value);
@@ -30,12 +30,14 @@ ALWAYS_INLINE VECTOR SET(load_span)(const char *array, SET(span) span) {
 }
 
 ALWAYS_INLINE void SET(store_span)(const hcomm_operands *operands, SET(span) span, VECTOR result) {
-    if (span.size_bytes == VECTOR_BYTES) SET(store_result)(operands, span.offset, result);
-    else SET(store_result_piece)(operands, span.offset, result, span.size_bytes);
+    if (span.size_bytes == VECTOR_BYTES)
+        SET(store_result)(operands, span.offset, result);
+    else
+        SET(store_result_piece)(operands, span.offset, result, span.size_bytes);
 }
 
 /* Sums the sources first, first + stride, first + 2 * stride and so on, in the strict order. */
-NEVER_INLINE VECTOR SET(sum_subtree)(const SET(arithmetic) *arithmetic, const hcomm_averaging *averaging,
+NEVER_INLINE VECTOR SET(sum_subtree)(const SET(arithmetic) * arithmetic, const hcomm_averaging *averaging,
                                      SET(span) span, size_t first, size_t stride, bool scales) {
     if (first + stride < averaging->operands->source_count) {
         VECTOR left = SET(sum_subtree)(arithmetic, averaging, span, first, 2 * stride, scales);
@@ -46,7 +48,7 @@ NEVER_INLINE VECTOR SET(sum_subtree)(const SET(arithmetic) *arithmetic, const hc
 }
 
 /* Scales the part of the targets that was written before the first overflow was found. */
-static void SET(scale_targets)(const SET(arithmetic) *arithmetic, const hcomm_averaging *averaging, size_t end_bytes) {
+static void SET(scale_targets)(const SET(arithmetic) * arithmetic, const hcomm_averaging *averaging, size_t end_bytes) {
     for (size_t offset = 0; offset < end_bytes;) {
         SET(span) span = SET(span_at)(offset, end_bytes);
         VECTOR scaled = arithmetic->scale(SET(load_span)(averaging->operands->target, span), averaging->scale);
@@ -56,7 +58,7 @@ static void SET(scale_targets)(const SET(arithmetic) *arithmetic, const hcomm_av
 }
 
 /* Divides a register of sums, of which those in the lanes is_scaled are scaled. */
-ALWAYS_INLINE VECTOR SET(divide_sums)(const SET(arithmetic) *arithmetic, const hcomm_averaging *averaging, VECTOR sums,
+ALWAYS_INLINE VECTOR SET(divide_sums)(const SET(arithmetic) * arithmetic, const hcomm_averaging *averaging, VECTOR sums,
                                       VECTOR is_scaled) {
     VECTOR averages = SET(select)(is_scaled, arithmetic->divide(sums, &averaging->scaled_divisor),
                                   arithmetic->divide(sums, &averaging->divisor));
@@ -64,7 +66,7 @@ ALWAYS_INLINE VECTOR SET(divide_sums)(const SET(arithmetic) *arithmetic, const h
     return SET(select)(arithmetic->is_not_finite(sums), averages, arithmetic->clamp(averages));
 }
 
-NEVER_INLINE void SET(average_with_scaling)(const SET(arithmetic) *arithmetic, hcomm_averaging *averaging,
+NEVER_INLINE void SET(average_with_scaling)(const SET(arithmetic) * arithmetic, hcomm_averaging *averaging,
                                             size_t start_bytes, size_t end_bytes) {
     for (size_t offset = start_bytes; offset < end_bytes;) {
         SET(span) span = SET(span_at)(offset, end_bytes);

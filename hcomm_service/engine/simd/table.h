@@ -19,12 +19,12 @@ ALWAYS_INLINE bool SET(finish_integer)(VECTOR *result, const hcomm_divisor *divi
     DEFINE_INTEGER_FOLD(max_int##bits)
 
 #define DEFINE_FLOAT_FOLDS(dtype)                                                               \
-    ALWAYS_INLINE bool SET(finish_##dtype)(VECTOR *result, const hcomm_divisor *divisor) {      \
+    ALWAYS_INLINE bool SET(finish_##dtype)(VECTOR * result, const hcomm_divisor *divisor) {     \
         (void)divisor;                                                                          \
         *result = SET(make_nans_canonical_##dtype)(*result);                                    \
         return true;                                                                            \
     }                                                                                           \
-    ALWAYS_INLINE bool SET(finish_finite_##dtype)(VECTOR *sum, const hcomm_divisor *divisor) {  \
+    ALWAYS_INLINE bool SET(finish_finite_##dtype)(VECTOR * sum, const hcomm_divisor *divisor) { \
         (void)divisor;                                                                          \
         return !SET(any)(SET(is_not_finite_##dtype)(*sum));                                     \
     }                                                                                           \
@@ -35,19 +35,18 @@ ALWAYS_INLINE bool SET(finish_integer)(VECTOR *result, const hcomm_divisor *divi
     DEFINE_FOLD(fold_finite_sum_##dtype, sum_##dtype, finish_finite_##dtype)
 
 /* `real` is the dtype of each part of a complex number, and otherwise the dtype itself. */
-#define DEFINE_AVERAGE(dtype, real)                                                                           \
-    ALWAYS_INLINE bool SET(finish_average_##dtype)(VECTOR *result, const hcomm_divisor *divisor) {            \
-        if (!SET(finish_finite_##real)(result, divisor)) return false;                                        \
-        *result = SET(divide_##dtype)(*result, divisor);                                                      \
-        return true;                                                                                          \
-    }                                                                                                         \
-    DEFINE_FOLD(fold_finite_average_##dtype, sum_##real, finish_average_##dtype)                              \
-    static void SET(average_with_scaling_##dtype)(hcomm_averaging *averaging, size_t start_bytes,             \
-                                                  size_t end_bytes) {                                         \
-        static const SET(arithmetic) arithmetic = {                                                           \
-            SET(sum_##real),           SET(scale_##real), SET(divide_##dtype),                                \
-            SET(is_not_finite_##real), SET(clamp_##real), SET(make_nans_canonical_##real)};                   \
-        SET(average_with_scaling)(&arithmetic, averaging, start_bytes, end_bytes);                            \
+#define DEFINE_AVERAGE(dtype, real, divide_finite)                                                                     \
+    ALWAYS_INLINE bool SET(finish_average_##dtype)(VECTOR * result, const hcomm_divisor *divisor) {                    \
+        if (!SET(finish_finite_##real)(result, divisor)) return false;                                                 \
+        *result = SET(divide_finite)(*result, divisor);                                                                \
+        return true;                                                                                                   \
+    }                                                                                                                  \
+    DEFINE_FOLD(fold_finite_average_##dtype, sum_##real, finish_average_##dtype)                                       \
+    static void SET(average_with_scaling_##dtype)(hcomm_averaging * averaging, size_t start_bytes, size_t end_bytes) { \
+        static const SET(arithmetic)                                                                                   \
+            arithmetic = {SET(sum_##real),           SET(scale_##real), SET(divide_##dtype),                           \
+                          SET(is_not_finite_##real), SET(clamp_##real), SET(make_nans_canonical_##real)};              \
+        SET(average_with_scaling)(&arithmetic, averaging, start_bytes, end_bytes);                                     \
     }
 
 DEFINE_INTEGER_FOLDS(8)
@@ -64,29 +63,37 @@ DEFINE_FLOAT_FOLDS(float16)
 DEFINE_FLOAT_FOLDS(bfloat16)
 DEFINE_FLOAT_FOLDS(float32)
 DEFINE_FLOAT_FOLDS(float64)
-DEFINE_AVERAGE(float16, float16)
-DEFINE_AVERAGE(bfloat16, bfloat16)
-DEFINE_AVERAGE(float32, float32)
-DEFINE_AVERAGE(float64, float64)
-DEFINE_AVERAGE(complex64, float32)
-DEFINE_AVERAGE(complex128, float64)
+DEFINE_AVERAGE(float16, float16, divide_float16)
+DEFINE_AVERAGE(bfloat16, bfloat16, divide_finite_bfloat16)
+DEFINE_AVERAGE(float32, float32, divide_float32)
+DEFINE_AVERAGE(float64, float64, divide_float64)
+DEFINE_AVERAGE(complex64, float32, divide_complex64)
+DEFINE_AVERAGE(complex128, float64, divide_complex128)
 
+// clang-format off
 #define ROW(name, bits, op, operation) \
     {.dtype_name = name, .reduction = op, .item_bytes = bits / 8, .fold = SET(fold_##operation)}
 
-#define INTEGER_ROWS(dtype, bits)                                                              \
-    ROW(#dtype, bits, "sum", sum_uint##bits), ROW(#dtype, bits, "prod", prod_uint##bits),      \
-    ROW(#dtype, bits, "min", min_##dtype), ROW(#dtype, bits, "max", max_##dtype),              \
-    ROW(#dtype, bits, "band", band), ROW(#dtype, bits, "bor", bor), ROW(#dtype, bits, "bxor", bxor)
+#define INTEGER_ROWS(dtype, bits)               \
+    ROW(#dtype, bits, "sum", sum_uint##bits),   \
+    ROW(#dtype, bits, "prod", prod_uint##bits), \
+    ROW(#dtype, bits, "min", min_##dtype),      \
+    ROW(#dtype, bits, "max", max_##dtype),      \
+    ROW(#dtype, bits, "band", band),            \
+    ROW(#dtype, bits, "bor", bor),              \
+    ROW(#dtype, bits, "bxor", bxor)
 
-#define SUM_AND_AVERAGE_ROWS(dtype, bits, real, precision_bits)                                \
-    ROW(#dtype, bits, "sum", sum_##real),                                                      \
-    {#dtype, "avg", bits / 8, SET(fold_sum_##real), precision_bits, SET(fold_finite_sum_##real), \
-     SET(fold_finite_average_##dtype), SET(average_with_scaling_##dtype)}
+#define SUM_AND_AVERAGE_ROWS(dtype, bits, real, precision_bits)             \
+    ROW(#dtype, bits, "sum", sum_##real),                                   \
+    {#dtype, "avg", bits / 8, SET(fold_sum_##real), precision_bits,         \
+     SET(fold_finite_sum_##real), SET(fold_finite_average_##dtype), SET(average_with_scaling_##dtype)}
 
-#define FLOAT_ROWS(dtype, bits, precision_bits)                                                \
-    SUM_AND_AVERAGE_ROWS(dtype, bits, dtype, precision_bits), ROW(#dtype, bits, "prod", prod_##dtype), \
-    ROW(#dtype, bits, "min", min_##dtype), ROW(#dtype, bits, "max", max_##dtype)
+#define FLOAT_ROWS(dtype, bits, precision_bits)               \
+    SUM_AND_AVERAGE_ROWS(dtype, bits, dtype, precision_bits), \
+    ROW(#dtype, bits, "prod", prod_##dtype),                  \
+    ROW(#dtype, bits, "min", min_##dtype),                    \
+    ROW(#dtype, bits, "max", max_##dtype)
+// clang-format on
 
 /* The last row has no name. */
 static const hcomm_kernel SET(kernels)[] = {
