@@ -60,6 +60,8 @@ instrumented: $(VENV)/.hcomm-dev-installed
 
 SANITIZED_TESTS ?= tests/unit tests/test_links.py tests/test_parsers.py tests/test_collectives.py \
 	tests/test_reductions.py tests/test_point_to_point.py tests/test_one_sided.py
+# These run their own C programs in an emulator, where there is no sanitizer.
+EMULATED_TESTS := tests/unit/test_aarch64.py tests/unit/test_avx512.py
 REPORTS = $(abspath $(INSTRUMENTED))/reports
 
 # Every process writes its reports to a file, since a test may expect a rank to die or may not look at how it ended.
@@ -69,7 +71,8 @@ sanitize: instrumented
 	$(USE_INSTRUMENTED) LD_PRELOAD=$(ASAN_RUNTIME) PYTHONMALLOC=malloc PYTHONDONTWRITEBYTECODE= \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$(REPORTS)/report \
 		UBSAN_OPTIONS=print_stacktrace=1:log_path=$(REPORTS)/report \
-		$(BIN)/python -m pytest -n 2 --dist loadgroup $(SANITIZED_TESTS) $(ARGS); status=$$?; \
+		$(BIN)/python -m pytest -n 2 --dist loadgroup $(EMULATED_TESTS:%=--ignore=%) $(SANITIZED_TESTS) $(ARGS); \
+	status=$$?; \
 	if grep --recursive '' --no-filename $(REPORTS); then echo "The sanitizers' reports are in $(REPORTS)"; exit 1; fi; \
 	exit $$status
 
@@ -170,4 +173,4 @@ $(PEERS)/.hcomm-installed: pyproject.toml | $(PEERS)/bin/mpirun
 	$(PEERS)/bin/python $(INSTALL) -e '.[compile]' expecttest
 	@touch $@
 
-include $(wildcard benchmarks/peers.mk)
+include $(wildcard benchmarks/*.mk)
