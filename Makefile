@@ -45,7 +45,8 @@ CLANG ?= clang
 INSTRUMENTED ?= build/sanitize
 # Python's own flags make signed overflow wrap, which would hide it from UBSan.
 SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
-INSTRUMENT_FLAGS ?= $(SANITIZERS)
+# With the sanitizers, -O1 takes up to five times as long to compile.
+INSTRUMENT_FLAGS ?= -O0 $(SANITIZERS)
 # Without PYTHONSAFEPATH, `python -m` and `python -c` would find hcomm_service in the current directory first.
 USE_INSTRUMENTED = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(INSTRUMENTED))/lib:$(CURDIR)
 ASAN_RUNTIME = $(shell $(CLANG) -print-file-name=libclang_rt.asan-$(shell uname -m).so 2>/dev/null)
@@ -55,7 +56,7 @@ instrumented: $(VENV)/.hcomm-dev-installed
 	@echo '$(CLANG) $(INSTRUMENT_FLAGS)' | cmp --silent - $(INSTRUMENTED)/flags || rm -rf $(INSTRUMENTED)/lib
 	@mkdir -p $(INSTRUMENTED)/lib && echo '$(CLANG) $(INSTRUMENT_FLAGS)' > $(INSTRUMENTED)/flags
 	@find $(INSTRUMENTED)/lib -type f ! -name '*.so' -delete
-	CC=$(CLANG) HCOMM_CFLAGS='-O1 -gline-tables-only -fno-omit-frame-pointer -UNDEBUG $(INSTRUMENT_FLAGS)' \
+	CC=$(CLANG) HCOMM_CFLAGS='-gline-tables-only -fno-omit-frame-pointer -UNDEBUG $(INSTRUMENT_FLAGS)' \
 		$(BIN)/python setup.py --quiet build --build-base $(INSTRUMENTED) --build-lib $(INSTRUMENTED)/lib
 
 SANITIZED_TESTS ?= tests/unit tests/test_links.py tests/test_parsers.py tests/test_collectives.py \
