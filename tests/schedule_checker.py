@@ -13,6 +13,7 @@ from hcomm_service.algorithms.schedule import (
     LINK_WINDOW_FRAMES,
     SLOTS_PER_RANK,
     Copy,
+    Fold,
     Receive,
     ReceiveReduce,
     Reduce,
@@ -193,6 +194,10 @@ class _Rank:
                     while not links[step.peer, self.rank]:
                         yield step
                     self._receive(step, links[step.peer, self.rank].popleft())
+                elif isinstance(step, Fold):
+                    while not all(links[peer, self.rank] for peer in step.ranks if peer != self.rank):
+                        yield step
+                    self._fold(step, links)
                 elif isinstance(step, Reduce):
                     self._reduce(step.target, self._read(step.left), self._read(step.right))
                 elif isinstance(step, Copy) and self._locate(step.target) != self._locate(step.source):
@@ -218,12 +223,30 @@ class _Rank:
             if lent:
                 self.loans[self._locate(step.source)[0]] |= event
 
-    def _receive(self, step, frame):
+    def _fold(self, step, links):
+        if step.ranks.count(self.rank) != 1 or len(set(step.ranks)) < len(step.ranks):
+            raise ScheduleError(f"rank {self.rank} has bad peers in {step}")
+        extents, values = zip(
+            *(
+                self._read(step.own) if peer == self.rank else self._take(step, links[peer, self.rank].popleft())
+                for peer in step.ranks
+            ),
+            strict=True,
+        )
+        if len(set(extents)) > 1:
+            raise ScheduleError(f"rank {self.rank} reduces blocks of different lengths into {step.target}")
+        self.computed.append(value := strict_fold(values))
+        self._write(step.target, extents[0], value)
+
+    def _take(self, step, frame):
         if frame.round != self.round or (frame.extent is None) != (step.target is None):
             raise ScheduleError(f"unmatched send: rank {self.rank} meets the wrong frame at {step}")
         self.past |= frame.past | frame.event
         self.heard |= frame.heard
-        received = frame.extent, frame.value
+        return frame.extent, frame.value
+
+    def _receive(self, step, frame):
+        received = self._take(step, frame)
         if isinstance(step, ReceiveReduce):
             local = self._read(step.local)
             self._reduce(step.target, *((received, local) if step.received_first else (local, received)))

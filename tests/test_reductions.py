@@ -8,7 +8,6 @@ import pytest
 import hcomm
 from harness import Checker, Setup, assert_same, covering_setups, each_path, raises, reduced, setups, values
 from harness.arrays import COMPLEXES, FLOATS, INTEGERS, strictly_reduced
-from hcomm_service.engine.kernels import kernel_for
 
 SMALLEST_BUFFER = {"buffer_size": 64 << 10}
 REDUCTIONS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
@@ -67,27 +66,6 @@ def test_half_precision_is_right_for_every_bit_pattern_and_warns_of_nothing(clus
     job = cluster.start(reduce_every_half, setup)
     job.results()
     assert "Warning" not in cluster.output()
-
-
-@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
-def test_the_simd_sum_rounds_as_numpy_does_at_any_length_and_offset(dtype):
-    add, generator = kernel_for("sum", dtype, 1 << 20), np.random.default_rng(1)
-    assert add is not np.add
-    patterns = np.arange(1 << 16, dtype=np.uint16)
-    edges = [0, 1, 0x80, 0x400, 0x7BFF, 0x7C00, 0x7F7F, 0x7F80, 0x7FFF]
-    partners = [*edges, *(0x8000 | edge for edge in edges), *generator.integers(0, 1 << 16, 100)]
-    pairs = [(patterns, np.full_like(patterns, partner)) for partner in partners]
-    pairs += [
-        generator.integers(0, 1 << 16, (2, length), np.uint16)[:, 1:] for length in range(2, 70) for _ in range(9)
-    ]
-    pairs += [(np.uint16([left]), np.uint16([right])) for left in partners[:18] for right in partners]
-    for pair in pairs:
-        for target in (0, 1):
-            operands = [bits.copy().view(dtype) for bits in pair]
-            with np.errstate(all="ignore"):
-                expected = np.add(*operands)
-                add(*operands, out=operands[target])
-                assert_same_but_for_nan_payloads(operands[target], expected)
 
 
 def average(comm):

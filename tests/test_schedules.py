@@ -14,6 +14,7 @@ from hcomm_service.algorithms.phases import INPUT, OUTPUT, input_block, output_b
 from hcomm_service.algorithms.schedule import (
     Block,
     Copy,
+    Fold,
     Receive,
     ReceiveReduce,
     Reduce,
@@ -92,7 +93,7 @@ def test_the_strict_order_is_the_documented_one():
 
 def test_two_shot_copies_nothing_but_the_results():
     for schedule in schedules_of(Op.ALL_REDUCE, "two_shot", 8):
-        assert [type(step) for step in schedule.steps] == [Send] * 7 + [ReceiveReduce] * 7 + [Send] + [Receive] * 7
+        assert [type(step) for step in schedule.steps] == [Send] * 7 + [Fold] + [Send] + [Receive] * 7
         assert schedule.lends
 
 

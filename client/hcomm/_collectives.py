@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from hcomm._arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, cut, same_elements, whole
-from hcomm._jobs import Job, Place, apart, direct_job, interned_call, job, make_call
+from hcomm._jobs import Job, Place, apart, job, make_call
 from hcomm._outputs import cut_output, whole_output, writing_job
 from hcomm_proto.call import Call
 from hcomm_proto.config import checked_timeout
@@ -13,22 +13,13 @@ from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ops import Op
 
-# Looking either up takes as long as a function call.
-_ALL_REDUCE, _ARRAY = Op.ALL_REDUCE, np.ndarray
-
 
 def all_reduce(
     place: Place, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
 ) -> Job[Any]:
     """Reduces `x` over all ranks: in place, or into `out`. A scalar gives a new scalar."""
-    # The commonest call of all. Going the general way would add a quarter to its time.
-    if type(x) is _ARRAY and out is None and label is None and timeout is None and type(op) is str and x.flags.carray:
-        call = interned_call(_ALL_REDUCE, x.dtype, x.size, "", op, 0)
-        if x.dtype is call.wire_dtype:
-            flat = x if x.ndim == 1 else x.reshape(-1)
-            return direct_job(call, [flat, flat], None, x)
     array = as_array(x, "x")
-    call = make_call(_ALL_REDUCE, array.dtype, array.size, label, op)
+    call = make_call(Op.ALL_REDUCE, array.dtype, array.size, label, op)
     return _reduction(place, call, x, array, out, checked_timeout(timeout))
 
 
@@ -125,7 +116,7 @@ def all_to_all(
 
 def barrier(place: Place, /, *, timeout: float | None = None, label: str | None = None) -> Job[None]:
     """Ends once every rank has called it."""
-    return direct_job(make_call(Op.BARRIER, None, 0, label), [], checked_timeout(timeout), None)
+    return job(make_call(Op.BARRIER, None, 0, label), [], checked_timeout(timeout), None)
 
 
 def _reduction(place: Place, call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:

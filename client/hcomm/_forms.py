@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from hcomm._jobs import Job, Place
+from hcomm._ops import shortcuts
 from hcomm._queue import CallQueue
 from hcomm._transfers import Batch
 from hcomm._work import Work
@@ -20,15 +21,7 @@ class Caller(Protocol):
 
 
 def blocking(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concatenate[Caller, P], T]:
-    def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        try:
-            job = prepare(self._place, *args, **kwargs)
-        except Exception as error:
-            self._queue.refuse(prepare.__name__, error)
-            raise
-        return self._queue.run(job)
-
-    return named_after(prepare, method)
+    return named_after(prepare, shortcuts.blocking(prepare))
 
 
 def queued(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:

@@ -1,8 +1,9 @@
 """A job is a collective whose arguments have been checked, waiting for its turn on a lane."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -57,30 +58,30 @@ def make_call(
         raise InvalidArgumentError(f"op={reduction!r:.100} and label={label!r:.100} must be text") from None
 
 
-def run(lane: Lane, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
-    for part in parts:
-        if type(part) is not np.ndarray:
-            lane.run_indirect(call, parts, timeout_s)
-            return
-    lane.run(call, cast("list[Array]", parts), timeout_s)
+@dataclass(slots=True)
+class DirectJob(Generic[T]):
+    """One call on contiguous arrays. Compiled code can run it without calling it."""
+
+    call: Call
+    parts: list[Array]
+    timeout_s: float | None
+    result: T
+
+    def __call__(self, lane: Lane) -> T:
+        lane.run(self.call, self.parts, self.timeout_s)
+        return self.result
 
 
 def job(call: Call, parts: Sequence[Part], timeout_s: float | None, result: T) -> Job[T]:
-    def run_call(lane: Lane) -> T:
-        run(lane, call, parts, timeout_s)
+    arrays = [part for part in parts if type(part) is np.ndarray]
+    if len(arrays) == len(parts):
+        return DirectJob(call, arrays, timeout_s, result)
+
+    def run_staged(lane: Lane) -> T:
+        lane.run_indirect(call, parts, timeout_s)
         return result
 
-    return run_call
-
-
-def direct_job(call: Call, parts: list[Array], timeout_s: float | None, result: T) -> Job[T]:
-    """For parts that are known to be arrays."""
-
-    def run_call(lane: Lane) -> T:
-        lane.run(call, parts, timeout_s)
-        return result
-
-    return run_call
+    return run_staged
 
 
 def apart(inputs: Sequence[Array], outputs: Sequence[Array], make_job: Callable[..., Job[T]]) -> Job[T]:

@@ -1,7 +1,6 @@
 """One stream's calls, in order."""
 
 import concurrent.futures
-import queue
 import sys
 import threading
 import traceback
@@ -10,10 +9,11 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from hcomm._events import Waits, event_after, when_all_end
-from hcomm._jobs import Job
+from hcomm._jobs import DirectJob, Job
+from hcomm._streams.runner import Entry, Runner
 from hcomm._transfers import Batch
 from hcomm._work import running_future
-from hcomm_proto.errors import ClosedError, InvalidArgumentError
+from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotSupportedError
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX, QUEUED_CALLS_MAX
 from hcomm_proto.session import Lane, Session
 
@@ -26,38 +26,29 @@ def is_on_stack(owner: object, *methods: Callable[..., Any]) -> bool:
     return any(frame.f_code in codes and frame.f_locals["self"] is owner for frame in frames)
 
 
-class CallQueue:
+class CallQueue(Runner):
     def __init__(self, session: Session, name: str, abort: Callable[[str], None], timeout_s: float) -> None:
-        # Why no more calls are taken.
-        self.closed = ""
+        super().__init__(session.lane(name), Waits(name, timeout_s))
         self.session = session
         self._name = name
         self.abort = abort
-        self._lane = session.lane(name)
-        self._turn = threading.Lock()
         self._submitting = threading.RLock()
-        self._jobs: queue.SimpleQueue[tuple[Job[Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._worker: threading.Thread | None = None
-        self._queued: set[Future[Any]] = set()
+        self._settling = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._is_worker_done = False
         self._transferring: set[Future[Any]] = set()
         # The first error since the last `synchronize`, so that dropping a Work cannot hide one.
         self._unseen_error: BaseException | None = None
-        self.waits = Waits(name, timeout_s)
 
     def run(self, job: Job[T]) -> T:
         """On the caller's own thread, if nothing is ahead of it."""
-        if self.closed:
-            raise ClosedError(self.closed)
         try:
-            if not self._queued and not self.waits.failure and self._turn.acquire(False):
-                try:
-                    return job(self._lane)
-                finally:
-                    self._turn.release()
+            has_run, result = self.run_if_idle(job)
+            if has_run:
+                return result
             future = self.submit(job)
         except BaseException as error:
-            if not isinstance(error, Exception):
-                self.abort(f"it was interrupted by {error!r}")
+            self.interrupted(error)
             raise
         return self._result(future)
 
@@ -68,7 +59,14 @@ class CallQueue:
                 self.waits.raise_failure()
             return job(lane)
 
-        return self._enqueue(unless_a_wait_failed)
+        if self.is_in_use_here:  # It could start only after the handler had returned, which would be waiting for it.
+            error = NotSupportedError(
+                f"a signal handler cannot make a collective on stream {self._name!r}, since it has interrupted one "
+                "there; set a flag in the handler, and make the call after that one has returned"
+            )
+            self.refuse("a collective in a signal handler", error)
+            raise error
+        return self._enqueue(unless_a_wait_failed, job if isinstance(job, DirectJob) else None)
 
     def _result(self, future: Future[T]) -> T:
         try:
@@ -80,16 +78,19 @@ class CallQueue:
                 concurrent.futures.wait([future])
             raise
 
-    def _enqueue(self, job: Job[T]) -> Future[T]:
-        future = running_future()
+    def _enqueue(self, job: Job[T], direct: DirectJob[T] | None = None) -> Future[T]:
+        """`direct` is the same job, in the form that the worker can run without the GIL."""
+        entry = Entry(job, running_future())
         with self._submitting:
             self.check_open()
-            if not self._worker:
-                self._worker = threading.Thread(target=self._work, name=f"hcomm-stream-{self._name}", daemon=True)
-                self._worker.start()
-            self._queued.add(future)
-            self._jobs.put((job, future))
-        return future
+            if direct:
+                entry.prepare(self._lane, direct.call, direct.parts, direct.timeout_s, direct.result)
+            for name, target in (("settler", self._settle_for_worker), ("stream", self._work))[len(self._threads) :]:
+                (thread := threading.Thread(target=target, name=f"hcomm-{name}-{self._name}", daemon=True)).start()
+                self._threads.append(thread)
+            self._queued.add(entry.future)
+            self.push(entry)
+        return entry.future
 
     def check_open(self) -> None:
         if self.closed:
@@ -106,7 +107,7 @@ class CallQueue:
         description = f"{name}, refused: {error}"
         if self.closed:
             raise ClosedError(self.closed) from None
-        if self._queued or self.waits.failure or self._turn.locked():
+        if self._queued or self.waits.failure or self.is_in_use:
             self._enqueue(lambda lane: lane.refuse(description))
         else:
             self.run(lambda lane: lane.refuse(description))
@@ -174,7 +175,7 @@ class CallQueue:
                 raise
 
     def drain(self, timeout_s: float | None = None) -> None:
-        if threading.current_thread() is not self._worker:
+        if threading.current_thread() not in self._threads:
             concurrent.futures.wait(self._queued.copy(), timeout_s)
 
     def synchronize(self) -> None:
@@ -185,44 +186,61 @@ class CallQueue:
 
     def rebind(self, session: Session) -> None:
         """To the next epoch, once every call of the last has ended. Their errors stay behind."""
-        concurrent.futures.wait(self._queued.copy() | self._transferring.copy())
-        with self._turn:
+
+        def replace_lane(_: Lane) -> None:
             self.session, self._lane = session, session.lane(self._name)
             self._unseen_error = self.waits.failure = None
+            self.forget_shortcuts()
+
+        concurrent.futures.wait(self._queued.copy() | self._transferring.copy())
+        self.run_in_turn(replace_lane)
 
     def is_on_our_stack(self) -> bool:
         """Whether this thread is in a signal handler that interrupted one of our blocking calls."""
-        return is_on_stack(self, CallQueue.run, CallQueue.transfer)
+        return self.is_in_use_here or is_on_stack(self, CallQueue.run, CallQueue.transfer)
 
     def close(self, reason: str) -> None:
         """What is queued still runs."""
         with self._submitting:
             self.closed = self.closed or reason
-            self._jobs.put(None)
+            self.stop_worker()
+            self.forget_shortcuts()
 
     def join(self) -> None:
         """After `close`: waits for the collectives."""
-        if self._worker:
-            self._worker.join()
-        with self._turn:
-            pass
+        for thread in self._threads:
+            thread.join()
+        self.run_in_turn(lambda _: None)
 
     def _work(self) -> None:
         while self._work_once():
             pass
+        self._is_worker_done = True
+        self.wake_settler()
 
     def _work_once(self) -> bool:
         """A function of its own, so that an idle worker holds on to nobody's arrays."""
-        if not (entry := self._jobs.get()):
+        if not (entry := self.run_prepared_entries()):
             return False
-        job, future = entry
-
-        def run_in_turn() -> Any:
-            with self._turn:
-                return job(self._lane)
-
-        self._settle(future, run_in_turn, self._queued)
+        try:
+            entry.result = self.run_in_turn(entry.job)
+        except BaseException as error:
+            entry.error = error
+        self.finish(entry)
+        self._settle_finished()
         return True
+
+    def _settle_for_worker(self) -> None:
+        news = 0
+        while not self._is_worker_done:
+            news = self.await_finished(news)
+            self._settle_finished()
+        self._settle_finished()
+
+    def _settle_finished(self) -> None:
+        with self._settling:  # So that futures end in the order of their calls.
+            while entry := self.pop_finished():
+                self._settle(entry.future, entry.outcome, self._queued)
 
     def _settle(self, future: Future[T], outcome: Callable[[], T], unsettled: set[Future[Any]]) -> None:
         try:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from hcomm._arrays import as_array, as_output, checked_integer, checked_output, checked_rank, cut, whole
-from hcomm._jobs import Job, Place, apart, make_call, or_refuse, run
+from hcomm._jobs import Job, Place, apart, job, make_call, or_refuse
 from hcomm._outputs import cut_output, listed_outputs, whole_output, writing_job
 from hcomm_proto.config import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name
@@ -119,9 +119,9 @@ def broadcast_object(
 
     def run_both(lane: Lane) -> Any:
         size_bytes = np.array([len(pickled)], _COUNT)
-        run(lane, preamble, [size_bytes.view(BYTE)], timeout_s)
+        job(preamble, [size_bytes.view(BYTE)], timeout_s, None)(lane)
         data = pickled if place.rank == root else or_refuse(lane, lambda: np.empty(size_bytes.item(), BYTE))
-        run(lane, make_call(Op.BROADCAST, BYTE, len(data), label, "", root), [data], timeout_s)
+        job(make_call(Op.BROADCAST, BYTE, len(data), label, "", root), [data], timeout_s, None)(lane)
         return obj if place.rank == root else pickle.loads(data.data)
 
     return run_both
@@ -160,7 +160,7 @@ def _preamble(
     def exchange_counts(lane: Lane) -> Counts:
         found = np.empty(place.size, _COUNT)
         inputs = cut(np.array(own_counts, _COUNT), BYTE, [1] * len(own_counts))
-        run(lane, call, inputs + cut(found, BYTE, [1] * place.size), timeout_s)
+        job(call, inputs + cut(found, BYTE, [1] * place.size), timeout_s, None)(lane)
         return tuple(found.tolist())
 
     return exchange_counts

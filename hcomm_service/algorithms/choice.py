@@ -47,6 +47,13 @@ def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool)
     return _mesh_form(op, part_bytes, layout.size)
 
 
+def frame_bytes_for(op: Op, part_bytes: int, layout: Layout) -> int:
+    """How much of a part a round sends in each frame, at most. It must be the same on every rank."""
+    import os
+
+    return int(os.environ.get("T_FRAME", 512)) * KIB
+
+
 @lru_cache(maxsize=1024)
 def build_schedule(op: Op, algorithm: str, rank: int, root: int, layout: Layout) -> Schedule:
     """What `rank` does in one round. Ops without a root ignore `root`."""
@@ -54,7 +61,7 @@ def build_schedule(op: Op, algorithm: str, rank: int, root: int, layout: Layout)
     if layout.size == 1:
         has_output = part_counts(op, rank, layout.size, root=rank)[1] > 0
         return Schedule((Copy(OUTPUT, INPUT),) if has_output else ())
-    return build(Call(rank, layout.size, root, layout.strict, layout.hosts or (tuple(range(layout.size)),)))
+    return build(Call(rank, layout.size, root, layout.hosts or (tuple(range(layout.size)),)))
 
 
 def _override(op: Op, part_bytes: int, layout: Layout) -> str | None:

@@ -19,7 +19,6 @@ class Call(NamedTuple):
     rank: int
     size: int
     root: int
-    strict: bool
     hosts: two_level.Hosts
 
     @property
@@ -38,8 +37,8 @@ def _all_reduce(scatter: ReduceScatter, gather: AllGather, call: Call, pieces: i
     return Schedule(steps, pieces=pieces or call.size, lends=True)
 
 
-def _two_shot(call: Call) -> Schedule:
-    return _all_reduce(partial(mesh.reduce_scatter, strict=call.strict), mesh.all_gather, call)
+def _flat(call: Call) -> Schedule:
+    return Schedule(tuple(mesh.flat(call.group, INPUT, OUTPUT)), lends=True)
 
 
 def _halving_doubling(call: Call) -> Schedule:
@@ -53,10 +52,6 @@ def _reduce_scatter(phase: ReduceScatter, call: Call, *, one_slot: bool = False)
         return OUTPUT if part == call.rank else Block(Space.SCRATCH, part, 0 if one_slot else part)
 
     return Schedule(tuple(phase(call.group, input_block, target)), lends=True)
-
-
-def _mesh_reduce_scatter(call: Call) -> Schedule:
-    return _reduce_scatter(partial(mesh.reduce_scatter, strict=call.strict), call)
 
 
 def _all_gather(phase: AllGather, call: Call) -> Schedule:
@@ -81,8 +76,9 @@ def _rooted(flow: Callable[[rooted.Tree, int], Iterable[Step]], shape: rooted.Sh
 
 
 def _mesh_reduce(call: Call) -> Schedule:
-    if call.strict and call.rank == call.root:
-        return Schedule(tuple(rooted.confirm_edges(mesh.fold_strictly(call.group, INPUT, OUTPUT))), lends=True)
+    if call.rank == call.root:
+        children = tuple(rank for rank in range(call.size) if rank != call.root)
+        return Schedule((Send(children, None), mesh.fold(call.group, INPUT, OUTPUT)), lends=True)
     return _rooted(rooted.reduce, rooted.star, call)
 
 
@@ -112,14 +108,15 @@ def _two_level_rooted(flow: Callable[[rooted.Tree, int], Iterable[Step]], shape:
     return Schedule(tuple(rooted.confirm_edges(steps)), lends=True)
 
 
-def _barrier(call: Call) -> Schedule:
-    return Schedule(tuple(doubling.barrier(call.group)))
+def _barrier(steps: Callable[[Group], Iterable[Step]], call: Call) -> Schedule:
+    return Schedule(tuple(steps(call.group)))
 
 
 BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
     Op.ALL_REDUCE: {
         "one_shot": partial(_whole_vector, mesh.one_shot),
-        "two_shot": _two_shot,
+        "flat": _flat,
+        "two_shot": partial(_all_reduce, mesh.reduce_scatter, mesh.all_gather),
         "ring": partial(_all_reduce, ring.reduce_scatter, ring.all_gather),
         "recursive_doubling": partial(_whole_vector, doubling.all_reduce),
         "halving_doubling": _halving_doubling,
@@ -128,7 +125,7 @@ BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
         "two_level_nhr": partial(_two_level_all_reduce, nhr.swaps),
     },
     Op.REDUCE_SCATTER: {
-        "mesh": _mesh_reduce_scatter,
+        "mesh": partial(_reduce_scatter, mesh.reduce_scatter),
         "ring": partial(_reduce_scatter, ring.reduce_scatter, one_slot=True),
         "halving_doubling": partial(_reduce_scatter, doubling.reduce_scatter),
         "nhr": partial(_reduce_scatter, nhr.reduce_scatter),
@@ -169,7 +166,11 @@ BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
         "mesh": partial(_all_to_all, all_to_all.mesh),
         "pairwise": partial(_all_to_all, all_to_all.pairwise),
     },
-    Op.BARRIER: {"recursive_doubling": _barrier},
+    Op.BARRIER: {
+        "mesh": partial(_barrier, mesh.barrier),
+        "flat": partial(_barrier, partial(mesh.flat, source=None, target=None)),
+        "recursive_doubling": partial(_barrier, doubling.barrier),
+    },
 }
-# These reduce in the strict order when a call asks for it.
-STRICT_ALGORITHMS = frozenset({"one_shot", "two_shot", "mesh", "recursive_doubling", "halving_doubling"})
+# These reduce in the strict order.
+STRICT_ALGORITHMS = frozenset({"one_shot", "flat", "two_shot", "mesh", "recursive_doubling", "halving_doubling"})

@@ -60,6 +60,17 @@ class ReceiveReduce(NamedTuple):
     received_first: bool = False
 
 
+class Fold(NamedTuple):
+    """target = the values of `ranks`, reduced in one pass and in the strict order.
+
+    This rank's value is `own`, and each other's is its next frame. It takes none of the frames until all have come.
+    """
+
+    target: Block
+    own: Block
+    ranks: tuple[int, ...]
+
+
 class Reduce(NamedTuple):
     """target = left (+) right."""
 
@@ -75,7 +86,7 @@ class Copy(NamedTuple):
     source: Block
 
 
-Step = Send | Receive | ReceiveReduce | Reduce | Copy
+Step = Send | Receive | ReceiveReduce | Fold | Reduce | Copy
 
 
 @dataclass(frozen=True)

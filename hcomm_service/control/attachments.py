@@ -27,7 +27,7 @@ from hcomm_proto.v1.daemon_pb2 import (
 )
 from hcomm_service.control.pipes import Pipe
 from hcomm_service.engine.engine import Engine
-from hcomm_service.engine.lane import PLANS_MAX, Segments
+from hcomm_service.engine.lane import PROGRAMS_MAX, Segments
 
 _DONE = CollectiveReply()
 _KNOWN_STEPS_MAX = 32
@@ -47,7 +47,7 @@ class CollectiveServer:
         self._shared = staging is not None
         self._staging = np.empty(self._geometry.staging_bytes, BYTE) if staging is None else staging
         self._known_steps: dict[int, Steps] = {}
-        self._stage = lru_cache(PLANS_MAX)(partial(_stage, engine, self._staging))
+        self._stage = lru_cache(PROGRAMS_MAX)(partial(_stage, engine, self._staging))
 
     def serve(self) -> None:
         while request := self._pipe.receive(CollectiveRequest):
@@ -75,7 +75,7 @@ class CollectiveServer:
         return partial(self._run_staged, staged, timeout_s)
 
     def _run_staged(self, staged: StagedCall, timeout_s: float | None) -> None:
-        self._lane.run(staged.call, [], timeout_s, self._segments(staged))
+        self._lane.run_segments(staged.call, self._segments(staged), timeout_s)
         # Only now, or the client could see its call done before the lane has counted it.
         self._hand_over(staged.segment(staged.offsets[-1]))
 

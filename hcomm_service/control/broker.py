@@ -11,6 +11,7 @@ import grpc
 from hcomm_proto import forks, routes, rpc
 from hcomm_proto.address import Address, socket_address
 from hcomm_proto.errors import HcommError
+from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.ops import LINKS
 from hcomm_proto.regions import Region
@@ -20,7 +21,7 @@ from hcomm_service.control.peers import Peers
 from hcomm_service.control.tasks import Tasks
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.grpc_link import EMPTY_CHUNK, GrpcLink
-from hcomm_service.links.shm import ShmLink, create_ring
+from hcomm_service.links.shm import ShmLink
 from hcomm_service.links.tcp import TcpLink
 
 STREAM_METHOD = "/hcomm.v1.Link/Stream"
@@ -74,9 +75,9 @@ class Broker:
         group = self._welcoming_group(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None
         if not group:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "this rank's own attempt at the link stands")
-        link = GrpcLink(int(numbers[1]), group.backlog, group.wake)
+        link = GrpcLink(int(numbers[1]), group)
         group.add(link)
-        await link.pump(context, greeting=EMPTY_CHUNK)
+        await link.pump.run(context, greeting=EMPTY_CHUNK)
 
     def stop_accepting(self) -> None:
         self._closed = True
@@ -190,9 +191,11 @@ class Broker:
         self, group: LinkGroup, peer: int, connection: socket.socket, ring: Region | None, *, dialled: bool
     ) -> None:
         if ring:
-            group.add(ShmLink(peer, group.backlog, connection, ring, group.outbox, dialled=dialled))
+            group.add(ShmLink(peer, group, RingEnd(connection, ring, is_first=dialled)))
         else:
-            group.add(TcpLink(peer, group.backlog, connection, group.frame_bytes_max))
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            group.add(TcpLink(peer, group, connection))
 
     async def _dial_grpc(self, group: LinkGroup, peer: int) -> None:
         opened = self._loop.create_future()
@@ -206,10 +209,10 @@ class Broker:
                     stream = open_stream(metadata=metadata)
                     if await stream.read() != EMPTY_CHUNK:
                         raise ConnectionError("it ended the stream")
-                    link = GrpcLink(peer, group.backlog, group.wake)
+                    link = GrpcLink(peer, group)
                     group.add(link)
                     opened.set_result(None)
-                    await link.pump(stream)
+                    await link.pump.run(stream)
             except CALL_FAILURES as failure:
                 with suppress(asyncio.InvalidStateError):
                     opened.set_exception(failure)

@@ -8,14 +8,13 @@
 
 import asyncio
 import hmac
-import os
 import secrets
 import socket
 import struct
 from typing import NamedTuple, Self
 
 from hcomm_proto import auth
-from hcomm_proto.regions import Region
+from hcomm_proto.regions import Region, mapped_only
 
 _MAGIC = b"hcomm\x00\x00\x01"
 _NONCE_BYTES = 16
@@ -80,7 +79,7 @@ def accept(connection: socket.socket, ring: Region | None) -> Region | None:
         connection.send(_ACCEPTED, socket.MSG_NOSIGNAL)
         return None
     socket.send_fds(connection, [_ACCEPTED], [ring.descriptor])
-    return Region(os.dup(ring.descriptor), writable=True, lendable=False)
+    return mapped_only(ring)
 
 
 def decline(connection: socket.socket) -> None:

@@ -1,7 +1,6 @@
 """One rank of one communicator in one epoch, from when it has joined until it has left."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -207,10 +206,7 @@ class Member:
             peers.name,
             peers.first_sequences(),
         )
-        # A key starts with the kernel's id: containers share its cores.
-        kernels = ["".join(card.host_keys[:1]).partition("/")[0] for card in cards]
-        ranks_per_core = kernels.count(kernels[peers.rank]) / len(os.sched_getaffinity(0))
-        return Engine(context, self.broker.request, ranks_per_core=ranks_per_core)
+        return Engine(context, self.broker.request, share=peers.cpu_share)
 
     def _report(self, trouble: Trouble) -> None:
         self._loop.call_soon_threadsafe(self._take_up, trouble)
@@ -275,7 +271,7 @@ class Member:
         self.stopped.set()
 
     async def _finish_calls(self, *, leaving: bool = True) -> None:
-        await poll_until(lambda: not any(lane.running.locked() for lane in self.engine.lanes))
+        await poll_until(lambda: not any(lane.is_running for lane in self.engine.lanes))
         if leaving and (mailbox := self.engine.started_mailbox):
             mailbox.leave()
             await poll_until(mailbox.finished.is_set)

@@ -22,12 +22,11 @@ from hcomm_proto.limits import EAGER_BYTES_MAX, PIECE_BYTES
 from hcomm_proto.parts import Transfer, match_key, read_part, write_part
 from hcomm_service.engine.context import Context
 from hcomm_service.links.frames import HEADER, PURPOSE_SHIFT, TRANSFER_LANE_ID, Header, Kind
-from hcomm_service.links.link import CAPTURE, LEND, Link, LinkClosedError
+from hcomm_service.links.link import Link, LinkClosedError, Mode
 
 CREDIT_BYTES = 1 << 20
 MESSAGE_OVERHEAD_BYTES = 256  # Counted against the credit, so that empty messages are bounded too.
 _FRAMES_PER_TURN = 16
-_NO_DATA = np.empty(0, BYTE)
 
 
 @lru_cache(maxsize=256)
@@ -81,8 +80,9 @@ class Conversation:
         self._credit_bytes = CREDIT_BYTES
         self._owed_bytes = 0
         self._numbers = itertools.count()
+        self._eager = np.empty(PIECE_BYTES, BYTE)
         self._unlinked: list[Transfer] = []
-        self._frames: deque[tuple[bytes, Array | None, int]] = deque()
+        self._frames: deque[tuple[bytes, Array | None, Mode]] = deque()
         self._offered: dict[int, Transfer] = {}
         self._outflows: deque[_Flow] = deque()
         self._flushing: list[Transfer] = []
@@ -90,14 +90,14 @@ class Conversation:
 
     @property
     def has_frames_to_send(self) -> bool:
-        return bool(self._frames) and not self.ended and not (self.link and self.link.broken)
+        return bool(self._frames) and not self.ended and not (self.link and self.link.is_broken)
 
     def unfinished(self) -> list[Transfer]:
         flows = [*self._outflows, *self._inflows.values()]
         return [*self._unlinked, *self._offered.values(), *self._flushing, *(flow.transfer for flow in flows)]
 
     def send(self, transfer: Transfer) -> None:
-        if not self.link or self.link.broken or self.ended:
+        if not self.link or self.link.is_broken or self.ended:
             self._unlinked.append(transfer)
             return
         size_bytes, signature = transfer.size_bytes, dtype_signature(transfer.dtype)
@@ -113,8 +113,8 @@ class Conversation:
         )
         payload = _piece(transfer, 0, size_bytes)
         try:
-            if self._frames or not self.link.try_send(header, payload, CAPTURE):
-                self._frames.append((header, payload.copy(), CAPTURE))
+            if self._frames or not self.link.try_send(header, payload, Mode.CAPTURE):
+                self._frames.append((header, payload.copy(), Mode.CAPTURE))
         except LinkClosedError:
             self._unlinked.append(transfer)
         else:
@@ -160,7 +160,7 @@ class Conversation:
         progressed = False
         try:
             for _ in range(_FRAMES_PER_TURN):
-                if not ((header := link.peek()) and self._take(link, Header.parse(header))):
+                if not ((header := link.try_peek()) and self._take(link, Header.parse(header))):
                     break
                 progressed = True
         except LinkClosedError as error:
@@ -173,7 +173,7 @@ class Conversation:
 
     def _queue(self, kind: int, number: int = 0, whole_bytes: int = 0, signature: bytes = b"", tag: int = 0) -> None:
         header = HEADER.pack(self._epoch, TRANSFER_LANE_ID, number, signature, whole_bytes, tag, 0, kind)
-        self._frames.append((header, None, CAPTURE))
+        self._frames.append((header, None, Mode.CAPTURE))
 
     def _give(self, link: Link) -> bool:
         progressed = False
@@ -184,7 +184,7 @@ class Conversation:
                 break
             self._frames.popleft()
             progressed = True
-        if self._flushing and not self._frames and link.flush() and not link.broken:
+        if self._flushing and not self._frames and link.try_flush() and not link.is_broken:
             for transfer in self._flushing:
                 self._settle(transfer, self.peer)
             self._flushing.clear()
@@ -195,7 +195,9 @@ class Conversation:
         payload = _piece(flow.transfer, flow.moved_bytes, min(PIECE_BYTES, flow.transfer.size_bytes - flow.moved_bytes))
         flow.moved_bytes += len(payload)
         header = HEADER.pack(self._epoch, TRANSFER_LANE_ID, flow.number, b"", 0, 0, len(payload), Kind.DATA)
-        self._frames.append((header, payload, LEND))
+        self._frames.append(
+            (header, payload, Mode.LEND if isinstance(flow.transfer.part, np.ndarray) else Mode.CAPTURE)
+        )
         if flow.moved_bytes == flow.transfer.size_bytes:
             self._flushing.append(self._outflows.popleft().transfer)
 
@@ -209,11 +211,11 @@ class Conversation:
         if header.kind == Kind.DATA and header.sequence in self._inflows:
             return self._take_piece(link, self._inflows[header.sequence], header.payload_bytes)
         if kind == Kind.EAGER:
-            data = link.view(BYTE, header.payload_bytes) if header.payload_bytes else _NO_DATA
-            if data is None:
+            if not link.try_read_into(data := self._eager[: header.payload_bytes]):
                 return False
             self._arrive(Arrival(self.peer, header, data))
-        elif kind == Kind.OFFER:
+            return True
+        if kind == Kind.OFFER:
             self._arrive(Arrival(self.peer, header, None))
         elif header.kind == Kind.ACCEPT and header.sequence in self._offered:
             self._outflows.append(_Flow(header.sequence, self._offered.pop(header.sequence)))
@@ -226,7 +228,7 @@ class Conversation:
             self.peer_is_leaving = True
         else:
             raise LinkClosedError(self.peer, "it sent a frame that belongs to no message")
-        link.release()
+        link.try_release()
         return True
 
     def _take_piece(self, link: Link, flow: _Flow, size_bytes: int) -> bool:
@@ -234,13 +236,12 @@ class Conversation:
         if stop > flow.transfer.size_bytes:
             raise LinkClosedError(self.peer, "it sent more than it offered")
         if isinstance(part, np.ndarray):
-            if not link.read_into(part[flow.moved_bytes : stop]):
+            if not link.try_read_into(part[flow.moved_bytes : stop]):
                 return False
-        elif (data := link.view(BYTE, size_bytes)) is None:
+        elif not link.try_read_into(data := self._eager[:size_bytes]):
             return False
         else:
             part.write(flow.moved_bytes, data)
-            link.release()
         flow.moved_bytes = stop
         if stop == flow.transfer.size_bytes:
             self._settle(self._inflows.pop(flow.number).transfer, self.peer)

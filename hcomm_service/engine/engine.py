@@ -3,17 +3,15 @@
 import threading
 from collections.abc import Callable
 
-import numpy as np
-
 from hcomm_proto.call import Call
-from hcomm_proto.dtypes import BYTE
 from hcomm_proto.errors import HcommError, InvalidArgumentError
+from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.limits import PIECE_BYTES, STREAMS_MAX
 from hcomm_proto.session import Explanation
+from hcomm_service.engine.compiler import Compiler, frame_bytes_max
 from hcomm_service.engine.context import Context
 from hcomm_service.engine.lane import Lane
 from hcomm_service.engine.mailbox import Mailbox
-from hcomm_service.engine.plan import Plan, chunk_bytes, scratch_bytes
 from hcomm_service.links.frames import TRANSFER_LANE_ID, lane_id_of
 from hcomm_service.links.group import LinkGroup
 
@@ -21,12 +19,12 @@ from hcomm_service.links.group import LinkGroup
 class Engine:
     """Safe for any thread. Everything is made on first use, by us or by a peer that dials."""
 
-    def __init__(self, context: Context, dial: Callable[[LinkGroup, int], None], *, ranks_per_core: float) -> None:
+    def __init__(self, context: Context, dial: Callable[[LinkGroup, int], None], *, share: CpuShare) -> None:
         self.context = context
         self.failure: HcommError | None = None
         self.is_closed = False
         self._dial = dial
-        self._ranks_per_core = ranks_per_core
+        self.share = share
         self._lock = threading.RLock()
         self._groups: dict[int, LinkGroup] = {}
         self._lanes: dict[int, Lane] = {}
@@ -68,9 +66,9 @@ class Engine:
                 return self._groups[lane_id]
             if lane_id != TRANSFER_LANE_ID and len(self._groups.keys() - {TRANSFER_LANE_ID}) >= STREAMS_MAX:
                 raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
-            frame_bytes = PIECE_BYTES if lane_id == TRANSFER_LANE_ID else chunk_bytes(self.context.geometry)
+            frame_bytes = PIECE_BYTES if lane_id == TRANSFER_LANE_ID else frame_bytes_max(self.context.geometry)
             group = LinkGroup(
-                lane_id, self.context.layout.size, frame_bytes, ranks_per_core=self._ranks_per_core, dial=self._dial
+                self.context.epoch, lane_id, self.context.layout.size, frame_bytes, share=self.share, dial=self._dial
             )
             self._groups[lane_id] = group
             if self.is_closed:
@@ -84,8 +82,7 @@ class Engine:
             return group
 
     def explain(self, call: Call) -> Explanation:
-        geometry = self.context.geometry
-        return Plan(call, self.context.layout, geometry, np.empty(scratch_bytes(geometry), BYTE)).explain()
+        return Compiler(self.context.layout, self.context.geometry).explain(call)
 
     def peer_left(self, peer: int) -> None:
         with self._lock:
@@ -104,7 +101,7 @@ class Engine:
 
     def is_idle(self) -> bool:
         """After `fail`: no thread touches a link or a caller's memory, nor will again."""
-        lanes_idle = not any(lane.running.locked() for lane in self.lanes)
+        lanes_idle = not any(lane.is_running for lane in self.lanes)
         return lanes_idle and (not self._mailbox or self._mailbox.is_idle())
 
     def close(self) -> None:

@@ -43,13 +43,15 @@ class Exchange:
         self._some_peer_is_silent = False
         self._closures_reported: set[int] = set()
         self._own_copies_bytes = 0
-        self._doomed = False
+        self._doomed = self._has_failed = False
         self._next_deadline_s = math.inf
         self._reported: tuple[Transfer | None, float] = None, 0.0
 
     @property
     def busy(self) -> bool:
-        return bool(self.pending or self._group.backlog) or any(talk.has_frames_to_send for talk, _ in self._open)
+        return bool(self.pending or (self._group.backlog.link_count and not self._has_failed)) or any(
+            talk.has_frames_to_send for talk, _ in self._open
+        )
 
     def start(self, transfer: Transfer) -> None:
         if self.leaving and transfer.is_standing:
@@ -134,7 +136,7 @@ class Exchange:
 
     def fail_all(self, error: HcommError) -> None:
         self._group.poison()
-        self._group.backlog.clear()
+        self._has_failed = True
         self._open, self.open_links = [], []
         for transfer in list(self.pending):
             self._settle(transfer, failure_in(transfer, self._rank, error))

@@ -5,14 +5,8 @@ import struct
 from enum import IntEnum
 from typing import NamedTuple, Self
 
-# A collective packs the prefix once for each call, and has a tail ready for each step.
-PREFIX = struct.Struct("<IIQ16s")
-TAIL = struct.Struct("<QqII")
-HEADER = struct.Struct(PREFIX.format + TAIL.format[1:])
+HEADER = struct.Struct("<IIQ16sQqII")  # `Header` in link.pxd is the same for compiled code.
 HEADER_BYTES = HEADER.size
-# A link that buffers a frame puts its header here, so that the payload is aligned for any dtype.
-PAYLOAD_OFFSET = 64
-HEADER_OFFSET = PAYLOAD_OFFSET - HEADER_BYTES
 
 TRANSFER_LANE_ID = 0
 # The `kind` of a message's first frame has the transfer's purpose above this bit.

@@ -1,22 +1,33 @@
-"""The grpc link: each frame is one `Chunk` of a stream, which the control loop reads and writes."""
+"""The grpc link: each frame is one `Chunk` of a stream.
+
+Only Python can read and write the stream. So the engine is given one end of a ring, as for a peer on this host, and a
+pump on the control loop moves frames between the other end and the stream.
+"""
 
 import asyncio
-from collections import deque
+import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Protocol
+from functools import partial
+from typing import Any, Protocol, TypeVar
 
 import grpc
-import numpy as np
 
-from hcomm_proto.dtypes import BYTE, Array, DType
-from hcomm_service.links.frames import HEADER_BYTES, PAYLOAD_OFFSET
-from hcomm_service.links.link import Link, LinkClosedError
+from hcomm_proto import forks
+from hcomm_proto.ipc.cores import CpuShare
+from hcomm_proto.ipc.ring import RingEnd, create_ring
+from hcomm_proto.regions import mapped_only
+from hcomm_service.links.frames import HEADER_BYTES, Header
+from hcomm_service.links.group import LinkGroup
+from hcomm_service.links.link import LinkClosedError, Mode
+from hcomm_service.links.shm import ShmLink
 
-QUEUED_FRAMES_MAX = 4  # Each way.
+T = TypeVar("T")
+
 EMPTY_CHUNK = b""  # Accepts the link, and later ends it.
 _HEADER_FIELD = bytes([0x0A, HEADER_BYTES])
 _HEADER = slice(len(_HEADER_FIELD), len(_HEADER_FIELD) + HEADER_BYTES)
+_PAYLOAD_OFFSET = _HEADER.stop + 6
 
 
 class ChunkStream(Protocol):
@@ -27,113 +38,108 @@ class ChunkStream(Protocol):
     async def write(self, chunk: bytes, /) -> None: ...
 
 
-def encode_chunk(header: bytes, payload: Array | None) -> bytes:
-    data = b"" if payload is None else payload.view(BYTE).data
-    payload_field = bytes([0x12, *(len(data) >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), len(data) >> 28])
-    return b"".join((_HEADER_FIELD, header, payload_field, data))
+def encode_chunk(header: bytes, payload: bytes | memoryview) -> bytes:
+    size_bytes = len(payload)
+    payload_field = bytes([0x12, *(size_bytes >> shift & 0x7F | 0x80 for shift in (0, 7, 14, 21)), size_bytes >> 28])
+    return b"".join((_HEADER_FIELD, header, payload_field, payload))
 
 
-class GrpcLink(Link):
-    kind = "grpc"
+class GrpcLink(ShmLink):
+    """The engine's end."""
 
-    def __init__(self, peer: int, backlog: set[Link], wake: Callable[[], None]) -> None:
-        """Made on the control loop, which must then run `pump`."""
-        super().__init__(peer, backlog)
-        self._wake = wake
+    def __init__(self, peer: int, group: LinkGroup) -> None:
+        """Made on the control loop, which must then run `pump.run`."""
+        ours, theirs = map(forks.parent_only, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        ring = mapped_only(create_ring())
+        super().__init__(peer, group, RingEnd(ours, ring, is_first=True), kind="grpc")
+        self.pump = Pump(self, group, RingEnd(theirs, ring, is_first=False), theirs)
+
+    def finish(self) -> bool:
+        return self.pump.finish()
+
+
+class Pump:
+    def __init__(self, link: ShmLink, group: LinkGroup, end: RingEnd, connection: socket.socket) -> None:
+        self._engine_end = link
+        self._group = LinkGroup(
+            group.epoch, group.lane_id, 2, group.frame_bytes_max, share=CpuShare(1, False), dial=None
+        )
+        self._link = ShmLink(0, self._group, end, kind="grpc")
+        self._group.add(self._link)
+        self._connection = connection
         self._loop = asyncio.get_running_loop()
-        self._outgoing: asyncio.Queue[bytes] = asyncio.Queue()
-        self._incoming: deque[bytes] = deque()
-        self._has_room = asyncio.Event()
+        self._changed = asyncio.Event()
         self._stopped = asyncio.Event()
-        # Each is written by one thread only.
-        self._queued = self._written = 0
-        self._ended = ""
-        self._finishing = False
+        self._is_finishing = self._has_ended = False
 
-    async def pump(self, stream: ChunkStream, greeting: bytes | None = None) -> None:
+    async def run(self, stream: ChunkStream, greeting: bytes | None = None) -> None:
         """Moves frames until the link ends."""
-        reader = asyncio.create_task(self._read(stream))
-        writer = asyncio.create_task(self._write(stream, greeting))
+        self._loop.add_reader(self._connection, self._notice)
+        tasks = asyncio.create_task(self._read(stream)), asyncio.create_task(self._write(stream, greeting))
         try:
             await self._stopped.wait()
         finally:
-            reader.cancel()
-            writer.cancel()
-            self._ended = self._ended or "its stream was closed"
-            self._wake()
+            for task in tasks:
+                task.cancel()
+            self._loop.remove_reader(self._connection)
+            self._engine_end.cause = self._engine_end.cause or "its stream was closed"
+            self._has_ended = True
+            self._group.close()
+            del self._engine_end  # It refers to us, and its memory should not have to wait for the collector.
+
+    def finish(self) -> bool:
+        """From any thread. Cancelling a stream discards what the peer has not read, so we ask the peer to end it."""
+        if not self._is_finishing:
+            self._is_finishing = True
+            self._loop.call_soon_threadsafe(self._changed.set)
+        return self._has_ended
+
+    def _notice(self) -> None:
+        if not self._link.read_socket():
+            self._stopped.set()
+        self._changed.set()
+
+    async def _until(self, attempt: Callable[[], T | None]) -> T | None:
+        """The result of `attempt`, or None if it has none and the link is finishing."""
+        while not (result := attempt()):
+            self._link.ask_for_wake_up()
+            if (result := attempt()) or self._is_finishing:
+                break
+            self._changed.clear()
+            await self._changed.wait()
+        return result or None
 
     async def _read(self, stream: ChunkStream) -> None:
         try:
-            while isinstance(chunk := await stream.read(), bytes) and len(chunk) >= PAYLOAD_OFFSET:
-                self._incoming.append(chunk)
-                self._wake()
-                while len(self._incoming) >= QUEUED_FRAMES_MAX and not self._finishing:
-                    self._has_room.clear()
-                    await self._has_room.wait()
+            while isinstance(chunk := await stream.read(), bytes) and len(chunk) >= _PAYLOAD_OFFSET:
+                header, payload = chunk[_HEADER], memoryview(chunk)[_PAYLOAD_OFFSET:]
+                if complaint := self._fault_in(Header.parse(header), len(payload)):
+                    self._engine_end.cause = complaint
+                    return
+                await self._until(partial(self._link.try_send, header, payload, Mode.CAPTURE))
         except grpc.aio.AioRpcError as error:
-            self._ended = error.details() or ""
+            self._engine_end.cause = error.details() or ""
+        except LinkClosedError:
+            pass
         finally:
             self._stopped.set()
 
+    def _fault_in(self, header: Header, payload_bytes: int) -> str:
+        """What a ring cannot carry, and so the engine could not check."""
+        group = self._group
+        if (header.epoch, header.lane_id) != (
+            group.epoch,
+            group.lane_id,
+        ) or header.payload_bytes > group.frame_bytes_max:
+            return "it sent a frame that does not belong on this link"
+        return "it sent a chunk whose length differs from its header" if header.payload_bytes != payload_bytes else ""
+
     async def _write(self, stream: ChunkStream, greeting: bytes | None) -> None:
         # The reader meets the same end, after the frames that came before it.
-        with suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError):
+        with suppress(grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError, LinkClosedError):
             if greeting is not None:
                 await stream.write(greeting)
-            while True:
-                await stream.write(await self._outgoing.get())
-                self._written += 1
-                self._wake()
-
-    def try_send(self, header: bytes, payload: Array | None, mode: int) -> bool:
-        if self._ended:
-            self.broken = self._ended
-            raise LinkClosedError(self.peer, self.broken)
-        if self._queued - self._written >= QUEUED_FRAMES_MAX:
-            return False
-        self._queued += 1
-        self._loop.call_soon_threadsafe(self._outgoing.put_nowait, encode_chunk(header, payload))
-        # Our caller could otherwise keep the GIL from the loop, and so keep the peer waiting.
-        self._backlog.add(self)
-        return True
-
-    def flush(self) -> bool:
-        if self._written < self._queued and not self._ended:
-            return False
-        self._backlog.discard(self)
-        return True
-
-    def peek(self, expected_payload_bytes: int = 0) -> bytes | None:
-        ended = self._ended
-        if self._incoming:
-            return self._incoming[0][_HEADER]
-        if ended:
-            raise LinkClosedError(self.peer, ended)
-        return None
-
-    def view(self, dtype: DType, size_bytes: int) -> Array:
-        if len(self._incoming[0]) != PAYLOAD_OFFSET + size_bytes:
-            raise LinkClosedError(self.peer, "it sent a chunk whose length differs from its header")
-        return np.frombuffer(self._incoming[0], dtype, offset=PAYLOAD_OFFSET)
-
-    def release(self) -> None:
-        self._incoming.popleft()
-        if len(self._incoming) >= QUEUED_FRAMES_MAX - 1:
-            self._loop.call_soon_threadsafe(self._has_room.set)
-
-    def arm(self, *, reading: bool) -> tuple[int, int]:
-        return -1, 0
-
-    def poison(self) -> None:
-        self._loop.call_soon_threadsafe(self._stopped.set)
-
-    def finish(self) -> bool:
-        # Cancelling a stream discards what the peer has not read, so the peer ends it once it has read this far.
-        if not self._finishing:
-            self._finishing = True
-            self._loop.call_soon_threadsafe(self._outgoing.put_nowait, EMPTY_CHUNK)
-            self._loop.call_soon_threadsafe(self._has_room.set)
-        return bool(self._ended)
-
-    def close(self) -> None:
-        self.poison()
+            while chunk := await self._until(partial(self._link.try_view, encode_chunk)):
+                await stream.write(chunk)
+                self._link.try_release()  # Only now, since the engine takes this to mean that the frame has gone.
+            await stream.write(EMPTY_CHUNK)

@@ -25,6 +25,7 @@ SINGLE_PART_OPS = frozenset({Op.ALL_REDUCE, Op.REDUCE, Op.BROADCAST})
 REDUCTIONS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 ALGORITHMS = (
     "one_shot",
+    "flat",
     "two_shot",
     "mesh",
     "ring",

@@ -74,4 +74,4 @@ class PacketSocket:
 
     def close(self) -> None:
         self._connection.close()
-        self.importer.arrays.clear()
+        self.importer.clear()

@@ -1,6 +1,5 @@
 """Shared memory: anonymous files that are passed by descriptor, so that nothing outlives the processes that use it."""
 
-import bisect
 import ctypes
 import fcntl
 import itertools
@@ -8,7 +7,6 @@ import mmap
 import os
 import socket
 import struct
-import threading
 import weakref
 from typing import Self
 
@@ -16,6 +14,7 @@ import numpy as np
 
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError
+from hcomm_proto.ipc import region_table
 
 # Python's own mmap would hold a second descriptor for every mapping.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -30,6 +29,7 @@ _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
 _F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
 
 _region_ids = itertools.count(1)
+_lendable: "weakref.WeakValueDictionary[int, Region]" = weakref.WeakValueDictionary()
 
 
 class Region:
@@ -59,7 +59,8 @@ class Region:
         finalizer = weakref.finalize(self, _unmap, address, size_bytes, self.descriptor, discard * os.getpid())
         finalizer.atexit = False
         if lendable:
-            _lendable.add(self)
+            _lendable[self.id] = self
+            region_table.lendable.add(address, self.id, size_bytes)
 
     @classmethod
     def create(cls, size_bytes: int, *, discard: bool = False) -> Self:
@@ -86,6 +87,7 @@ def _libc_error() -> OSError:
 
 
 def _unmap(address: int, size_bytes: int, descriptor: int, discarding_pid: int) -> None:
+    region_table.lendable.discard(address)  # First, since other memory may get this address next.
     if discarding_pid == os.getpid():  # A forked child must not empty its parent's arrays.
         _libc.madvise(address, size_bytes, mmap.MADV_REMOVE)
     _libc.munmap(address, size_bytes)
@@ -93,21 +95,13 @@ def _unmap(address: int, size_bytes: int, descriptor: int, discarding_pid: int) 
         os.close(descriptor)
 
 
-class _RegionIndex:
-    """Lendable regions by address. Look-ups take no lock: `add` swaps in new lists."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self.entries: tuple[list[int], list[weakref.ref[Region]]] = ([], [])
-
-    def add(self, region: Region) -> None:
-        with self._lock:
-            live = [known for reference in self.entries[1] if (known := reference())]
-            bisect.insort(live, region, key=lambda known: known.address)
-            self.entries = [known.address for known in live], [weakref.ref(known) for known in live]
+def mapped_only(region: Region) -> Region:
+    """The same memory, mapped without holding a descriptor."""
+    return Region(os.dup(region.descriptor), writable=True, lendable=False)
 
 
-_lendable = _RegionIndex()
+def lendable_region(region_id: int) -> Region:
+    return _lendable[region_id]
 
 
 def locate(array: Array) -> tuple[Region, int] | None:
@@ -115,12 +109,8 @@ def locate(array: Array) -> tuple[Region, int] | None:
     owner = array.base
     if owner is None or (type(owner) is np.ndarray and owner.base is None):  # NumPy's own memory: the quick way out.
         return None
-    address = array.ctypes.data
-    addresses, references = _lendable.entries
-    index = bisect.bisect_right(addresses, address) - 1
-    if index >= 0 and (region := references[index]()) and address + array.nbytes <= region.address + region.size_bytes:
-        return region, address - region.address
-    return None
+    place = region_table.locate_bytes(array.ctypes.data, array.nbytes)
+    return (region, place[1]) if place and (region := _lendable.get(place[0])) else None
 
 
 # Packets that start with 0 are about regions; no protobuf message does. With a descriptor: map it. Without: drop it.
@@ -133,6 +123,7 @@ class RegionExporter:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._exported: dict[int, weakref.ref[Region]] = {}
+        self.table = region_table.RegionTable()  # The same ids, for compiled code.
 
     def export(self, region: Region) -> None:
         if region.id in self._exported:
@@ -140,9 +131,11 @@ class RegionExporter:
         for region_id in [known for known, reference in self._exported.items() if reference() is None]:
             self._connection.send(_REGION_PACKET.pack(region_id), socket.MSG_NOSIGNAL)
             del self._exported[region_id]
+            self.table.discard(region_id)
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", region.descriptor))
         self._connection.sendmsg([_REGION_PACKET.pack(region.id)], [rights], socket.MSG_NOSIGNAL)
         self._exported[region.id] = weakref.ref(region)
+        self.table.add(region.id, region.address, region.size_bytes)
 
 
 class RegionImporter:
@@ -155,24 +148,45 @@ class RegionImporter:
         self._connection = connection
         self._own = own
         self._packet = memoryview(bytearray(packet_bytes_max))
-        self.arrays: dict[int, Array] = {}
+        self._arrays: dict[int, Array] = {}
+        self.table = region_table.RegionTable()  # The same, for compiled code.
 
-    def receive(self, flags: int = 0) -> bytes:
+    def receive(self) -> bytes:
         """The next packet that is not about a region; empty at the end."""
-        while True:
-            size, rights, _, _ = self._connection.recvmsg_into(
-                [self._packet], self._RIGHTS_BYTES, socket.MSG_CMSG_CLOEXEC | flags
-            )
-            if size != _REGION_PACKET.size or self._packet[0]:
-                return self._packet[:size].tobytes()
-            (region_id,) = _REGION_PACKET.unpack_from(self._packet)
-            self.arrays.pop(region_id, None)
-            for _, _, data in rights:
-                (descriptor,) = struct.unpack_from("i", data)
-                self.arrays[region_id] = Region(descriptor, writable=self._own, lendable=self._own).as_array()
+        while (packet := self.receive_one()) is None:
+            pass
+        return packet
+
+    def receive_one(self, flags: int = 0) -> bytes | None:
+        """The next packet, or None if it was about a region."""
+        size, rights, _, _ = self._connection.recvmsg_into(
+            [self._packet], self._RIGHTS_BYTES, socket.MSG_CMSG_CLOEXEC | flags
+        )
+        descriptors = [descriptor for _, _, data in rights for (descriptor,) in struct.iter_unpack("i", data)]
+        is_about_region = size == _REGION_PACKET.size and not self._packet[0]
+        for unwanted in descriptors[is_about_region:]:
+            os.close(unwanted)
+        if not is_about_region:
+            return self._packet[:size].tobytes()
+        (region_id,) = _REGION_PACKET.unpack_from(self._packet)
+        self._drop(region_id)
+        if descriptors:
+            region = Region(descriptors[0], writable=self._own, lendable=self._own)
+            self._arrays[region_id] = region.as_array()
+            self.table.add(region_id, region.address, region.size_bytes)
+        return None
 
     def find(self, region_id: int, offset_bytes: int, size_bytes: int) -> Array | None:
-        array = self.arrays.get(region_id)
+        array = self._arrays.get(region_id)
         if array is None or offset_bytes + size_bytes > len(array):
             return None
         return array[offset_bytes : offset_bytes + size_bytes]
+
+    def clear(self) -> None:
+        """Unmaps the regions at once, and not when the collector gets round to whatever still refers to us."""
+        for region_id in list(self._arrays):
+            self._drop(region_id)
+
+    def _drop(self, region_id: int) -> None:
+        self.table.discard(region_id)
+        self._arrays.pop(region_id, None)

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from hcomm_proto.call import Call
+from hcomm_proto.collective.replay import CallList
 from hcomm_proto.config import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.parts import Part, Transfer
@@ -40,6 +41,8 @@ class Steps:
 
     staging: Array
     calls: list[tuple[Call, list[Array]]] = field(default_factory=list)
+    # The same calls, as the lane that last ran them has prepared them.
+    prepared: CallList | None = None
 
 
 class Lane(Protocol):

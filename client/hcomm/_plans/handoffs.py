@@ -8,11 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from hcomm._jobs import job, run
+from hcomm._jobs import job
 from hcomm._outputs import is_buffered, rounding_tolerance, store
 from hcomm._plans.steps import Footprint, Step, aligned, helper_streams_for
 from hcomm._queue import CallQueue
-from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.collective.replay import CopyList
+from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError, InvalidArgumentError
 from hcomm_proto.ops import SINGLE_PART_OPS
 from hcomm_proto.packets import PLACEMENTS_MAX
@@ -80,8 +81,7 @@ class _Batch:
         self._steps = Steps(scratch[:0])
         self._part_count = 0
         self._staged, self._unstaged = Footprint(), Footprint()
-        self._copies_in: list[Callable[[], None]] = []
-        self._copies_out: list[Callable[[], None]] = []
+        self._copies_in, self._copies_out = _Copies(outward=False), _Copies(outward=True)
 
     def takes(self, step: Step, size_bytes: int) -> bool:
         first = step.members[0]
@@ -102,11 +102,9 @@ class _Batch:
         self._part_count += len(arrays)
 
     def run(self, lane: Lane, timeout_s: float | None) -> None:
-        for copy in self._copies_in:
-            copy()
+        self._copies_in.run()
         lane.run_steps(self._steps, timeout_s)
-        for copy in self._copies_out:
-            copy()
+        self._copies_out.run()
 
     def _stage(self, step: Step, size_bytes: int) -> list[Part]:
         start = len(self._steps.staging)
@@ -120,19 +118,31 @@ class _Batch:
         for member in step.members:
             stop = offset + member.size_bytes if len(step.members) > 1 else None
             for part, slot in zip(member.inputs, slots, strict=False):
-                self._copies_in.append(_copier(part, slot[offset:stop], outward=False))
+                self._copies_in.add(part, slot[offset:stop])
             for part, slot in zip(member.outputs, slots[len(input_bytes) :], strict=True):
-                self._copies_out.append(_copier(part, slot[offset:stop], outward=True))
+                self._copies_out.add(part, slot[offset:stop])
             offset = stop or 0
         return [slot.view(step.call.wire_dtype) for slot in slots]
 
 
-def _copier(part: Part, slot: Array, *, outward: bool) -> Callable[[], None]:
-    if not isinstance(part, np.ndarray):
-        return partial(write_part if outward else read_part, part, 0, slot)
-    # A memoryview copies a kilobyte in a third of NumPy's time.
-    own, staged = part.view(BYTE).data, slot.data
-    return partial(own.__setitem__, slice(None), staged) if outward else partial(staged.__setitem__, slice(None), own)
+class _Copies:
+    """Between the caller's arrays and their slots in the scratch."""
+
+    def __init__(self, *, outward: bool) -> None:
+        self._outward = outward
+        self._contiguous = CopyList()
+        self._strided: list[tuple[Part, Array]] = []
+
+    def add(self, part: Part, slot: Array) -> None:
+        if isinstance(part, np.ndarray):
+            self._contiguous.add(*((part, slot) if self._outward else (slot, part)))
+        else:
+            self._strided.append((part, slot))
+
+    def run(self) -> None:
+        self._contiguous.run()
+        for part, slot in self._strided:
+            (write_part if self._outward else read_part)(part, 0, slot)
 
 
 def _is_reached(part: Part, reach: Reach) -> bool:
@@ -145,7 +155,7 @@ def _run_in_slices(
     step: Step, parts: Sequence[Part], helpers: Sequence[CallQueue], lane: Lane, timeout_s: float | None
 ) -> None:
     if not helpers:
-        run(lane, step.call, parts, timeout_s)
+        job(step.call, parts, timeout_s, None)(lane)
         return
     bounds = [step.call.count * index // (len(helpers) + 1) for index in range(len(helpers) + 2)]
     own, *others = (

@@ -10,6 +10,7 @@ import numpy as np
 
 from hcomm._remote.connection import Pipe
 from hcomm_proto.call import Call
+from hcomm_proto.collective.lane import CompiledLane
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, error_from_proto, printable
 from hcomm_proto.packets import PLACEMENTS_MAX, PacketSocket
@@ -26,7 +27,7 @@ _STAGED_CALLS_MAX = 256
 _NEXT_SEGMENT = CollectiveRequest()
 
 
-class RemoteLane:
+class RemoteLane(CompiledLane):
     def __init__(
         self,
         geometry: Geometry,

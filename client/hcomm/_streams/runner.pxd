@@ -1,0 +1,44 @@
+from cpython.ref cimport PyObject
+from libc.stdint cimport int64_t
+
+from hcomm_proto.collective.lane cimport CompiledLane, Parts, PreparedCall
+from hcomm_proto.ipc.sync cimport Word
+
+
+cdef class Entry:
+    cdef readonly object job
+    cdef readonly object future
+    cdef public object result
+    cdef public object error
+    cdef PreparedCall _prepared
+    cdef Parts _parts
+    cdef int64_t _timeout_ns
+    cdef PyObject* _next
+    cdef Word _is_finished
+
+
+cdef class Runner:
+    cdef public str closed
+    cdef public CompiledLane _lane
+    cdef readonly set _queued
+    cdef public object waits
+    cdef dict shortcuts
+    cdef Word _turn
+    cdef unsigned long _turn_owner
+    # Entries that the worker has yet to take. They are borrowed from `_unsettled`.
+    cdef Word _list_lock
+    cdef PyObject* _first
+    cdef PyObject* _last
+    cdef object _unsettled
+    # Each counts up when there is news for that thread, which sleeps on it.
+    cdef Word _worker_news
+    cdef Word _settler_news
+    cdef Word _is_stopping
+
+    cdef bint try_turn(self) except -1
+    cdef void end_turn(self) noexcept nogil
+    cpdef interrupted(self, error)
+    cdef void _take_turn(self) noexcept nogil
+    cdef PyObject* _next_entry(self) noexcept nogil
+    cdef bint _execute(self, Entry entry, CompiledLane lane) noexcept nogil
+    cdef void _keep_error(self, Entry entry, CompiledLane lane) noexcept with gil

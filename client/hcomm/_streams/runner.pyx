@@ -1,0 +1,175 @@
+"""The compiled half of `CallQueue`: whose turn it is on a stream's lane, and the worker that runs queued calls.
+
+The worker runs prepared calls back to back, and never needs the GIL for them. Telling their futures does need it, so
+that is left to a second thread, the *settler*. Any other job is Python code, which the worker runs and settles itself.
+"""
+
+from libc.stdint cimport SIZE_MAX, uint32_t
+
+from hcomm_proto.collective.lane cimport checked_parts, timeout_to_ns
+from hcomm_proto.ipc.sync cimport FOR_EVER_NS, Gil, add, futex_wait, futex_wake, load, lock, store, try_lock, unlock
+from hcomm_proto.ipc.system cimport PyThread_get_thread_ident
+
+from collections import deque
+
+
+cdef class Entry:
+    """A queued job. If it is one call on contiguous arrays, `prepare` lets it run without the GIL."""
+
+    def __init__(self, job, future):
+        self.job, self.future = job, future
+
+    def prepare(self, CompiledLane lane not None, call, list parts, timeout_s, result):
+        prepared = lane.prepare(call)
+        if prepared is not None:
+            self._parts, self._timeout_ns = checked_parts(prepared, parts, 0, SIZE_MAX), timeout_to_ns(timeout_s)
+            self._prepared, self.result = prepared, result
+
+    def outcome(self):
+        if self.error is not None:
+            raise self.error
+        return self.result
+
+
+cdef class Runner:
+    def __init__(self, CompiledLane lane not None, waits):
+        self.closed, self._lane, self.waits = "", lane, waits
+        self._queued, self._unsettled, self.shortcuts = set(), deque(), {}
+
+    @property
+    def is_in_use(self):
+        return load(&self._turn) != 0
+
+    @property
+    def is_in_use_here(self):
+        """By a call on this very thread, which a signal handler has interrupted."""
+        return self._turn_owner == PyThread_get_thread_ident()
+
+    def run_if_idle(self, job):
+        """Whether nothing was ahead of the job, so that it has run on this thread, and then its result."""
+        if not self.try_turn():
+            return False, None
+        try:
+            return True, job(self._lane)
+        finally:
+            self.end_turn()
+
+    def run_in_turn(self, job):
+        with nogil:
+            self._take_turn()
+        try:
+            return job(self._lane)
+        finally:
+            self.end_turn()
+
+    def forget_shortcuts(self):
+        self.shortcuts = {}
+
+    def push(self, Entry entry not None):
+        self._unsettled.append(entry)
+        lock(&self._list_lock)
+        if self._first:
+            (<Entry>self._last)._next = <PyObject*>entry
+        else:
+            self._first = <PyObject*>entry
+        self._last = <PyObject*>entry
+        unlock(&self._list_lock)
+        _announce(&self._worker_news)
+
+    def stop_worker(self):
+        """Once it has run what is queued."""
+        store(&self._is_stopping, True)
+        _announce(&self._worker_news)
+
+    def run_prepared_entries(self):
+        """The worker's loop. It gives the next entry that Python must run, or None when it is time to stop."""
+        cdef PyObject* entry
+        cdef bint is_held_back = self.waits.failure is not None  # Only the worker's own jobs set that.
+        with nogil:
+            while True:
+                entry = self._next_entry()
+                if not entry or is_held_back or (<Entry>entry)._prepared is None:
+                    break
+                self._take_turn()
+                is_held_back = not self._execute(<Entry>entry, self._lane)
+                self.end_turn()
+                if is_held_back:
+                    break
+                store(&(<Entry>entry)._is_finished, True)  # From here on, the settler may free it.
+                _announce(&self._settler_news)
+        return <Entry>entry if entry else None
+
+    def finish(self, Entry entry not None):
+        """For an entry that Python has run."""
+        store(&entry._is_finished, True)
+
+    def pop_finished(self):
+        """The oldest entry, if it has finished."""
+        if self._unsettled and load(&(<Entry>self._unsettled[0])._is_finished):
+            return self._unsettled.popleft()
+        return None
+
+    def await_finished(self, uint32_t seen):
+        """For the settler. It sleeps unless there is news since it was given `seen`, and gives the next such number."""
+        with nogil:
+            if load(&self._settler_news) == seen:
+                futex_wait(&self._settler_news, seen, FOR_EVER_NS)
+        return load(&self._settler_news)
+
+    def wake_settler(self):
+        _announce(&self._settler_news)
+
+    cdef bint try_turn(self) except -1:
+        """Takes the turn if the stream is open and nothing is ahead."""
+        if self.closed or self._queued or self.waits.failure is not None or not try_lock(&self._turn):
+            return False
+        self._turn_owner = PyThread_get_thread_ident()
+        return True
+
+    cdef void end_turn(self) noexcept nogil:
+        self._turn_owner = 0
+        unlock(&self._turn)
+
+    cpdef interrupted(self, error):
+        """Peers must not be left waiting for a rank that Ctrl-C has stopped."""
+        if not isinstance(error, Exception):
+            self.abort(f"it was interrupted by {error!r}")
+
+    cdef void _take_turn(self) noexcept nogil:
+        lock(&self._turn)
+        self._turn_owner = PyThread_get_thread_ident()
+
+    cdef PyObject* _next_entry(self) noexcept nogil:
+        cdef PyObject* entry
+        cdef uint32_t seen
+        cdef bint is_stopping
+        while True:
+            seen, is_stopping = load(&self._worker_news), load(&self._is_stopping)
+            lock(&self._list_lock)
+            entry = self._first
+            if entry:
+                self._first = (<Entry>entry)._next
+            unlock(&self._list_lock)
+            if entry or is_stopping:
+                return entry
+            futex_wait(&self._worker_news, seen, FOR_EVER_NS)
+
+    cdef bint _execute(self, Entry entry, CompiledLane lane) noexcept nogil:
+        """False if the entry was prepared for the lane of an earlier epoch."""
+        cdef Gil gil = Gil(False, NULL)
+        if entry._prepared.lane is not lane:
+            return False
+        if not lane.execute(entry._prepared, entry._parts.addresses, entry._timeout_ns, &gil):
+            self._keep_error(entry, lane)
+        return True
+
+    cdef void _keep_error(self, Entry entry, CompiledLane lane) noexcept with gil:
+        try:
+            lane.raise_error()
+        except BaseException as error:
+            entry.error = error
+
+
+cdef void _announce(Word* news) noexcept nogil:
+    add(news, 1)
+    futex_wake(news)

@@ -1,0 +1,369 @@
+"""Runs one stream's programs, on whichever thread calls it, without the GIL.
+
+It takes the GIL only for what is rare, and hands that to `Lane` in lane.py: making links, a wait that has lasted, signal
+handlers, and a call that cannot go on. Its functions return False once the call must stop, with the reason in `_error`.
+"""
+
+cimport numpy as cnp
+from cpython.bytes cimport PyBytes_FromStringAndSize
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport SIZE_MAX
+from libc.string cimport memcmp
+
+from hcomm_proto.collective.lane cimport Parts, PreparedCall, checked_parts, timeout_to_ns
+from hcomm_proto.ipc.copy cimport copy
+from hcomm_proto.ipc.region_table cimport Place, locate
+from hcomm_proto.ipc.ring cimport CELL_BODY_BYTES, WANTS_CELLS, WANTS_ROOM, ring_shares_core
+from hcomm_proto.ipc.sync cimport drop_gil, exchange, load, lock, now_ns, restore_gil, to_ns, try_lock, unlock
+from hcomm_proto.ipc.waiting cimport sleep_limit_ns
+from hcomm_service.engine.kernel cimport Operands
+from hcomm_service.engine.program cimport COPY, NO_BLOCK, RECEIVE, SCRATCH, SEND, Operand
+from hcomm_service.links.link cimport LEND, PENDING, READY, Mode
+
+import os
+
+from hcomm_service.engine.context import FIRST_STALL_REPORT_S
+
+cnp.import_array()
+
+# A call up to this size is over before letting go of the GIL would do another thread any good.
+cdef size_t GIL_HELD_BYTES_MAX = 16 << 10
+cdef int64_t FIRST_STALL_REPORT_NS = to_ns(FIRST_STALL_REPORT_S)
+cdef size_t STREAM_STAGE_MIN = int(os.environ.get("T_STAGE", 1 << 60))
+cdef size_t STREAM_OUT_MIN = int(os.environ.get("T_OUT", 1 << 60))
+
+
+cdef class Executor(CompiledLane):
+    def __init__(self, LinkGroup group not None, cnp.ndarray scratch not None, uint64_t sequence, double timeout_s):
+        """`sequence` is the number of the first call."""
+        self.group, self.sequence, self.recorder, self.awaited_peer = group, sequence, Recorder(), -1
+        self._scratch_array, self._scratch = scratch, cnp.PyArray_BYTES(scratch)
+        self._default_timeout_ns = to_ns(timeout_s)
+        self._header.epoch, self._header.lane_id = group.epoch, group.lane_id
+
+    @property
+    def is_running(self):
+        return load(&self._running) != 0
+
+    @property
+    def timeout_s(self):
+        """Of the running call."""
+        return self._timeout_ns / 1e9
+
+    def stop_calls(self):
+        """From any thread. The running call ends, and no later one touches a link."""
+        exchange(&self._has_failed, True)
+        self.group.wake()
+
+    def free_buffers(self):
+        """After `stop_calls`, once no call is running."""
+        self._scratch_array, self._scratch = None, NULL
+
+    def run(self, call, list parts, timeout_s):
+        cdef Program program = self.prepare(call)
+        cdef Parts checked = checked_parts(program, parts, 0, SIZE_MAX)
+        self.execute_or_raise(program, checked.addresses, timeout_to_ns(timeout_s))
+
+    def run_segments(self, call, segments, timeout_s):
+        """`segments` gives the offset of each, that of the next, and its parts. It may read outputs as it goes on."""
+        cdef Program program = self.prepare(call)
+        cdef Parts parts
+        cdef Gil gil = Gil(True, NULL)
+        cdef size_t start_bytes, stop_bytes
+        cdef bint is_well = self.begin(program, timeout_to_ns(timeout_s), &gil)
+        restore_gil(&gil)
+        try:
+            for start_bytes, stop_bytes, arrays in segments if is_well else ():
+                parts = checked_parts(program, arrays, start_bytes, stop_bytes)
+                if program.size_bytes > GIL_HELD_BYTES_MAX:
+                    drop_gil(&gil)
+                is_well = self.run_span(program, parts.addresses, start_bytes, stop_bytes)
+                restore_gil(&gil)
+                if not is_well:
+                    break
+        except BaseException as error:
+            self._error, is_well = error, self._note_call(program)
+        if is_well:
+            self.end(program)
+        else:
+            self.raise_error()
+
+    def record_refusal(self, uint64_t serial):
+        with nogil:
+            lock(&self._running)
+        cdef Record* record = self.recorder.add(self.sequence, serial)
+        self.sequence += 1
+        record.end_ns = record.start_ns
+        unlock(&self._running)
+
+    cdef bint execute(self, PreparedCall prepared, char** parts, int64_t timeout_ns, Gil* gil) noexcept nogil:
+        if not self.begin(<Program>prepared, timeout_ns, gil) or not self.run_span(<Program>prepared, parts, 0, SIZE_MAX):
+            return False
+        self.end(<Program>prepared)
+        return True
+
+    cdef int raise_error(self) except -1:
+        call, error, self._stopped_call, self._error = self._stopped_call, self._error, None, None
+        try:
+            self.stop(call, error, self._record != NULL)
+        finally:
+            unlock(&self._running)
+        return 0
+
+    cdef bint begin(self, Program program, int64_t timeout_ns, Gil* gil) noexcept nogil:
+        """Takes the lane. `end` gives it back, or else `raise_error`."""
+        if not try_lock(&self._running):  # Only if a client has attached to one stream twice.
+            drop_gil(gil)
+            lock(&self._running)
+        self._gil, self._record = gil, NULL
+        if load(&self._has_failed):
+            return self._note_call(program)
+        self._record = self.recorder.add(self.sequence, program.serial)
+        self.total_bytes += program.size_bytes
+        self._timeout_ns = timeout_ns or self._default_timeout_ns
+        self._attend_at_ns = self._record.start_ns + min(self._timeout_ns, FIRST_STALL_REPORT_NS)
+        self._signals_at_ns = 0
+        self._header.sequence, self._header.signature = self.sequence, program.header.signature
+        self.group.outbox.streams = program.size_bytes >= STREAM_STAGE_MIN
+        self._streams_outputs = program.size_bytes >= STREAM_OUT_MIN and program.kernel is None
+        if not program.routine.is_linked and not self._link(program):
+            return self._note_call(program)
+        if program.size_bytes > GIL_HELD_BYTES_MAX:
+            drop_gil(gil)
+        return True
+
+    cdef bint run_span(self, Program program, char** parts, size_t start_bytes, size_t stop_bytes) noexcept nogil:
+        """Runs the rounds of that range of the call's parts, where `parts` begin. It starts on a whole window."""
+        cdef size_t offset_bytes = start_bytes
+        stop_bytes = min(stop_bytes, program.length_bytes)
+        while True:
+            self._lay_out_round(program, parts, offset_bytes, offset_bytes - start_bytes)
+            if (offset_bytes and not self._attend_if_due(False)) or not self._run_round(program, offset_bytes == 0):
+                return self._note_call(program)
+            offset_bytes += program.window_bytes
+            if offset_bytes >= stop_bytes:
+                return not self.group.backlog.link_count or self._flush() or self._note_call(program)
+
+    cdef void end(self, Program program) noexcept nogil:
+        self.sequence += not program.is_preamble
+        self._record.end_ns = now_ns()
+        unlock(&self._running)
+
+    cdef void _lay_out_round(self, Program program, char** parts, size_t offset_bytes, size_t span_bytes) noexcept nogil:
+        """The round starts at `offset_bytes` of the call's parts, which is `span_bytes` into `parts`."""
+        cdef Block* block
+        cdef size_t index, start_bytes
+        for index in range(program.routine.block_count):
+            block = &program.routine.blocks[index]
+            block.size_bytes = program.measure(block, offset_bytes, &start_bytes)
+            block.term_count, block.is_scaled = 1, False
+            if block.part == SCRATCH:
+                block.address = self._scratch + block.slot * self.group.frame_bytes_max
+            else:
+                block.address = parts[block.part] + span_bytes + start_bytes if block.size_bytes else NULL
+
+    cdef bint _run_round(self, Program program, bint is_first) noexcept nogil:
+        cdef Block bare = Block(SCRATCH, 0, 0, 0, NULL, 0, 0, False)
+        cdef const Instruction* instruction
+        cdef Block* block
+        cdef Block* source
+        cdef size_t index, each
+        cdef bint is_well = True
+        for index in range(program.routine.instruction_count):
+            instruction = &program.routine.instructions[index]
+            block = &bare if instruction.block == NO_BLOCK else &program.routine.blocks[instruction.block]
+            if not block.size_bytes and not is_first:  # The first round has compared signatures.
+                continue
+            if instruction.action == SEND:
+                self.group.outbox.share_next()
+                for each in range(instruction.operand_count):
+                    is_well = is_well and self._send(
+                        program, <Link>self.group.by_peer[instruction.operands[each].index], block, instruction.mode
+                    )
+                self.group.outbox.stop_sharing()
+            elif instruction.action == RECEIVE:
+                is_well = self._receive(program, <Link>self.group.by_peer[instruction.operands[0].index], block)
+            elif instruction.action == COPY:
+                source = &program.routine.blocks[instruction.operands[0].index]
+                copy(block.address, source.address, block.size_bytes, self._streams_outputs)
+                block.term_count, block.is_scaled = source.term_count, source.is_scaled
+            else:
+                is_well = self._reduce(program, instruction, block)
+            if not is_well:
+                return False
+        return True
+
+    cdef void _set_header(self, Program program, const Block* block) noexcept nogil:
+        """That of a frame which carries the block. Its sender and its receiver each work it out."""
+        self._header.payload_bytes = block.size_bytes
+        # In an uneven all-to-all the signature cannot hold the counts, since no two ranks know the same ones.
+        self._header.whole_bytes = program.part_bytes[block.part] if program.is_uneven and block.part != SCRATCH else 0
+        self._header.tag = 2 * block.term_count + block.is_scaled if program.averages else 0
+
+    cdef bint _send(self, Program program, Link link, const Block* block, int mode) noexcept nogil:
+        cdef Wait wait = Wait(0, 0, False, False)
+        self._set_header(program, block)
+        cdef Status status = link.send(&self._header, block.address, <Mode>mode)
+        while status == PENDING and self._idle(&wait, link, WANTS_ROOM):
+            status = link.send(&self._header, block.address, <Mode>mode)
+        return self._settle(&wait, link, status)
+
+    cdef bint _receive(self, Program program, Link link, Block* block) noexcept nogil:
+        cdef Wait wait = Wait(0, 0, False, False)
+        if not self._expect(program, link, block):
+            return False
+        cdef bint streams = self._streams_outputs and block.part != SCRATCH
+        cdef Status status = link.read_into(block.address, streams)
+        while status == PENDING and self._idle(&wait, link, WANTS_CELLS):
+            status = link.read_into(block.address, streams)
+        return self._settle(&wait, link, status)
+
+    cdef bint _reduce(self, Program program, const Instruction* instruction, Block* target) noexcept nogil:
+        cdef Operands operands = Operands(
+            target.address, NULL, self.group.outbox.streams, program.routine.sources, instruction.operand_count, 0
+        )
+        cdef Block source
+        cdef Operand operand
+        cdef Place place
+        cdef size_t index
+        cdef uint32_t term_count = 0
+        for index in range(instruction.operand_count):
+            operand = instruction.operands[index]
+            source = target[0] if operand.is_peer else program.routine.blocks[operand.index]
+            operands.sources[index] = source.address
+            if operand.is_peer and not (
+                self._expect(program, <Link>self.group.by_peer[operand.index], &source)
+                and self._view(<Link>self.group.by_peer[operand.index], &operands.sources[index])
+            ):
+                return False
+            program.routine.is_scaled[index] = source.is_scaled
+            term_count += source.term_count
+        if instruction.is_sent_next and target.size_bytes > CELL_BODY_BYTES:
+            if instruction[1].mode != LEND or not locate(target.address, target.size_bytes, &place):
+                operands.second_target = self.group.outbox.reserve()
+        operands.count = target.size_bytes // program.item_bytes
+        if program.averages:
+            target.term_count = term_count
+            target.is_scaled = program.kernel.average(
+                &operands, program.routine.is_scaled, self.group.size, term_count == <uint32_t>self.group.size
+            )
+        else:
+            program.kernel.reduce(&operands)
+        for index in range(instruction.operand_count):
+            operand = instruction.operands[index]
+            if operand.is_peer and (<Link>self.group.by_peer[operand.index]).release() != READY:
+                return self._note_closed(<Link>self.group.by_peer[operand.index])
+        return True
+
+    cdef bint _expect(self, Program program, Link link, Block* block) noexcept nogil:
+        """Waits for the link's next frame, which must be the one that carries this block of this call."""
+        cdef Wait wait = Wait(0, 0, False, False)
+        cdef Status status = link.peek(block.size_bytes)
+        while status == PENDING and self._idle(&wait, link, WANTS_CELLS):
+            status = link.peek(block.size_bytes)
+        if not self._settle(&wait, link, status):
+            return False
+        if program.averages:
+            block.term_count, block.is_scaled = <uint32_t>(link.header.tag >> 1), link.header.tag & 1
+        self._set_header(program, block)
+        return memcmp(&link.header, &self._header, sizeof(Header)) == 0 or self._note_mismatch(link)
+
+    cdef bint _view(self, Link link, const char** payload) noexcept nogil:
+        cdef Wait wait = Wait(0, 0, False, False)
+        cdef Status status = link.view(payload)
+        while status == PENDING and self._idle(&wait, link, WANTS_CELLS):
+            status = link.view(payload)
+        return self._settle(&wait, link, status)
+
+    cdef bint _flush(self) noexcept nogil:
+        """Waits until no link needs the caller's memory."""
+        cdef Wait wait
+        cdef Status status
+        cdef uint32_t index
+        for index in range(load(&self.group.added_count)):
+            wait, status = Wait(0, 0, False, False), PENDING if (<Link>self.group.added[index]).is_backlogged else READY
+            while status == PENDING:
+                status = (<Link>self.group.added[index]).flush()
+                if status == PENDING and not self._idle(&wait, <Link>self.group.added[index], WANTS_ROOM):
+                    break
+            if not self._settle(&wait, <Link>self.group.added[index], status):
+                return False
+        return True
+
+    cdef bint _idle(self, Wait* wait, Link link, uint32_t wants) noexcept nogil:
+        """Lets time pass before the next attempt on a link: it spins, or gets ready to sleep, or sleeps."""
+        if self.group.is_armed():
+            if not self._attend_if_due(True):
+                return False
+            self.group.sleep(min(self._attend_at_ns, self._signals_at_ns) - now_ns())
+            return True
+        self.awaited_peer = link.peer
+        if self.group.backlog.socket_count:
+            self.group.flush()
+        if self.group.spins and self.group.spinner.spin(wait, link.ring and ring_shares_core(link.ring), self._gil):
+            return True
+        wait.attempts += 1
+        drop_gil(self._gil)
+        self.group.arm_for(link, wants)
+        return True
+
+    cdef bint _settle(self, Wait* wait, Link link, Status status) noexcept nogil:
+        """Ends a wait. PENDING means that it was stopped."""
+        if wait.attempts:
+            if self.group.is_armed():
+                self.group.disarm()
+            if status == READY:
+                self.awaited_peer = -1
+        return status == READY or (status != PENDING and self._note_closed(link))
+
+    cdef bint _attend_if_due(self, bint is_stalled) noexcept nogil:
+        """Between rounds, and before each sleep."""
+        cdef int64_t clock_ns = now_ns()
+        if load(&self._has_failed):
+            return False
+        self._signals_at_ns = self._signals_at_ns or self._record.start_ns + sleep_limit_ns(to_ns(3600))
+        is_stalled = is_stalled and clock_ns >= self._attend_at_ns
+        return not (is_stalled or clock_ns >= self._signals_at_ns) or self._attend(is_stalled)
+
+    cdef bint _attend(self, bint is_stalled) noexcept with gil:
+        try:
+            PyErr_CheckSignals()
+            if is_stalled:
+                self._attend_at_ns = now_ns() + to_ns(self.check_waiting())
+        except BaseException as error:
+            self._error = error
+            return False
+        self._signals_at_ns = now_ns() + sleep_limit_ns(to_ns(3600))
+        return not load(&self._has_failed)
+
+    cdef bint _link(self, Program program) noexcept with gil:
+        try:
+            for peer in [peer for peer in program.routine.peers if not self.group.link(peer)]:  # All are dialled at once.
+                self.awaited_peer = peer
+                self.await_link(peer)
+            self.awaited_peer = -1
+            program.routine.bind({peer for peer in program.routine.peers if (<Link>self.group.links[peer]).ring != NULL})
+        except BaseException as error:
+            self._error = error
+            return False
+        return True
+
+    cdef bint _note_closed(self, Link link) noexcept with gil:
+        try:
+            raise link.closed_error()
+        except BaseException as error:
+            self._error = error
+        return False
+
+    cdef bint _note_mismatch(self, Link link) noexcept with gil:
+        try:
+            found = PyBytes_FromStringAndSize(<char*>&link.header, sizeof(Header))
+            self.refuse_frame(link.peer, found, PyBytes_FromStringAndSize(<char*>&self._header, sizeof(Header)))
+        except BaseException as error:
+            self._error = error
+        return False
+
+    cdef bint _note_call(self, Program program) noexcept with gil:
+        """The last thing that a call does when it stops."""
+        self._stopped_call = program.call
+        return False

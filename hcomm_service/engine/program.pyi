@@ -1,0 +1,49 @@
+from enum import IntFlag
+
+from typing_extensions import disjoint_base
+
+from hcomm_proto.call import Call
+from hcomm_proto.collective.lane import PreparedCall
+from hcomm_proto.staging import Geometry
+from hcomm_service.algorithms.schedule import Schedule
+from hcomm_service.engine.compiler import Instruction, Location
+from hcomm_service.engine.kernel import Kernel
+
+class Action(IntFlag):
+    SEND = 0
+    RECEIVE = 1
+    REDUCE = 2
+    COPY = 3
+
+@disjoint_base
+class Routine:
+    def __init__(self, schedule: Schedule, blocks: list[Location], instructions: list[Instruction]) -> None: ...
+    @property
+    def schedule(self) -> Schedule: ...
+    @property
+    def peers(self) -> tuple[int, ...]: ...
+    def bind(self, memory_peers: set[int]) -> None: ...
+
+@disjoint_base
+class Program(PreparedCall):
+    serial: int
+    def __init__(
+        self,
+        call: Call,
+        lane: object,
+        geometry: Geometry,
+        routine: Routine,
+        *,
+        algorithm: str,
+        kernel: Kernel | None,
+        window_bytes: int,
+    ) -> None: ...
+    @property
+    def routine(self) -> Routine: ...
+    @property
+    def algorithm(self) -> str: ...
+    @property
+    def length_bytes(self) -> int: ...
+    @property
+    def window_bytes(self) -> int: ...
+    def sent_bytes(self, offset_bytes: int) -> int: ...

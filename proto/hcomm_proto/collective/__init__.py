@@ -1,0 +1,1 @@
+"""What a client and its daemon both know of a collective call. It may import `ipc`."""

@@ -1,0 +1,98 @@
+"""One end of a ring (see ring.h), with its Unix socket.
+
+The socket carries the descriptors of other shared memory that cells refer to. It also wakes an end that sleeps in
+poll(), and its end of file is how the death of the other process shows.
+"""
+
+from libc.errno cimport ECONNRESET, EINTR, errno
+from libc.stdint cimport uintptr_t
+
+from hcomm_proto.ipc.system cimport MSG_DONTWAIT, MSG_PEEK, POLLRDHUP, poll, pollfd, recv
+
+import socket
+
+from hcomm_proto.regions import Region, RegionExporter, RegionImporter, lendable_region
+
+# The longest that a sleeper takes to notice that the other process was killed, unless it is told sooner.
+cdef int64_t SLEEP_NS_MAX = 100_000_000
+# So that a peer which floods the socket cannot keep us here.
+cdef int PACKETS_AT_ONCE_MAX = 1024
+
+
+def create_ring():
+    """The memory for both ends."""
+    return Region.create(RING_BYTES)
+
+
+cdef class RingEnd:
+    """For one thread at a time, but for `hang_up`."""
+
+    def __init__(self, connection, memory, *, bint is_first, bint owns_imports=False):
+        """With `owns_imports`, the regions that come are a client's: writable, and ours to lend on."""
+        if memory.size_bytes < RING_BYTES:
+            raise ConnectionError(f"its ring has {memory.size_bytes} bytes, not {RING_BYTES}")
+        connection.setblocking(False)
+        self._memory, self._connection = memory, connection
+        self._exporter = RegionExporter(connection)
+        self._importer = RegionImporter(connection, packet_bytes_max=64, own=owns_imports)
+        self._exported, self._imported = self._exporter.table, self._importer.table
+        ring_init(&self.ring, <void*><uintptr_t>memory.address, is_first, connection.fileno())
+
+    def hang_up(self):
+        """From any thread."""
+        ring_hang_up(&self.ring)
+
+    def close(self):
+        ring_hang_up(&self.ring)
+        self.ring.socket, self.has_ended = -1, True
+        self._connection.close()
+        self._importer.clear()
+
+    cdef bint export(self, uint64_t region_id) noexcept nogil:
+        """Makes sure that the other end gets one of our lendable regions. False if its descriptor cannot be sent."""
+        return self._exported.has(region_id) or self._export(region_id)
+
+    cdef char* resolve(self, Place place, uint64_t size_bytes) noexcept nogil:
+        """The address of bytes in one of the other end's regions, or NULL. It is valid until the socket is next read."""
+        if not self._imported.has(place.region_id):
+            self.read_socket()
+        return self._imported.resolve(place, size_bytes)
+
+    cdef void read_socket(self) noexcept nogil:
+        cdef char packet[2]
+        cdef ssize_t size_bytes
+        for _ in range(PACKETS_AT_ONCE_MAX):
+            if self.has_ended:
+                return
+            size_bytes = recv(self.ring.socket, packet, 2, MSG_PEEK | MSG_DONTWAIT)
+            if size_bytes == 0:
+                self.has_ended = True
+            elif size_bytes == 1:  # It was only to wake us.
+                recv(self.ring.socket, packet, 1, MSG_DONTWAIT)
+            elif size_bytes > 1:
+                self._import_regions()
+            elif errno != EINTR and errno != ECONNRESET:  # A reset is reported once, ahead of packets that we need.
+                return
+
+    cdef bint is_hung_up(self) noexcept nogil:
+        """Asks the kernel, which knows of a death too."""
+        cdef pollfd watched = pollfd(self.ring.socket, POLLRDHUP, 0)
+        return poll(&watched, 1, 0) != 0
+
+    cdef void sleep(self, uint32_t reasons, int64_t limit_ns) noexcept nogil:
+        """On the futex, after `ring_arm` with the same reasons."""
+        if not ring_sleep(&self.ring, reasons, min(limit_ns, SLEEP_NS_MAX)):
+            self.read_socket()
+
+    cdef bint _export(self, uint64_t region_id) noexcept with gil:
+        try:
+            self._exporter.export(lendable_region(region_id))
+        except (OSError, KeyError):
+            return False
+        return True
+
+    cdef void _import_regions(self) noexcept with gil:
+        try:
+            self._importer.receive_one(socket.MSG_DONTWAIT)
+        except OSError:  # Whoever needs the region finds it missing.
+            pass
