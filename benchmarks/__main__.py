@@ -10,11 +10,20 @@ from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery
 from benchmarks.contenders import MIB, PATHS, PEERS, Cell, Contender
 from benchmarks.options import choose, json_option, list_option, paths_option, refuse_wrong, verdict
 from benchmarks.speed_commands import floors_command, overlap_command, speed_command, sweep_command
+from benchmarks.tuning_commands import algorithms_command, merge_command, targets_command
 from hcomm.cli.bench import ByteSize
 
 
 @click.group(
-    commands=[speed_command, sweep_command, overlap_command, floors_command],
+    commands=[
+        speed_command,
+        sweep_command,
+        overlap_command,
+        floors_command,
+        targets_command,
+        merge_command,
+        algorithms_command,
+    ],
     context_settings={"show_default": True, "max_content_width": 120},
 )
 def main() -> None:

@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import libraries, timing
+from benchmarks import arrays, libraries, timing
 from benchmarks.contenders import KIB, Cell, Contender
 
 
@@ -27,15 +27,15 @@ class Growth:
 def measure_growth(contender: Contender, cell: Cell) -> Growth:
     """How far the peak resident size rises, shared pages included, in a communicator's first call."""
     library = libraries.joined(contender)
-    work = timing.make_workload(library, cell)
-    work.fill(seed=0)
+    data = arrays.for_cell(library, cell)
+    loop, inputs = timing.compile_loop(library, cell.op, data.names), data.fill(seed=0, calls=1)
     folders = [Path(f"/proc/{process.pid}") for process in timing.own_processes()]
     for folder in folders:
         (folder / "clear_refs").write_text("5")  # Resets the peak to the present size.
     before = [_peak_bytes(folder) for folder in folders]
-    library.bind(work)()
+    loop([inputs])
     added = [_peak_bytes(folder) - start for folder, start in zip(folders, before, strict=True)]
-    return Growth(added, work.is_correct())
+    return Growth(added, data.is_correct())
 
 
 def _peak_bytes(folder: Path) -> int:

@@ -4,6 +4,7 @@ Between calls the ranks sleep on a socket, so the jobs of all contenders can sta
 """
 
 import contextlib
+import copy
 import os
 import socket
 import subprocess
@@ -16,13 +17,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import click
+import psutil
 
+from benchmarks import mpi
 from benchmarks.contenders import Contender
 from benchmarks.hosts import Host
 from hcomm.cli.launcher import HCOMM_COMMAND
 
 CHECKOUT = Path(__file__).parent.parent
-MPIRUN = Path(sys.executable).with_name("mpirun")
 START_TIMEOUT_S = 180
 CALL_TIMEOUT_S = 600
 EXIT_TIMEOUT_S = 20
@@ -31,10 +33,24 @@ Result = TypeVar("Result")
 
 
 class Job:
-    def __init__(self, contender: Contender, connections: list[Connection], deaths: int) -> None:
+    def __init__(
+        self, contender: Contender, connections: list[Connection], deaths: int, launcher_pids: list[int]
+    ) -> None:
         self._deaths_left = deaths
         self.contender = contender
         self._connections = connections
+        self._launcher_pids = launcher_pids
+
+    def playing(self, contender: Contender) -> "Job":
+        """The same ranks as a contender that differs only in its settings, and gets a communicator of its own."""
+        other = copy.copy(self)
+        other.contender = contender
+        return other
+
+    def pids(self) -> list[int]:
+        """Of its launchers, ranks and daemons."""
+        launchers = map(psutil.Process, self._launcher_pids)
+        return [process.pid for launcher in launchers for process in (launcher, *launcher.children(recursive=True))]
 
     def call(self, function: Callable[..., Result], *args: Any) -> list[Result]:
         """Call `function(contender, *args)` on every rank at once."""
@@ -94,7 +110,7 @@ def started(contender: Contender, size: int, placed: Sequence[Host] = (), deaths
                     raise click.ClickException(f"the ranks of {contender.name} did not start")
                 with contextlib.suppress(TimeoutError):
                     connections.append(Connection(listener.accept()[0].detach()))
-            yield Job(contender, connections, deaths)
+            yield Job(contender, connections, deaths, [launcher.pid for launcher in launchers])
             for connection in connections:
                 connection.close()
             for launcher in launchers:
@@ -107,29 +123,20 @@ def started(contender: Contender, size: int, placed: Sequence[Host] = (), deaths
 
 
 def _launch_command(contender: Contender, size: int, deaths: int) -> list[str]:
-    if contender.library != "mpi":
-        return [
-            *HCOMM_COMMAND,
-            "run",
-            "-n",
-            str(size),
-            f"--max-failures={deaths}",
-            *(["--daemons"] if contender.daemons else []),
-        ]
-    command = [str(MPIRUN), "-n", str(size), "--allow-run-as-root", "--oversubscribe"]
-    command += ["--mca", "btl_tcp_if_include", "lo"]
-    command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm" if contender.link == "shm" else "self,tcp"]
-    if size > len(os.sched_getaffinity(0)):
-        # Otherwise a waiting rank spins away the time slice of the rank that it waits for.
-        command += ["--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
-    return [*command, sys.executable, "-m", "mpi4py"]
+    if contender.library == "mpi":
+        return mpi.launch_command(contender, size)
+    daemons = ["--daemons"] if contender.daemons else []
+    return [*HCOMM_COMMAND, "run", "-n", str(size), f"--max-failures={deaths}", *daemons]
 
 
 def _environment(contender: Contender, directory: str) -> dict[str, str]:
     return {
         **{name: value for name, value in os.environ.items() if name != "HCOMM_DAEMON"},
         "OMP_NUM_THREADS": "1",
+        # A run starts about a hundred processes, and each would otherwise compile hcomm's sources again.
+        "PYTHONDONTWRITEBYTECODE": "",
         "HCOMM_LINK": contender.link,
         "GLOO_SOCKET_IFNAME": "lo",
         "GLOO_STORE_FILE": os.path.join(directory, "store"),
+        **(mpi.variables(contender) if contender.library == "mpi" else {}),
     }

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from benchmarks import contenders, job
+from benchmarks import contenders, mpi
 from benchmarks.contenders import PATHS, PEERS, Contender
 
 
@@ -36,11 +36,16 @@ def choose(paths: Sequence[str], peers: Sequence[str]) -> list[Contender]:
     theirs = [
         peer for peer in PEERS.values() if peer.name in peers and any(peer in contenders.peers_of(p) for p in ours)
     ]
-    for peer in ours + theirs:
-        module = {"hcomm": "hcomm", "torch": "torch", "gloo": "torch", "mpi": "mpi4py"}[peer.library]
-        if importlib.util.find_spec(module) is None or (peer.library == "mpi" and not job.MPIRUN.exists()):
-            raise click.UsageError(f"{peer.name} is not in this environment. Use `make bench`, or --peer none.")
+    require_installed(ours + theirs, "Use `make bench`, or --peer none.")
     return ours + theirs
+
+
+def require_installed(chosen: Iterable[Contender], advice: str) -> None:
+    for each in chosen:
+        module = {"hcomm": "hcomm", "torch": "torch", "gloo": "torch", "mpi": "mpi4py"}[each.library]
+        lacks_mpi = each.library == "mpi" and mpi.can_run(each, size=1) and not mpi.is_installed(each)
+        if importlib.util.find_spec(module) is None or lacks_mpi:
+            raise click.UsageError(f"{each.name} is not in this environment. {advice}")
 
 
 def verdict(met: bool, target: str) -> str:

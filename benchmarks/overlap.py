@@ -4,8 +4,9 @@ import statistics
 import time
 from dataclasses import dataclass
 
-from benchmarks import libraries, timing
+from benchmarks import arrays, libraries
 from benchmarks.contenders import Cell, Contender
+from benchmarks.job import Job
 
 # The caller is busy for this many times as long as the call takes by itself.
 BUSY_FACTOR = 4
@@ -22,9 +23,16 @@ class Overlap:
         return max(1 - self.left_s / self.alone_s, 0)
 
 
-def measure(contender: Contender, cell: Cell, turns: int) -> Overlap:
+def measure(job: Job, nbytes: int, turns: int) -> Overlap:
+    """Of the rank that hides the least, in a job of 2 ranks."""
+    ranks = job.call(_measure_in_rank, Cell("all_reduce", "float32", 2, nbytes), turns)
+    worst = min(ranks, key=lambda rank: rank.share)
+    return Overlap(worst.alone_s, worst.left_s, all(rank.correct for rank in ranks))
+
+
+def _measure_in_rank(contender: Contender, cell: Cell, turns: int) -> Overlap:
     library = libraries.joined(contender)
-    comm, work, verdicts = library.comm, timing.make_workload(library, cell), []
+    comm, work, verdicts = library.comm, arrays.make_workload(library, cell), []
 
     def wait_after_s(busy_s: float) -> float:
         work.fill(seed=len(verdicts))

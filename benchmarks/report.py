@@ -2,14 +2,10 @@
 
 from collections.abc import Sequence
 
-from rich import box
-from rich.console import Console
-from rich.table import Column, Table
+from benchmarks.contenders import BEST_MPI, KIB, MIB
+from benchmarks.speed import Ratio, Result, best_mpi
 
-from benchmarks.contenders import KIB, MIB
-from benchmarks.speed import Ratio, Result
-
-MEASURES = {"median_us": "median µs", "p99_us": "99th percentile µs", "cpu_us": "CPU µs, all processes"}
+OTHER_MEASURES = {"p99_us": "99th percentile µs", "cpu_us": "CPU µs, all processes"}
 
 
 def size_text(nbytes: int) -> str:
@@ -19,37 +15,48 @@ def size_text(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
+def time_text(time_us: float) -> str:
+    return f"{time_us:,.{2 if time_us < 10 else 1 if time_us < 100 else 0}f}"
+
+
+def markdown_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    """Its columns are padded, so that it reads as well in a terminal. The first is set left and the others right."""
+    widths = [max(3, *map(len, column)) for column in zip(headings, *rows, strict=True)]
+    rule = ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])]
+    padded = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in (headings, rule, *rows))
+    return "".join(f"| {' | '.join(row)} |\n" for row in padded)
+
+
 def print_tables(results: Sequence[Result]) -> None:
     """Print `results`, which differ only in size."""
-    first = results[0]
+    first, cell = results[0], results[0].cell
     sizes = [size_text(result.cell.nbytes) for result in results]
-    print(f"\n## {first.cell.op}, {first.cell.dtype}, {first.cell.ranks} ranks")
-    for measure, title in MEASURES.items():
+    average = "mean" if cell.busy else "median"
+    print(f"## {cell.op}, {cell.dtype}, {cell.ranks} ranks{', a busy process on each core' * cell.busy}\n")
+    for measure, title in {f"{average}_us": f"{average} µs", **OTHER_MEASURES}.items():
         rows = [[name, *(_time_text(result, name, measure) for result in results)] for name in first.figures]
-        _print_table(title, sizes, rows)
+        if measure not in OTHER_MEASURES and best_mpi(cell, first.figures):
+            rows.append([BEST_MPI, *(_best_mpi_text(result, measure) for result in results)])
+        print(markdown_table([title, *sizes], rows))
     rows = [
         [f"{ratios[0].peer} / {ratios[0].path}", *map(_ratio_text, ratios)]
         for ratios in zip(*(result.ratios for result in results), strict=True)
     ]
     if rows:
-        _print_table("ratio of medians (target)", sizes, sorted(rows, key=lambda row: row[0].split()[0]))
+        rows.sort(key=lambda row: row[0].split()[0])
+        print(markdown_table([f"ratio of {average}s (target)", *sizes], rows))
 
 
 def _time_text(result: Result, name: str, measure: str) -> str:
-    if not result.figures[name].correct:
-        return "WRONG"
-    time_us = getattr(result.figures[name], measure)
-    return f"{time_us:,.{1 if time_us < 100 else 0}f}"
+    return time_text(getattr(result.figures[name], measure)) if result.figures[name].correct else "WRONG"
+
+
+def _best_mpi_text(result: Result, measure: str) -> str:
+    name = best_mpi(result.cell, result.figures)
+    return f"{_time_text(result, name, measure)} ({name})"
 
 
 def _ratio_text(ratio: Ratio) -> str:
     if ratio.target is None:
         return f"{ratio.ratio:.2f}"
     return f"{ratio.ratio:.2f} ({'MISSED ' if ratio.missed else ''}{ratio.target:g})"
-
-
-def _print_table(title: str, sizes: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
-    table = Table(title, *(Column(size, justify="right") for size in sizes), box=box.MARKDOWN)
-    for row in rows:
-        table.add_row(*row)
-    Console(width=1000).print(table)

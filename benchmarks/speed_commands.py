@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import os
-import platform
 from pathlib import Path
 
 import click
@@ -13,16 +11,20 @@ from benchmarks.contenders import OPERATIONS, PATHS, PEERS, Cell
 from benchmarks.options import choose, json_option, list_option, paths_option, refuse_wrong
 from hcomm.cli.bench import ByteSize
 
+_USUAL_OPS = ["all_reduce", "send_recv"]
+_BUSY_TURNS = f"A turn then lasts at least {speed.BUSY_TURN_MIN_S} s."
+
 
 @click.command("speed")
 @paths_option(PATHS)
 @list_option("--peer", "peers", click.Choice([*PEERS, "none"]), PEERS, "Of these, those that a path is compared with.")
-@list_option("--op", "ops", click.Choice([*OPERATIONS, "all"]), ["all_reduce"], f"Of {', '.join(OPERATIONS)}; or all.")
+@list_option("--op", "ops", click.Choice([*OPERATIONS, "all"]), _USUAL_OPS, f"Of {', '.join(OPERATIONS)}; or all.")
 @list_option("--ranks", "rank_counts", click.IntRange(2), [2, 4], "Numbers of ranks.")
 @list_option("--size", "sizes", ByteSize(), contenders.SIZES, "Sizes of a rank's largest array, such as 8,64K,1M.")
-@click.option("--dtype", type=click.Choice(contenders.DTYPES), default="float32", help="Open MPI has no 16-bit floats.")
+@click.option("--dtype", type=click.Choice(contenders.DTYPES), default="float32", help="MPI has no 16-bit floats.")
 @click.option("--turns", type=click.IntRange(1), default=3, help="Turns of each contender in each cell.")
 @click.option("--turn-seconds", type=click.FloatRange(0.001), default=0.06, help="Time to fill with calls in a turn.")
+@click.option("--busy", is_flag=True, help=f"Run a busy process on each core, and compare means. {_BUSY_TURNS}")
 @json_option
 def speed_command(
     paths: list[str],
@@ -33,20 +35,21 @@ def speed_command(
     dtype: str,
     turns: int,
     turn_seconds: float,
+    busy: bool,
     as_json: bool,
 ) -> None:
-    """Time hcomm, Gloo and Open MPI in turns, and print the ratios."""
+    """Time hcomm, Gloo and the MPIs in turns, and print the ratios. Intel MPI and MPICH need a core for each rank."""
     chosen = choose(paths, peers)
     versions: set[str] = set()
     results: list[speed.Result] = []
     for ranks in rank_counts:
         with speed.joined_jobs(chosen, ranks, versions) as jobs:
             for op in OPERATIONS if "all" in ops else ops:
-                cells = [Cell(op, dtype, ranks, nbytes) for nbytes in ([0] if op == "barrier" else sizes)]
+                cells = [Cell(op, dtype, ranks, nbytes, busy) for nbytes in ([0] if op == "barrier" else sizes)]
                 results += [speed.measure(jobs, cell, turns, turn_seconds) for cell in cells]
                 if not as_json:
                     report.print_tables(results[-len(cells) :])
-    machine = f"{len(os.sched_getaffinity(0))} {platform.machine()} cores, Python {platform.python_version()}"
+    machine = speed.machine_text()
     if as_json:
         document = {"machine": machine, "libraries": sorted(versions), "results": results}
         click.echo(json.dumps(document, default=dataclasses.asdict, indent=2))
@@ -89,17 +92,16 @@ def sweep_command(
 
 
 @click.command("overlap")
-@paths_option(["shm", "daemons", "daemons-empty"])
-@list_option("--size", "sizes", ByteSize(), ["16M", "128M"], "Sizes of a rank's array.")
+@paths_option(contenders.OVERLAP_TARGETS)
+@list_option("--size", "sizes", ByteSize(), contenders.OVERLAP_SIZES, "Sizes of a rank's array.")
 @click.option("--turns", type=click.IntRange(1), default=9, help="Calls of each kind.")
 def overlap_command(paths: list[str], sizes: list[int], turns: int) -> None:
     """Measure how much of a queued all-reduce on 2 ranks is done while both callers run Python code."""
     for path in paths:
         with job.started(PATHS[path], 2) as started:
             for nbytes in sizes:
-                ranks = started.call(overlap.measure, Cell("all_reduce", "float32", 2, nbytes), turns)
-                refuse_wrong([path for rank in ranks if not rank.correct])
-                worst = min(ranks, key=lambda rank: rank.share)
+                worst = overlap.measure(started, nbytes, turns)
+                refuse_wrong([] if worst.correct else [path])
                 click.echo(
                     f"{path}, {report.size_text(nbytes)}: {worst.alone_s * 1000:.1f} ms alone, and "
                     f"{worst.left_s * 1000:.1f} ms left after being busy: {worst.share:.0%} overlaps"
@@ -107,10 +109,20 @@ def overlap_command(paths: list[str], sizes: list[int], turns: int) -> None:
 
 
 @click.command("floors")
-def floors_command() -> None:
-    """Time bare loops of Python, NumPy and sockets, which hcomm cannot beat."""
-    click.echo(f"2 ranks swap and add 8 B: {floors.swap_and_add_us():.1f} µs")
-    click.echo(f"2 ranks add and copy 16 MiB of shared arrays: {floors.add_and_copy_us(16 << 20):,.0f} µs")
-    for nbytes in contenders.SIZES[:4]:
-        times = ", ".join(f"{floors.socket_lap_us(ranks, nbytes):,.0f} µs round {ranks}" for ranks in (2, 3, 4))
-        click.echo(f"{report.size_text(nbytes)} over sockets: {times}")
+@json_option
+def floors_command(as_json: bool) -> None:
+    """Measure what no library can beat here: a cache line's round trip, copies, context switches and bare TCP."""
+    with floors.built() as program:
+        measured = floors.measure(program)
+    if as_json:
+        click.echo(json.dumps(measured, default=dataclasses.asdict, indent=2))
+        return
+    rows = [
+        [
+            f"{each.name}, {report.size_text(each.nbytes)}" if each.nbytes else each.name,
+            f"{each.time_ns / 1000:,.3f}",
+            f"{each.nbytes / each.time_ns:.1f}" if each.nbytes >= contenders.KIB else "",
+        ]
+        for each in measured
+    ]
+    click.echo(report.markdown_table(["Floor", "median µs", "GB/s"], rows))

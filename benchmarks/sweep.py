@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from benchmarks import report, speed, timing
+from benchmarks import report, speed
 from benchmarks.contenders import MIB, PATHS, Cell
 from benchmarks.job import Job
 from benchmarks.speed import Result
@@ -19,6 +19,8 @@ _LINES = {
     "tcp": ("hcomm, TCP", "#0b6bcb", "--"),
     "mpi-shm": ("Open MPI, shared memory", "#d97706", "-"),
     "mpi-tcp": ("Open MPI, TCP", "#d97706", "--"),
+    "intel-mpi": ("Intel MPI", "#15803d", "-"),
+    "mpich": ("MPICH", "#9333ea", "-"),
     "gloo": ("Gloo (TCP)", "#555555", "--"),
 }
 
@@ -26,13 +28,17 @@ _LINES = {
 def measure(jobs: Sequence[Job], ranks: int, most_bytes: int, turns: int) -> list[Result]:
     """Each turn is a pass over all sizes, so that a slow minute of the machine does not look like a cliff."""
     cells = [Cell("all_reduce", "float32", ranks, 1 << power) for power in range(3, max(most_bytes.bit_length(), 5))]
-    taken: dict[Cell, dict[str, list[list[timing.Turn]]]] = {cell: {} for cell in cells}
-    calls: dict[tuple[Cell, Job], int] = {}
-    for turn, cell, each in itertools.product(range(turns), cells, jobs):
-        if each.contender.name in PATHS or cell.nbytes <= PEER_BYTES_MAX:
-            calls[cell, each] = calls.get((cell, each)) or speed.calls_per_turn(each, cell, _TURN_S)
-            taken[cell].setdefault(each.contender.name, []).append(speed.take_turn(each, cell, calls[cell, each], turn))
-    return [Result(cell, {name: speed.summarise(each) for name, each in taken[cell].items()}, []) for cell in cells]
+    entries = {
+        cell: [speed.Entry(job, cell) for job in jobs if job.contender.name in PATHS or cell.nbytes <= PEER_BYTES_MAX]
+        for cell in cells
+    }
+    for turn, cell in itertools.product(range(turns), cells):
+        for entry in entries[cell]:
+            if turn == 0:
+                entry.calibrate(_TURN_S)
+            entry.take_turn()
+            entry.free_arrays()
+    return [Result(cell, {each.job.contender.name: each.figures() for each in entries[cell]}, []) for cell in cells]
 
 
 def steps(results: Sequence[Result], path: str) -> Iterator[tuple[int, float]]:

@@ -1,86 +1,89 @@
 """The one timing loop, which runs in every rank of every library.
 
-Calls run back to back in batches, each timed by itself. A batch starts from new values and ends with a check of every
-bit of the result; neither is timed. An all-reduce in place feeds on its own result, so its batches end before the sums
-would have to be rounded.
+A turn starts from new values and ends with a check of every bit of the result; neither is timed. In between, the calls
+run back to back with no pause. The clock is read once after each sample, which is one call, or several if they are so
+short that reading the clock would show. So the samples add up to the whole of the turn's wall time.
 """
 
 import functools
 import os
 import time
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import psutil
 
-from benchmarks import libraries
+from benchmarks import arrays, libraries
 from benchmarks.contenders import Cell, Contender
-from hcomm.cli.workload import DTYPES, Workload
 
-BATCH_CALLS_MAX = 200
+# Takes the `x` of each call in each sample. Gives the clock before the first sample, and after each.
+Loop = Callable[[Sequence[Sequence[Any]]], list[float]]
+
+_LOOP_SOURCE = """
+def loop(samples, clock, {names}):
+    stamps_s = [clock()]
+    for sample in samples:
+        for x in sample:
+            {statement}
+        stamps_s.append(clock())
+    return stamps_s
+"""
+
+# Arrays are kept from turn to turn, since mapping the pages of a large one takes longer than a call.
+_kept_arrays: dict[Cell, arrays.Arrays] = {}
 
 
 @dataclass
 class Turn:
     """What one rank measured."""
 
-    times_s: list[float] = field(default_factory=list)
+    times_s: Sequence[float]  # For each sample, the time of one call.
     cpu_s: float = 0.0  # Of all its threads, and of its daemon.
     correct: bool = True
+    calls_per_sample: int = 1
 
 
-def take_turn(contender: Contender, cell: Cell, warmup_calls: int, calls: int, seed: int) -> Turn:
+def take_turn(
+    contender: Contender, cell: Cell, warmup_calls: int, samples: int, seed: int, calls_per_sample: int = 1
+) -> Turn:
     library = libraries.joined(contender)
-    work = make_workload(library, cell)
-    call = library.bind(work)
-    turn = Turn()
-    clock = time.perf_counter
-    untimed = warmup_calls  # New arrays are slow at first: pages are mapped, plans made and links built.
-    while len(turn.times_s) < calls:
-        work.fill(seed=seed + warmup_calls - untimed + len(turn.times_s))
-        batch = min(untimed + calls - len(turn.times_s), BATCH_CALLS_MAX)
-        if work.output is work.input:
-            batch = _expect_repeated_sums(work, batch)
-        skipped = min(untimed, batch)
-        untimed -= skipped
-        library.barrier()
-        for _ in range(skipped):
-            call()
-        cpu_start_s = _cpu_s()
-        for _ in range(batch - skipped):
-            start = clock()
-            call()
-            turn.times_s.append(clock() - start)
-        turn.cpu_s += _cpu_s() - cpu_start_s
-        library.barrier()  # Checking must not take a core from a rank that is still being timed.
-        turn.correct &= work.is_correct()
-    return turn
+    if cell not in _kept_arrays:
+        _kept_arrays[cell] = arrays.for_cell(library, cell)
+    data = _kept_arrays[cell]
+    loop = compile_loop(library, cell.op, data.names)
+    inputs = data.fill(seed, warmup_calls + samples * calls_per_sample)
+    first_timed = len(inputs) - samples * calls_per_sample
+    warmup = inputs[:first_timed]
+    timed = [inputs[start : start + calls_per_sample] for start in range(first_timed, len(inputs), calls_per_sample)]
+    own_processes()  # Finding the daemon is slow the first time, and must not hold a rank back after the barrier.
+    library.barrier()
+    loop([warmup])
+    cpu_start_s = _cpu_s()
+    stamps_s = loop(timed)
+    cpu_s = _cpu_s() - cpu_start_s
+    library.barrier()  # Checking must not take a core from a rank that is still being timed.
+    return Turn(np.diff(stamps_s) / calls_per_sample, cpu_s, data.is_correct(), calls_per_sample)
 
 
-def make_workload(library: libraries.Library, cell: Cell) -> Workload:
-    in_place = cell.op == "all_reduce"
-    dtype = DTYPES[cell.dtype]
-    return Workload(cell.op, cell.nbytes, dtype, library.rank, library.size, in_place=in_place, allocate=library.empty)
+def free_arrays(_: Contender) -> None:
+    _kept_arrays.clear()
 
 
-def _expect_repeated_sums(work: Workload, calls_max: int) -> int:
-    """Return how many all-reduces in a row stay exact, up to `calls_max`, and make `work` expect their result."""
-    total = work.expected[0].astype(np.float64)
-    # Every partial sum of the next call is one of these multiples of an element.
-    partial_sums = np.outer(np.unique(total), np.arange(1, work.size + 1))
-    calls, scale = 1, 1
-    with np.errstate(over="ignore", invalid="ignore"):
-        while calls < calls_max and _is_exact(partial_sums, scale, work.dtype):
-            calls, scale = calls + 1, scale * work.size
-    work.expected = [(total * float(scale)).astype(work.dtype)]
-    return calls
+def compile_loop(library: libraries.Library, op: str, names: libraries.Names) -> Loop:
+    """Every name in the library's statement is a local variable of the loop."""
+    statement, own_names = library.statement(op, names)
+    names = names | own_names
+    loop = _compiled(_LOOP_SOURCE.format(names=", ".join(names), statement=statement))
+    return functools.partial(loop, clock=time.perf_counter, **names)
 
 
-def _is_exact(whole_numbers: np.ndarray, scale: int, dtype: np.dtype) -> bool:
-    odd_factor = scale // (scale & -scale)
-    fits_float64 = np.abs(whole_numbers).max() * odd_factor < 2**53 and scale < 2**500
-    scaled = whole_numbers * float(scale)
-    return fits_float64 and np.array_equal(scaled.astype(dtype), scaled)
+@functools.cache
+def _compiled(source: str) -> Callable[..., list[float]]:
+    scope: dict[str, Any] = {}
+    exec(source, scope)
+    return scope["loop"]
 
 
 @functools.cache

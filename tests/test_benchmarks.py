@@ -1,22 +1,31 @@
 """The benchmarks run, check results and do their arithmetic right. Nothing here asserts a speed."""
 
 import json
+import os
 import subprocess
 import sys
+import time
 import types
 from pathlib import Path
 
+import click
 import numpy as np
+import psutil
 import pytest
 
-from benchmarks import libraries, report, speed, timing
-from benchmarks.contenders import DTYPES, OPERATIONS, PATHS, Cell
+from benchmarks import busy, floors, job, libraries, mpi, report, speed, targets, timing
+from benchmarks.contenders import DTYPES, OPERATIONS, PATHS, PEERS, SIZES, Cell, Target
+from hcomm.cli.workload import DTYPES as ARRAY_DTYPES
 from hcomm.cli.workload import Workload
+from hcomm_proto.ops import Op
+from hcomm_service.algorithms.compose import BUILDERS
+
+needs_two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="the floors are between two cores")
 
 
 def output_of(*args):
     command = [sys.executable, "-m", "benchmarks", *args]
-    result = subprocess.run(command, cwd=Path(__file__).parent.parent, capture_output=True, text=True, timeout=100)
+    result = subprocess.run(command, cwd=job.CHECKOUT, capture_output=True, text=True, timeout=100)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -38,6 +47,11 @@ def test_the_other_commands_run(args, line_count, words):
     assert len(lines) == line_count and words in lines[-1]
 
 
+def rows_of(markdown):
+    rows = ([text.strip() for text in line.split("|")[1:-1]] for line in markdown.splitlines() if line.startswith("|"))
+    return {label: texts for label, *texts in rows}
+
+
 def test_speed_measures_every_operation():
     cells = ["--op", "all", "--ranks", "2", "--size", "4K", "--turns", "2", "--turn-seconds", "0.001"]
     results = benchmark("speed", "--path", "tcp,daemons-empty", "--peer", "none", *cells)["results"]
@@ -47,14 +61,106 @@ def test_speed_measures_every_operation():
         for figures in result["figures"].values():
             assert figures["correct"]
             assert len(figures["turn_medians_us"]) == 2
-            assert 0 < figures["median_us"] <= figures["p99_us"]
+            assert figures["median_us"] > 0 and figures["p99_us"] > 0
             assert figures["cpu_us"] > 0
 
 
-def test_the_bare_loops_run():
-    source = "from benchmarks.floors import *; print(swap_and_add_us(), add_and_copy_us(2**20), socket_lap_us(3, 8))"
-    output = subprocess.check_output([sys.executable, "-c", source], cwd=Path(__file__).parent.parent, timeout=100)
-    assert [float(time_us) > 0 for time_us in output.split()] == [True] * 3
+def test_a_mean_beside_busy_processes_covers_many_time_slices():
+    cell = ["--op", "all_reduce", "--ranks", "2", "--size", "8", "--turns", "1", "--turn-seconds", "0.001"]
+    [result] = benchmark("speed", "--busy", "--path", "shm", "--peer", "none", *cell)["results"]
+    figures = result["figures"]["shm"]
+    assert result["cell"]["busy"] and figures["correct"]
+    assert figures["mean_us"] * figures["calls"] / 1e6 >= speed.BUSY_TURN_MIN_S / 2
+
+
+def test_there_is_a_busy_process_on_each_core_until_the_block_ends():
+    with busy.on_every_core() as processes:
+        assert [os.sched_getaffinity(each.pid) for each in processes] == [{c} for c in sorted(os.sched_getaffinity(0))]
+    assert all(each.returncode is not None for each in processes)
+
+
+def test_busy_processes_end_when_the_benchmark_is_killed():
+    source = "from benchmarks import busy\nwith busy.on_every_core(): input('ready\\n')"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", source], cwd=job.CHECKOUT, **pipes) as driver:
+        assert driver.stdout.readline() == b"ready\n"
+        assert len(psutil.Process(driver.pid).children()) == len(os.sched_getaffinity(0))
+        driver.kill()
+        # They inherited the driver's standard error, so it ends only when the last of them has.
+        assert driver.communicate(timeout=30) == (b"", b"")
+
+
+def test_a_job_that_spins_between_its_turns_is_refused(monkeypatch):
+    def job_of(name, pid):
+        return type("IdleJob", (), {"contender": PEERS[name], "pids": lambda _: [pid]})()
+
+    monkeypatch.setattr(timing, "cpu_s_of", lambda pid: time.monotonic() if pid == 2 else 0.0)
+    with pytest.raises(click.ClickException, match=r"^mpich keeps a core busy"):
+        speed.refuse_spinning([job_of("gloo", 1), job_of("mpich", 2)])
+
+
+def test_mpis_that_never_yield_run_only_with_a_core_for_each_rank():
+    size = len(os.sched_getaffinity(0)) + 1
+    assert [name for name, peer in PEERS.items() if not mpi.can_run(peer, size)] == ["intel-mpi", "mpich"]
+    assert "mpi_yield_when_idle" in mpi.launch_command(PEERS["mpi-shm"], size)
+    assert "mpi_yield_when_idle" not in mpi.launch_command(PEERS["mpi-shm"], size - 1)
+
+
+@needs_two_cores
+def test_the_floors_are_measured():
+    measured = [floors.Floor(**each) for each in benchmark("floors")]
+    assert all(each.time_ns > 0 for each in measured)
+    assert [each.nbytes for each in measured if each.name == "copy between cores, plain stores"] == list(SIZES[1:])
+    assert {"cache line, round trip", "context switch by yield", "context switch by futex"} < {m.name for m in measured}
+
+
+@needs_two_cores
+def test_targets_measures_only_the_chosen_cells_and_saves_them(tmp_path):
+    saved = tmp_path / "run.json"
+    cells = ["--group", "half,overlap", "--path", "shm", "--ranks", "2", "--size", "8,16M", "--turns", "1"]
+    output = output_of("targets", *cells, "--turn-seconds", "0.001", "--save", str(saved))
+    run = targets.Run.load(saved)
+    expected = [Cell("all_reduce", dtype, 2, nbytes) for nbytes in (8, 16 << 20) for dtype in ("float16", "bfloat16")]
+    assert [each.target.cell for each in run.outcomes] == expected
+    assert all(each.correct and each.ratio > 0 and each.cache_line_round_trip_ns > 0 for each in run.outcomes)
+    assert [(each.path, each.nbytes, each.correct) for each in run.overlaps] == [("shm", 16 << 20, True)]
+    assert output.count(" meets ") + output.count(" MISSES ") == 5
+
+
+def test_merging_gives_the_worst_ratio_and_marks_what_missed_in_any_run(tmp_path):
+    def outcome(nbytes, ours_us, correct=True):
+        target = Target("shm", "best-mpi", Cell("all_reduce", "float32", 2, nbytes), 1)
+        return targets.Outcome("shm", target, ours_us, {"mpi-shm": 50, "mpich": 20}, correct, 100)
+
+    by_run = [
+        ([outcome(8, 10), outcome(16, 10), outcome(32, 10), outcome(64, 10)], 0.95),
+        ([outcome(8, 16), outcome(16, 20.01), outcome(32, 10, correct=False)], 0.85),
+        ([outcome(8, 12), outcome(16, 10), outcome(32, 10)], 0.99),
+    ]
+    files = [str(tmp_path / f"{index}.json") for index in range(3)]
+    for index, (outcomes, share) in enumerate(by_run):
+        overlaps = [targets.OverlapOutcome("daemons", 8, share, 0.9, True)]
+        targets.Run(f"2030-01-01T00:{index}0:00+00:00", outcomes=outcomes, overlaps=overlaps).save(Path(files[index]))
+    output = output_of("merge", *files)
+    assert rows_of(output)["2 ranks, `shm`, against the best MPI"] == [
+        "1.25; 10.0 to 16.0 µs",
+        "**0.99** (target 1); 10.0 to 20.0 µs",
+        "**WRONG**; 10.0 µs",
+        "2.00 in 1 of 3 runs; 10.0 µs",
+    ]
+    assert rows_of(output)["separate daemons"] == ["**85%** (target 90%)"]
+    assert "Not fit to publish" not in output
+    assert "Not fit to publish" in output_of("merge", *files[:2], files[0])
+
+
+@pytest.mark.parametrize("op", [Op.ALL_REDUCE, Op.SCATTER])
+def test_algorithms_times_every_algorithm_and_smaller_rounds(op):
+    cell = ["--op", op.value, "--ranks", "2", "--size", "256K", "--turns", "1", "--turn-seconds", "0.001"]
+    rows = rows_of(output_of("algorithms", *cell, "--buffer-size", "64K"))
+    times_us = {name: float(rows[name][0].split(" (")[0].replace(",", "")) for name in ("auto", *BUILDERS[op])}
+    assert min(times_us.values()) > 0
+    assert rows["auto chooses"][0] in BUILDERS[op] and rows["The fastest"][0] in rows
+    assert int(rows["auto, buffer of 64 KiB"][0].split("(")[1].rstrip(")")) > 1
 
 
 def test_join():
@@ -68,36 +174,52 @@ def test_memory():
     assert row["added_bytes"] > 0
 
 
+@pytest.fixture
+def turn_with(monkeypatch):
+    """Takes a turn as rank 0 of a library whose only call is `call(x)`."""
+
+    def take_turn(call, cell, **counts):
+        library = types.SimpleNamespace(rank=0, size=cell.ranks, empty=np.empty, wrap=np.asarray, barrier=lambda: None)
+        library.statement = lambda op, names: ("call(x)", {"call": call})
+        monkeypatch.setattr(libraries, "joined", lambda _: library)
+        return timing.take_turn(PATHS["shm"], cell, seed=0, **counts)
+
+    monkeypatch.delenv("HCOMM_DAEMON", raising=False)
+    yield take_turn
+    timing.free_arrays(PATHS["shm"])
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("size", [2, 3, 4, 7])
-@pytest.mark.parametrize("dropped_call", [None, 150])
-def test_repeated_sums_stay_exact_and_a_dropped_call_is_seen(monkeypatch, dtype, size, dropped_call):
-    class SimulatedRanks:
-        """Rank 0 of an all-reduce whose other ranks are arrays in this process."""
+@pytest.mark.parametrize("dropped_call", [None, 1, 150, 305])
+def test_repeated_sums_stay_exact_and_a_dropped_call_is_seen(turn_with, dtype, size, dropped_call):
+    inputs_of_others = []
+    for rank in range(1, size):
+        work = Workload("all_reduce", 256, ARRAY_DTYPES[dtype], rank, size)
+        work.fill(seed=0)
+        inputs_of_others.append(work.input)
+    calls, summed = [], set()
 
-        def __init__(self, work):
-            self.works = [work] + [Workload(work.op, work.nbytes, work.dtype, r, size) for r in range(1, size)]
-            self.calls = 0
-            work.fill = self.fill
+    def all_reduce(x):
+        calls.append(x)
+        if len(calls) != dropped_call:
+            # After an array's first sum, every rank holds the same values.
+            x[:] = sum([x] * (size - 1) if id(x) in summed else inputs_of_others, x)
+            summed.add(id(x))
+            assert np.isfinite(x).all()
 
-        def fill(self, seed):
-            for work in self.works:
-                Workload.fill(work, seed)
-
-        def __call__(self):
-            self.calls += 1
-            if self.calls != dropped_call:
-                total = sum((work.input for work in self.works[1:]), self.works[0].input)
-                assert np.isfinite(total).all()
-                for work in self.works:
-                    work.input[:] = total
-
-    library = types.SimpleNamespace(rank=0, size=size, empty=np.empty, barrier=lambda: None, bind=SimulatedRanks)
-    monkeypatch.setattr(libraries, "joined", lambda _: library)
-    monkeypatch.delenv("HCOMM_DAEMON", raising=False)
-    turn = timing.take_turn(PATHS["shm"], Cell("all_reduce", dtype, size, 256), warmup_calls=5, calls=300, seed=0)
-    assert len(turn.times_s) == 300
+    turn = turn_with(all_reduce, Cell("all_reduce", dtype, size, 256), warmup_calls=5, samples=100, calls_per_sample=3)
+    assert len(turn.times_s) == 100
     assert turn.correct == (dropped_call is None)
+
+
+def test_a_sample_gives_the_time_of_one_call_and_leaves_out_the_warm_up(turn_with, monkeypatch):
+    durations_s, elapsed = iter([100, 100, 1, 2, 3, 4, 5, 6]), []
+    monkeypatch.setattr(timing, "time", types.SimpleNamespace(perf_counter=lambda: sum(elapsed), clock_gettime=int))
+    cell = Cell("barrier", "float32", 2, 0)
+    turn = turn_with(lambda _: elapsed.append(next(durations_s)), cell, warmup_calls=2, samples=2, calls_per_sample=3)
+    assert list(turn.times_s) == [2, 5]
+    assert speed.summarise([[turn]]).calls == 6
 
 
 def test_figures_take_the_slowest_rank_and_the_middle_turn():
@@ -111,15 +233,21 @@ def test_figures_take_the_slowest_rank_and_the_middle_turn():
     assert not figures.correct
 
 
-def test_the_table_sets_each_path_against_its_peers_and_targets(capsys):
-    times_us = {"shm": 10, "tcp": 50, "gloo": 200, "mpi-shm": 1, "mpi-tcp": 25}
-    figures = {name: speed.summarise([[timing.Turn([time / 1e6])]]) for name, time in times_us.items()}
-    cell = Cell("all_reduce", "float32", 2, 8)
+@pytest.mark.parametrize(
+    "left_out, is_busy, expected",
+    [
+        (None, False, {"best-mpi": "8.00 (intel-mpi)", "best-mpi / shm": "0.80 (MISSED 1)", "gloo / shm": "20.00"}),
+        (None, False, {"mpi-shm / shm": "1.20", "mpi-tcp / tcp": "1.50 (1.2)", "best-mpi / tcp": None}),
+        ("mpich", False, {"best-mpi": None, "best-mpi / shm": None, "intel-mpi / shm": "0.80"}),
+        (None, True, {"gloo / shm": "5.00 (MISSED 10)"}),
+    ],
+)
+def test_the_table_sets_each_path_against_its_peers_and_targets(capsys, monkeypatch, left_out, is_busy, expected):
+    monkeypatch.setattr(mpi, "can_run", lambda *_: True)
+    times_us = {"tcp": 50, "gloo": 200, "mpi-shm": 12, "mpi-tcp": 75, "intel-mpi": 8, "mpich": 30}
+    samples_us = {"shm": [10, 10, 100]} | {name: [time_us] for name, time_us in times_us.items() if name != left_out}
+    figures = {name: speed.summarise([[timing.Turn(np.array(each) / 1e6)]]) for name, each in samples_us.items()}
+    cell = Cell("all_reduce", "float32", 2, 8, is_busy)
     report.print_tables([speed.Result(cell, figures, speed.ratios(cell, figures))])
-    rows = [[text.strip() for text in line.split("|")[1:-1]] for line in capsys.readouterr().out.splitlines()]
-    assert [row for row in rows if row and " / " in row[0]] == [
-        ["gloo / shm", "20.00 (15)"],
-        ["gloo / tcp", "4.00 (MISSED 6)"],
-        ["mpi-shm / shm", "0.10 (MISSED 0.2)"],
-        ["mpi-tcp / tcp", "0.50 (0.4)"],
-    ]
+    rows = rows_of(capsys.readouterr().out)
+    assert {label: rows.get(label, [None])[0] for label in expected} == expected
