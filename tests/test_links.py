@@ -17,12 +17,13 @@ from hcomm_service.daemon import Client
 from hcomm_service.embedded import EmbeddedDaemon
 from hcomm_service.links import grpc_link, shm, tcp
 from hcomm_service.links.frames import HEADER, Header
-from hcomm_service.links.link import CAPTURE, LEND, LinkClosedError
+from hcomm_service.links.link import LinkClosedError, Mode
 
 LANE_ID = 7
 FRAME_BYTES_MAX = 512 << 10
-EDGES = (shm.INLINE_BYTES_MAX, tcp.JOINED_BYTES_MAX)
-SIZES = [0, 1, 8, *(edge + step for edge in EDGES for step in (-1, 0, 1)), 100_003, FRAME_BYTES_MAX]
+TINY_BYTES_MAX = 8  # The most that shares a cache line with its header on shm.
+EDGES = (TINY_BYTES_MAX, shm.INLINE_BYTES_MAX, *tcp.JOINED_BYTES_MAX)
+SIZES = [0, 1, *(edge + step for edge in EDGES for step in (-1, 0, 1)), 100_003, FRAME_BYTES_MAX]
 
 
 class End:
@@ -40,23 +41,24 @@ class End:
     def wait(self, attempt, *, reading=True):
         return self.group.wait(attempt, (self.link,), self.check, reading=reading)
 
-    def send(self, number, payload, mode=CAPTURE):
+    def send(self, number, payload, mode=Mode.CAPTURE):
         self.wait(partial(self.link.try_send, header_of(number, payload), payload, mode), reading=False)
 
     def flush(self):
-        self.wait(self.link.flush, reading=False)
+        self.wait(self.link.try_flush, reading=False)
 
     def receive(self, *, in_place=False):
-        header = Header.parse(self.wait(self.link.peek))
-        payload = np.empty(header.payload_bytes, BYTE)
-        if not header.payload_bytes:
-            self.link.release()
-        elif in_place:
-            payload[:] = self.wait(partial(self.link.view, BYTE, len(payload)))
-            self.link.release()
+        header = Header.parse(self.wait(self.link.try_peek))
+        if in_place:
+            _, payload = self.view()
+            assert self.link.try_release()
         else:
-            self.wait(partial(self.link.read_into, payload))
-        return header.sequence, payload.tobytes()
+            payload = np.empty(header.payload_bytes, BYTE)
+            self.wait(partial(self.link.try_read_into, payload))
+        return header.sequence, bytes(payload)
+
+    def view(self):
+        return self.wait(partial(self.link.try_view, lambda header, payload: (header, bytes(payload))))
 
 
 def header_of(number, payload):
@@ -118,7 +120,7 @@ def test_a_window_of_frames_needs_no_reader_and_is_captured(ends, pool):
     for end in ends:
         for number in range(LINK_WINDOW_FRAMES):
             payload = payload_of(number, FRAME_BYTES_MAX)
-            assert end.link.try_send(header_of(number, payload), payload, CAPTURE)
+            assert end.link.try_send(header_of(number, payload), payload, Mode.CAPTURE)
             payload[:] = 0
 
     def receive_all(end):
@@ -134,24 +136,45 @@ def test_unread_frames_are_bounded(ends):
     sender, payload = ends[0], payload_of(0, FRAME_BYTES_MAX)
     sent, quiet_since_s = 0, time.monotonic()
     while time.monotonic() - quiet_since_s < 0.3:
-        if sender.link.try_send(header_of(sent, payload), payload, CAPTURE):
+        if sender.link.try_send(header_of(sent, payload), payload, Mode.CAPTURE):
             sent, quiet_since_s = sent + 1, time.monotonic()
             assert sent * FRAME_BYTES_MAX < 64 << 20
         time.sleep(0.001)
     assert sent >= LINK_WINDOW_FRAMES
 
 
-def test_a_sleeping_reader_is_woken_and_sees_an_aligned_payload(ends, pool):
+def test_a_sleeping_reader_is_woken_and_sees_the_frame_until_it_is_released(ends, pool):
     sender, receiver = ends
     values = np.arange(100, dtype=np.complex128) * (1 + 2j)
-    assert receiver.link.peek() is None
-    peeking = pool.submit(receiver.wait, partial(receiver.link.peek, values.nbytes))
+    assert receiver.link.try_peek() is None
+    peeking = pool.submit(receiver.wait, receiver.link.try_peek)
     time.sleep(0.1)
     sender.send(5, values)
     assert peeking.result() == header_of(5, values)
-    seen = receiver.wait(partial(receiver.link.view, values.dtype, values.nbytes))
-    assert seen.flags.aligned
-    np.testing.assert_array_equal(seen, values)
+    assert [receiver.view(), receiver.view()] == [(header_of(5, values), values.tobytes())] * 2
+    assert receiver.link.try_release()
+    assert receiver.link.try_peek() is None
+
+
+def test_a_buffer_that_does_not_fit_its_frame_is_refused(ends):
+    sender, receiver = ends
+    payload, oversized = payload_of(1, 100), payload_of(2, FRAME_BYTES_MAX + 1)
+    header = header_of(1, payload)
+    for arguments, complaint in [
+        ((header[:-1], payload), "a header has"),
+        ((header, None), "100 contiguous bytes"),
+        ((header, payload[:-1]), "100 contiguous bytes"),
+        ((header, oversized[:200:2]), "100 contiguous bytes"),
+        ((header_of(2, oversized), oversized), "at most"),
+    ]:
+        with pytest.raises(ValueError, match=complaint):
+            sender.link.try_send(*arguments, Mode.CAPTURE)
+    sender.send(1, payload)
+    receiver.wait(receiver.link.try_peek)
+    for target, complaint in [(bytearray(99), "100 contiguous bytes"), (bytes(100), "read-only")]:
+        with pytest.raises(ValueError, match=complaint):
+            receiver.link.try_read_into(target)
+    assert receiver.receive() == (1, payload.tobytes())
 
 
 def test_lent_memory_is_free_once_flushed(ends, pool):
@@ -160,7 +183,7 @@ def test_lent_memory_is_free_once_flushed(ends, pool):
     payload[:] = payload_of(1, FRAME_BYTES_MAX)
 
     def lend():
-        sender.send(1, payload, LEND)
+        sender.send(1, payload, Mode.LEND)
         sender.flush()
         payload[:] = 0
 
@@ -170,15 +193,16 @@ def test_lent_memory_is_free_once_flushed(ends, pool):
     lending.result()
 
 
-def test_withdrawn_memory_is_never_taken_for_the_payload(ends):
+@pytest.mark.parametrize("in_place", [False, True])
+def test_withdrawn_memory_is_never_taken_for_the_payload(ends, in_place):
     sender, receiver = ends
     payload = Region.create(FRAME_BYTES_MAX).as_array()
     payload[:] = 1
-    sender.send(1, payload, LEND)
+    sender.send(1, payload, Mode.LEND)
     sender.link.poison()
     payload[:] = 2
     try:
-        outcome = set(receiver.receive()[1])
+        outcome = set(receiver.receive(in_place=in_place)[1])
     except LinkClosedError:
         outcome = "closed"
     assert outcome in ({1}, "closed")
