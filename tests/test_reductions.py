@@ -17,7 +17,16 @@ SUPPORTED = {
     **dict.fromkeys(COMPLEXES, ("sum", "avg")),
     np.dtype(bool): ("min", "max", "band", "bor", "bxor"),
 }
-ALL_REDUCE_ALGORITHMS = ("auto", "one_shot", "two_shot", "ring", "recursive_doubling", "halving_doubling", "nhr")
+ALL_REDUCE_ALGORITHMS = (
+    "auto",
+    "one_shot",
+    "flat",
+    "two_shot",
+    "ring",
+    "recursive_doubling",
+    "halving_doubling",
+    "nhr",
+)
 
 
 def rounding(seed, count, dtype):
@@ -111,6 +120,12 @@ def test_the_oracle_folds_as_the_manual_says():
     assert_same(strictly_reduced(x[:3]), (x[0] + x[2]) + x[1])
     assert_same(strictly_reduced(x[:4]), (x[0] + x[2]) + (x[1] + x[3]))
     assert_same(strictly_reduced(x), ((x[0] + x[4]) + x[2]) + (x[1] + x[3]))
+
+
+@pytest.mark.parametrize("oracle", [reduced, strictly_reduced])
+def test_the_oracles_average_does_not_overflow(oracle):
+    xs = [np.array([60_000, -60_000, 3, np.inf], np.float16), np.array([40_000, -60_000, 4, 1], np.float16)]
+    assert_same(oracle(xs, "avg"), np.array([50_000, -60_000, 3.5, np.inf], np.float16))
 
 
 def with_oddities(seed, count, dtype):

@@ -11,7 +11,6 @@ COMPLEXES = [np.dtype(np.complex64), np.dtype(np.complex128)]
 
 _UFUNCS = {
     "sum": np.add,
-    "avg": np.add,
     "prod": np.multiply,
     "min": np.minimum,
     "max": np.maximum,
@@ -49,17 +48,27 @@ def values(seed, shape, dtype=np.float32, op="sum"):
 
 def reduced(arrays, op="sum"):
     with np.errstate(all="ignore"):
-        total = functools.reduce(_UFUNCS[op], arrays)
-        return (total / len(arrays)).astype(total.dtype) if op == "avg" else total
+        return _averaged(arrays, reduced) if op == "avg" else functools.reduce(_UFUNCS[op], arrays)
 
 
 def strictly_reduced(arrays, op="sum"):
     """In the order that docs/algorithms.md gives."""
+    if op == "avg":
+        return _averaged(arrays, strictly_reduced)
     left = list(arrays)
     while len(left) > 1:
         kept = 1 << (len(left) - 1).bit_length() - 1
         left = [functools.reduce(_UFUNCS[op], left[index::kept]) for index in range(kept)]
-    return (left[0] / len(arrays)).astype(left[0].dtype) if op == "avg" else left[0]
+    return left[0]
+
+
+@np.errstate(all="ignore")
+def _averaged(arrays, add_up):
+    """The sum, divided once. Where it overflows, the terms are first scaled down by a power of two."""
+    total, scale = add_up(arrays), 0.5 ** (len(arrays) - 1).bit_length()
+    scaled_total = add_up([(array * scale).astype(total.dtype) for array in arrays])
+    averages = np.where(np.isfinite(total), total / len(arrays), scaled_total / (len(arrays) * scale))
+    return averages.astype(total.dtype)
 
 
 def assert_same(actual, expected):
