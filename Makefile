@@ -34,9 +34,17 @@ test-compose: $(VENV)/.hcomm-dev
 chaos: $(VENV)/.hcomm
 	$(BIN)/python -m chaos $(ARGS)
 
-fuzz: $(VENV)/.hcomm
+# The compiled modules tell the fuzzer what they have covered, and run under the sanitizers. Atheris brings a library
+# that holds the runtimes of both. ARGS="scribbles --seconds 60" runs one target for longer.
+fuzz: INSTRUMENTED = build/fuzz
+# With vectorcall constructors, Cython's own code adds 0 to a null pointer, which UBSan reports.
+fuzz: INSTRUMENT_FLAGS = -O0 $(SANITIZERS) -fsanitize=fuzzer-no-link -DCYTHON_VECTORCALL_TPNEW=0
+fuzz: $(VENV)/.hcomm-dev-installed
 	$(BIN)/python $(INSTALL) atheris
-	$(BIN)/python -m fuzz $(ARGS)
+	$(MAKE) instrumented INSTRUMENTED=$(INSTRUMENTED) INSTRUMENT_FLAGS='$(INSTRUMENT_FLAGS)'
+	$(USE_INSTRUMENTED) LD_PRELOAD="$$($(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \
+		PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+		$(BIN)/python -m fuzz $(ARGS)
 
 # A copy of the packages whose modules are built with other flags. The usual build is not touched. A rule that needs
 # other flags sets INSTRUMENTED and INSTRUMENT_FLAGS for itself, and runs its Python under $(USE_INSTRUMENTED).

@@ -1,4 +1,4 @@
-"""`python -m fuzz [TARGET ...] [--seconds 20]`. An input that fails is saved in build/fuzz."""
+"""`python -m fuzz [TARGET ...] [--seconds 20]`. An input that fails is saved in build/fuzz/inputs."""
 
 import argparse
 import subprocess
@@ -15,11 +15,12 @@ TARGETS = {target.__name__: target for target in SEEDS}
 
 def fuzz(name, seconds):
     """Ends the process."""
-    corpus = Path("build/fuzz", name)
+    corpus = Path("build/fuzz/inputs", name)
     corpus.mkdir(parents=True, exist_ok=True)
     for number, seed in enumerate(SEEDS[TARGETS[name]]):
         (corpus / f"seed-{number}").write_bytes(seed)
     flags = [f"-max_total_time={seconds}", f"-artifact_prefix={corpus}-", "-timeout=10", "-verbosity=0"]
+    flags += ["-print_funcs=0", "-detect_leaks=0"]
     atheris.Setup([name, str(corpus), *flags, "-print_final_stats=1"], TARGETS[name])
     atheris.Fuzz()
 

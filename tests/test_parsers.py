@@ -1,27 +1,25 @@
 """Damaged input to the parsers that `make fuzz` exercises, including all that it has found."""
 
 import random
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
+from fuzz import frames, scribbling, targets
+from fuzz.frames import frame
 from hcomm_proto.address import Address
+from hcomm_proto.ops import LINKS
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.links.frames import HEADER_BYTES, Kind
 
-targets = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[1] / "fuzz" / "targets.py")))
-frame = targets.frame
 MESSAGE = b"8 bytes."
 GOOD = frame(Kind.EAGER, 0, 8, MESSAGE)
+# tests/engine/test_scribbling.py has the rest.
+PARSERS = [target for target in targets.SEEDS if target not in scribbling.SEEDS]
 
 
-@pytest.fixture(params=["tcp", "grpc"])
+@pytest.fixture(params=LINKS)
 def receive(request):
-    if request.param == "tcp":
-        return lambda *frames: targets.tcp_transfers(b"".join(frames))
-    return lambda *frames: targets.grpc_transfers(targets.CHUNK_SEPARATOR.join(map(targets.chunk, frames)))
+    return lambda *sent: frames.transfers(request.param, frames.encode(request.param, *sent))
 
 
 def test_good_frames_are_received(receive):
@@ -32,7 +30,7 @@ def test_good_frames_are_received(receive):
 
 
 @pytest.mark.parametrize(
-    ("frames", "complaint"),
+    ("bad_frames", "complaint"),
     [
         pytest.param([frame(Kind.EAGER, 0, 8, b"short")], "lengths disagree", id="short"),
         pytest.param([frame(Kind.EAGER, 0, 8, b"far too long")], "lengths disagree", id="long"),
@@ -43,19 +41,23 @@ def test_good_frames_are_received(receive):
         pytest.param([frame(Kind.OFFER, 5, 8), frame(Kind.DATA, 5, 0, bytes(9))], "more than it offered", id="excess"),
     ],
 )
-def test_a_bad_frame_ends_the_link_and_delivers_nothing(receive, frames, complaint):
-    received, ended = receive(GOOD, *frames, GOOD)
+def test_a_bad_frame_ends_the_link_and_delivers_nothing(receive, bad_frames, complaint):
+    received, ended = receive(GOOD, *bad_frames, GOOD)
     assert received == [MESSAGE]
     assert complaint in ended
 
 
-def test_a_collective_takes_only_its_own_whole_frame():
-    good = targets.COLLECTIVE_FRAME
-    assert targets.tcp_collective(good).tolist() == list(range(1, 9))
-    for length in range(len(good)):
-        assert targets.tcp_collective(good[:length]) is None
-    for index in range(HEADER_BYTES):
-        assert targets.tcp_collective(good[:index] + bytes([good[index] ^ 1]) + good[index + 1 :]) is None
+@pytest.mark.parametrize("link", LINKS)
+def test_a_collective_takes_only_its_own_whole_frame(link):
+    good = frames.COLLECTIVE_FRAME
+    sent = frames.encode(link, good)
+    assert frames.collective(link, sent).tolist() == list(range(1, 9))
+    # A cell of a ring cannot be cut short, and has no epoch or lane, which are a header's first 8 bytes.
+    for length in range(HEADER_BYTES if link == "shm" else len(sent)):
+        assert frames.collective(link, sent[:length]) is None
+    for index in range(8 if link == "shm" else 0, HEADER_BYTES):
+        damaged = good[:index] + bytes([good[index] ^ 1]) + good[index + 1 :]
+        assert frames.collective(link, frames.encode(link, damaged)) is None
 
 
 @pytest.mark.parametrize(
@@ -64,6 +66,10 @@ def test_a_collective_takes_only_its_own_whole_frame():
         {"op": "all_gather", "item_bytes": 4, "count": 2**63},
         {"op": "all_gather", "item_bytes": 1, "count": 2**31, "counts": [1, 0, 2**63]},
         {"op": "all_to_all", "item_bytes": 1, "count": 2, "send_counts": [2**64 - 1, 0, 0], "recv_counts": [0, 0, 0]},
+        pytest.param(
+            {"op": "all_to_all", "item_bytes": 2**32 - 1, "count": 2**31},
+            marks=pytest.mark.xfail(strict=True, reason="Call.check_fits bounds each part, but not their sum"),
+        ),
     ],
 )
 def test_a_call_larger_than_any_array_is_refused(fields):
@@ -78,7 +84,7 @@ def test_the_zone_of_an_ipv6_address_must_be_a_name(zone):
     assert targets.address(b"[fe80::1%eth0.1]:80") == Address("fe80::1%eth0.1", 80)
 
 
-@pytest.mark.parametrize("target", targets.SEEDS, ids=lambda target: target.__name__)
+@pytest.mark.parametrize("target", PARSERS, ids=lambda target: target.__name__)
 def test_damaged_input_is_refused_or_understood(target):
     generator = random.Random(0)
     for _ in range(200):

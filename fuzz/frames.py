@@ -1,0 +1,166 @@
+"""Targets that give any bytes to the engine as a peer's frames, over each kind of link, and then end the link."""
+
+import asyncio
+import concurrent.futures
+import socket
+
+import numpy as np
+
+from fuzz.rig import CELLS, DEADLINE_S, LANE_ID, REFERENCE, RawPeer, Rig, VerdictError
+from hcomm_proto.call import Call
+from hcomm_proto.errors import HcommError
+from hcomm_proto.ops import Op
+from hcomm_proto.parts import Transfer
+from hcomm_service.engine.context import Symptom
+from hcomm_service.links.frames import HEADER, HEADER_BYTES, Kind
+from hcomm_service.links.grpc_link import GrpcLink, encode_chunk
+from hcomm_service.links.tcp import TcpLink
+
+MESSAGE_BYTES = 8
+INPUT_BYTES_MAX = 16 << 10  # A socket takes this much with nobody reading.
+# Between one chunk of a grpc stream and the next, or one cell of a ring and the next.
+_SEPARATOR = b"\xfe\xed"
+_LARGE_BYTES = 70_000
+_REGION_ID = 1
+_SUM = Call(Op.ALL_REDUCE, "uint8", count=MESSAGE_BYTES, reduction="sum")
+
+
+def frame(kind, sequence=0, whole_bytes=0, payload=b"", payload_bytes=None, tag=0):
+    payload_bytes = len(payload) if payload_bytes is None else payload_bytes
+    return HEADER.pack(0, 0, sequence, b"uint8".ljust(16), whole_bytes, tag, payload_bytes, kind) + payload
+
+
+def encode(link, *frames):
+    """The input that sends those frames over that kind of link."""
+    if link == "grpc":
+        frames = [encode_chunk(each[:HEADER_BYTES], each[HEADER_BYTES:]) for each in frames]
+    return (b"" if link == "tcp" else _SEPARATOR).join(frames)
+
+
+def _over_tcp(group, data, use):
+    ours, theirs = socket.socketpair()  # TCP would run out of ports.
+    with theirs:
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        group.add(TcpLink(1, group, ours))
+        use()
+
+
+def _over_shm(group, data, use):
+    with RawPeer(group) as peer:
+        peer.share(_REGION_ID, bytes(_LARGE_BYTES))
+        for each in [each for each in data.split(_SEPARATOR) if len(each) >= HEADER_BYTES][:CELLS]:
+            peer.publish(each)
+        peer.hang_up()
+        group.add(peer.link)
+        use()
+
+
+def _over_grpc(group, data, use):
+    chunks = iter(data.split(_SEPARATOR))
+
+    class Stream:
+        async def read(self):
+            return next(chunks, None)
+
+        async def write(self, chunk):
+            pass
+
+    async def run():
+        group.add(link := GrpcLink(1, group))
+        pump = asyncio.create_task(link.pump.run(Stream()))
+        await asyncio.to_thread(use)
+        link.poison()
+        await asyncio.wait_for(pump, DEADLINE_S)
+
+    asyncio.run(run())
+
+
+_OVER = {"tcp": _over_tcp, "shm": _over_shm, "grpc": _over_grpc}
+
+
+def _check_troubles(rig):
+    symptoms = {trouble.symptom for trouble in rig.troubles}
+    assert Symptom.TIMEOUT not in symptoms, f"the end of the link was not noticed: {rig.troubles}"
+    assert Symptom.INTERRUPT not in symptoms, f"the engine raised an exception: {rig.troubles}"
+
+
+def transfers(link, data):
+    """Receives small messages and a large one, while offering one. Gives what came, and the first complaint."""
+    sizes_and_tags = [(MESSAGE_BYTES, 0)] * 4 + [(_LARGE_BYTES, 1)]
+    receives = [Transfer(False, 1, tag, "uint8", size, np.zeros(size, np.uint8), None) for size, tag in sizes_and_tags]
+    posted = [*receives, Transfer(True, 1, 0, "uint8", _LARGE_BYTES, np.zeros(_LARGE_BYTES, np.uint8), None)]
+
+    def await_outcomes():
+        assert not concurrent.futures.wait([each.outcome for each in posted], DEADLINE_S).not_done, "a transfer hangs"
+
+    with Rig(2) as rig:
+        mailbox, group = rig.mailbox(0)
+        mailbox.post(posted)
+        _OVER[link](group, data[:INPUT_BYTES_MAX], await_outcomes)
+    _check_troubles(rig)
+    assert all(isinstance(each.outcome.exception(), HcommError | None) for each in posted)
+    received = [each.part.tobytes() for each in receives if not each.outcome.exception()]
+    return received, rig.troubles[0].detail if rig.troubles else ""
+
+
+def collective(link, data):
+    """Gives the sum of ones and the peer's part, unless the call fails."""
+    x, out = np.ones(MESSAGE_BYTES, np.uint8), np.zeros(MESSAGE_BYTES, np.uint8)
+
+    def add_up():
+        try:
+            lane.run(_SUM, [x, out], None)
+        except VerdictError:
+            assert rig.troubles
+
+    with Rig(2) as rig:
+        lane = rig.lane(0)
+        _OVER[link](lane.group, data[:INPUT_BYTES_MAX], add_up)
+    _check_troubles(rig)
+    if rig.troubles:
+        return None
+    header, payload = COLLECTIVE_FRAME[:HEADER_BYTES], (out - x).tobytes()
+    if link == "tcp":
+        assert data.startswith(header + payload)
+    elif link == "grpc":
+        chunk = data.split(_SEPARATOR)[0]
+        assert (chunk[2 : 2 + HEADER_BYTES], chunk[-MESSAGE_BYTES:]) == (header, payload)
+    else:
+        cell = next(each for each in data.split(_SEPARATOR) if len(each) >= HEADER_BYTES)
+        assert (cell + bytes(MESSAGE_BYTES))[8:].startswith(header[8:] + payload)
+    return out
+
+
+def _target(function, link):
+    def target(data):
+        return function(link, data)
+
+    target.__name__ = f"{link}_{function.__name__}"
+    return target
+
+
+_PAYLOAD = bytes(range(MESSAGE_BYTES))
+_FRAMES = [
+    frame(Kind.EAGER, 0, MESSAGE_BYTES, _PAYLOAD),
+    frame(Kind.OFFER, 0, MESSAGE_BYTES),
+    frame(Kind.DATA, 0, 0, _PAYLOAD),
+    frame(Kind.ACCEPT),
+    frame(Kind.CREDIT, 0, 1000),
+    frame(Kind.LEAVING),
+]
+COLLECTIVE_FRAME = HEADER.pack(0, LANE_ID, 0, _SUM.signature, 0, 0, MESSAGE_BYTES, 0) + _PAYLOAD
+
+
+def _transfer_seeds(link):
+    large = frame(Kind.DATA, 1, 0, bytes(9000))
+    if link == "shm":
+        large = frame(Kind.DATA, 1, 0, REFERENCE.pack(_REGION_ID, 0, False), _LARGE_BYTES)
+    offer = frame(Kind.OFFER, 1, _LARGE_BYTES, tag=1)
+    return [encode(link, *_FRAMES), encode(link, offer, large), *(encode(link, each) for each in _FRAMES)]
+
+
+SEEDS = {
+    **{_target(transfers, link): _transfer_seeds(link) for link in _OVER},
+    **{_target(collective, link): [encode(link, COLLECTIVE_FRAME)] for link in _OVER},
+}
