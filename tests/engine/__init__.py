@@ -1,0 +1,1 @@
+"""Tests of the compiled engine that need threads, sockets or other processes."""
