@@ -37,8 +37,7 @@ chaos: $(VENV)/.hcomm
 # The compiled modules tell the fuzzer what they have covered, and run under the sanitizers. Atheris brings a library
 # that holds the runtimes of both. ARGS="scribbles --seconds 60" runs one target for longer.
 fuzz: INSTRUMENTED = build/fuzz
-# With vectorcall constructors, Cython's own code adds 0 to a null pointer, which UBSan reports.
-fuzz: INSTRUMENT_FLAGS = -O0 $(SANITIZERS) -fsanitize=fuzzer-no-link -DCYTHON_VECTORCALL_TPNEW=0
+fuzz: INSTRUMENT_FLAGS = -O0 $(SANITIZERS) -fsanitize=fuzzer-no-link
 fuzz: $(VENV)/.hcomm-dev-installed
 	$(BIN)/python $(INSTALL) atheris
 	$(MAKE) instrumented INSTRUMENTED=$(INSTRUMENTED) INSTRUMENT_FLAGS='$(INSTRUMENT_FLAGS)'
@@ -52,7 +51,8 @@ fuzz: $(VENV)/.hcomm-dev-installed
 CLANG ?= clang
 INSTRUMENTED ?= build/sanitize
 # Python's own flags make signed overflow wrap, which would hide it from UBSan.
-SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv
+# With vectorcall constructors, Cython's own code adds 0 to a null pointer, which UBSan reports.
+SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv -DCYTHON_VECTORCALL_TPNEW=0
 # With the sanitizers, -O1 takes up to five times as long to compile.
 INSTRUMENT_FLAGS ?= -O0 $(SANITIZERS)
 # Without PYTHONSAFEPATH, `python -m` and `python -c` would find hcomm_service in the current directory first.
@@ -67,7 +67,7 @@ instrumented: $(VENV)/.hcomm-dev-installed
 	CC=$(CLANG) HCOMM_CFLAGS='-gline-tables-only -fno-omit-frame-pointer -UNDEBUG $(INSTRUMENT_FLAGS)' \
 		$(BIN)/python setup.py --quiet build --build-base $(INSTRUMENTED) --build-lib $(INSTRUMENTED)/lib
 
-SANITIZED_TESTS ?= tests/unit tests/test_links.py tests/test_parsers.py tests/test_collectives.py \
+SANITIZED_TESTS ?= tests/unit tests/engine/test_scribbling.py tests/test_links.py tests/test_parsers.py tests/test_collectives.py \
 	tests/test_reductions.py tests/test_point_to_point.py tests/test_one_sided.py
 # These run their own C programs in an emulator, where there is no sanitizer.
 EMULATED_TESTS := tests/unit/test_aarch64.py tests/unit/test_avx512.py

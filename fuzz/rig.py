@@ -27,9 +27,10 @@ DEADLINE_S = 20
 
 # Offsets in `hc_side` and `hc_cell` of ring.h.
 CONSUMED, SLEEP, CPU, HAS_HUNG_UP, FIRST_CELL = 0, 128, 132, 136, 256
-STAMP, HEAD, TINY_PAYLOAD, BODY = 0, 8, 56, 64
+STAMP, BUFFER, HEAD, TINY_PAYLOAD, BODY = 0, 4, 8, 56, 64
 CELLS, TINY_BYTES_MAX, BODY_BYTES = 16, 8, 8192
 SIDE_BYTES = FIRST_CELL + CELLS * (BODY + BODY_BYTES)
+BUFFERS_BYTES = 2 * (128 << 10)
 # The body of a cell whose payload lies elsewhere: a region's id, an offset in it, and whether it is lent.
 REFERENCE = struct.Struct("<QQQ")
 
@@ -101,10 +102,10 @@ class RawPeer:
         near, self.connection = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.connection.setblocking(False)
         self._ring = create_ring()
-        assert self._ring.size_bytes == 2 * SIDE_BYTES, "ring.h has changed, so the offsets in this file must too"
+        assert self._ring.size_bytes == 2 * SIDE_BYTES + BUFFERS_BYTES, "ring.h has changed, so the offsets in this file must too"
         self.link = ShmLink(rank, group, RingEnd(near, self._ring, is_first=True))
         memory = memoryview(self._ring.as_array())
-        self.near_side, self.own_side = memory[:SIDE_BYTES], memory[SIDE_BYTES:]
+        self.near_side, self.own_side = memory[:SIDE_BYTES], memory[SIDE_BYTES : 2 * SIDE_BYTES]
         self._written = 0
 
     def __enter__(self):

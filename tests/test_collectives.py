@@ -15,6 +15,7 @@ PART_FOR_EACH_RANK = ("reduce_scatter", "all_gather", "gather", "scatter", "all_
 # The forms that docs/algorithms.md lists.
 FORMS = {
     "one_shot": ["all_reduce"],
+    "flat": ["all_reduce"],
     "two_shot": ["all_reduce"],
     "recursive_doubling": ["all_reduce"],
     "mesh": ["reduce_scatter", "all_gather", "broadcast", "reduce", "gather", "scatter", "all_to_all"],

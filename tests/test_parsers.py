@@ -66,10 +66,7 @@ def test_a_collective_takes_only_its_own_whole_frame(link):
         {"op": "all_gather", "item_bytes": 4, "count": 2**63},
         {"op": "all_gather", "item_bytes": 1, "count": 2**31, "counts": [1, 0, 2**63]},
         {"op": "all_to_all", "item_bytes": 1, "count": 2, "send_counts": [2**64 - 1, 0, 0], "recv_counts": [0, 0, 0]},
-        pytest.param(
-            {"op": "all_to_all", "item_bytes": 2**32 - 1, "count": 2**31},
-            marks=pytest.mark.xfail(strict=True, reason="Call.check_fits bounds each part, but not their sum"),
-        ),
+        {"op": "all_to_all", "item_bytes": 2**32 - 1, "count": 2**31},
     ],
 )
 def test_a_call_larger_than_any_array_is_refused(fields):

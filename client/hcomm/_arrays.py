@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name
+from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name, find_dtype
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 from hcomm_proto.parts import Part, StridedPart
 
@@ -96,7 +96,7 @@ def checked_rank(value: Any, name: str, size: int) -> int:
 
 def checked_dtype(dtype: Any) -> DType:
     try:
-        element: DType = np.dtype(dtype)
+        element = find_dtype(dtype)
     except TypeError:
         raise InvalidArgumentError(f"dtype={dtype!r:.100} is not a NumPy dtype") from None
     dtype_name(element)

@@ -11,7 +11,6 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
-import ml_dtypes
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
@@ -138,6 +137,8 @@ def rounding_tolerance(call: Call, size: int) -> float:
     """
     if size <= 2 or call.dtype not in FLOATING_DTYPES or call.reduction not in ("sum", "prod", "avg"):
         return 0
+    import ml_dtypes  # It takes a second, which most programs can do without.
+
     epsilon = float(ml_dtypes.finfo(call.wire_dtype).eps)  # type: ignore[no-untyped-call]
     return max(math.sqrt(epsilon), 4 * math.sqrt(size) * epsilon)
 

@@ -88,7 +88,6 @@ class CallQueue(Runner):
             for name, target in (("settler", self._settle_for_worker), ("stream", self._work))[len(self._threads) :]:
                 (thread := threading.Thread(target=target, name=f"hcomm-{name}-{self._name}", daemon=True)).start()
                 self._threads.append(thread)
-            self._queued.add(entry.future)
             self.push(entry)
         return entry.future
 

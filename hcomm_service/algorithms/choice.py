@@ -13,16 +13,25 @@ KIB = 1024
 
 # A mesh opens a link to every rank.
 MESH_MAX_RANKS = 16
-# Up to these sizes an all-reduce moves whole vectors: more bytes, but fewer frames.
+# Up to this size an all-reduce moves whole vectors: more bytes, but fewer frames.
 WHOLE_VECTOR_MAX_BYTES = 64 * KIB
-# The same where that costs little: on one host, or between two ranks, which send the same bytes either way.
-WHOLE_VECTOR_CHEAP_MAX_BYTES = 256 * KIB
+# The same on one host, over TCP. The kernel sends a frame of 64 KiB as two packets, so two halves cost no more.
+WHOLE_VECTOR_LOOPBACK_MAX_BYTES = 32 * KIB
+# The same over shared memory: between two ranks, which copy the same bytes either way, and among more.
+WHOLE_VECTOR_PAIR_MAX_BYTES = 128 * KIB
+WHOLE_VECTOR_SHARED_MAX_BYTES = 16 * KIB
+# On one host, a small call goes from every rank to every other up to this many ranks, and through one rank beyond.
+ONE_STEP_MAX_RANKS = 4
+# That one rank has a link to every other, and does all the arithmetic.
+FLAT_MAX_RANKS = 128
+FLAT_MAX_BYTES = 256 * KIB  # Of all the ranks' vectors together.
 # Up to this size a frame costs more in waiting than in bytes, so the form with the fewest steps wins.
 SMALL_FRAME_MAX_BYTES = 64 * KIB
 # A chain pays once there are enough rounds to keep all of it busy.
 PIPELINE_MIN_BYTES_PER_RANK = 512 * KIB
 
 _MESH_FAMILY = frozenset({"one_shot", "two_shot", "mesh"})
+_ONE_PASS_FORMS = _MESH_FAMILY | {"flat"}
 
 
 @dataclass(frozen=True)
@@ -36,22 +45,17 @@ class Layout:
     hosts: Hosts = ()  # The ranks of each. Empty if they are all on one.
 
 
-def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool) -> str:
+def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool, averages: bool = False) -> str:
     """The algorithm for a call. `part_bytes` must be the same on every rank, even where parts are uneven."""
     strict = layout.strict and floating and op in REDUCING_OPS
+    # A partial sum that overflows is scaled down as a whole, which rounds tiny values. These forms pass none on.
+    strict_forms = _ONE_PASS_FORMS if averages and layout.size <= MESH_MAX_RANKS else STRICT_ALGORITHMS
     for algorithm in (choose(op, part_bytes, layout) for choose in (_override, _two_level, _fastest)):
-        if algorithm in BUILDERS[op] and (not strict or algorithm in STRICT_ALGORITHMS):
+        if algorithm in BUILDERS[op] and (not strict or algorithm in strict_forms):
             return algorithm
     if layout.size > MESH_MAX_RANKS and "halving_doubling" in BUILDERS[op]:
         return "halving_doubling"
     return _mesh_form(op, part_bytes, layout.size)
-
-
-def frame_bytes_for(op: Op, part_bytes: int, layout: Layout) -> int:
-    """How much of a part a round sends in each frame, at most. It must be the same on every rank."""
-    import os
-
-    return int(os.environ.get("T_FRAME", 512)) * KIB
 
 
 @lru_cache(maxsize=1024)
@@ -90,8 +94,21 @@ def _mesh_form(op: Op, part_bytes: int, size: int) -> str:
     return "one_shot" if _moves_whole_vectors(part_bytes, size) else "two_shot"
 
 
-def _moves_whole_vectors(part_bytes: int, size: int, *, local: bool = False) -> bool:
-    return part_bytes <= (WHOLE_VECTOR_CHEAP_MAX_BYTES if local or size <= 2 else WHOLE_VECTOR_MAX_BYTES)
+def _moves_whole_vectors(part_bytes: int, size: int) -> bool:
+    return part_bytes <= (WHOLE_VECTOR_PAIR_MAX_BYTES if size <= 2 else WHOLE_VECTOR_MAX_BYTES)
+
+
+def _fewest_waits_on_one_host(part_bytes: int, layout: Layout) -> str | None:
+    """The form of a small all-reduce, in which waiting for other ranks costs more than the data does."""
+    size, shared_memory = layout.size, layout.shared_memory
+    if size <= 2:
+        limit_bytes = WHOLE_VECTOR_PAIR_MAX_BYTES if shared_memory else WHOLE_VECTOR_LOOPBACK_MAX_BYTES
+        return "one_shot" if part_bytes <= limit_bytes else None
+    if part_bytes > (WHOLE_VECTOR_SHARED_MAX_BYTES if shared_memory else WHOLE_VECTOR_LOOPBACK_MAX_BYTES):
+        return "recursive_doubling" if size > MESH_MAX_RANKS and part_bytes <= WHOLE_VECTOR_MAX_BYTES else None
+    if shared_memory and size <= ONE_STEP_MAX_RANKS:
+        return "one_shot"
+    return "flat" if size <= FLAT_MAX_RANKS and size * part_bytes <= FLAT_MAX_BYTES else "recursive_doubling"
 
 
 def _fastest(op: Op, part_bytes: int, layout: Layout) -> str:
@@ -101,7 +118,9 @@ def _fastest(op: Op, part_bytes: int, layout: Layout) -> str:
     small = part_bytes <= SMALL_FRAME_MAX_BYTES
     match op:
         case Op.ALL_REDUCE:
-            if _moves_whole_vectors(part_bytes, size, local=one_host):
+            if one_host and (form := _fewest_waits_on_one_host(part_bytes, layout)):
+                return form
+            if not one_host and _moves_whole_vectors(part_bytes, size):
                 return "one_shot" if size <= 2 else "recursive_doubling"
             if few_ranks and one_host:
                 return "two_shot"
@@ -120,4 +139,5 @@ def _fastest(op: Op, part_bytes: int, layout: Layout) -> str:
         case Op.ALL_TO_ALL:
             return "mesh" if small and few_ranks else "pairwise"
         case Op.BARRIER:
-            return "recursive_doubling"
+            form = _fewest_waits_on_one_host(0, layout) if one_host else None
+            return "mesh" if form == "one_shot" else form or "recursive_doubling"

@@ -56,6 +56,7 @@ class Member:
         self._inquiries = Tasks()
         self._cleaning: asyncio.Task[None] | None = None
         self._ending: asyncio.Task[None] | None = None
+        self._inquiries.spawn(self._watch_for_stalls())
 
     @property
     def is_ending(self) -> bool:
@@ -207,6 +208,10 @@ class Member:
             peers.first_sequences(),
         )
         return Engine(context, self.broker.request, share=peers.cpu_share)
+
+    async def _watch_for_stalls(self) -> None:
+        while True:
+            await asyncio.sleep(self.engine.report_stalls())
 
     def _report(self, trouble: Trouble) -> None:
         self._loop.call_soon_threadsafe(self._take_up, trouble)

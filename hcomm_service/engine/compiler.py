@@ -9,7 +9,7 @@ from hcomm_proto.dtypes import FLOATING_DTYPES
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_proto.session import Explanation
 from hcomm_proto.staging import Geometry, floor_power_of_two
-from hcomm_service.algorithms.choice import Layout, build_schedule, choose_algorithm, frame_bytes_for
+from hcomm_service.algorithms.choice import Layout, build_schedule, choose_algorithm
 from hcomm_service.algorithms.schedule import (
     SLOTS_PER_RANK,
     Block,
@@ -78,14 +78,13 @@ class Compiler:
         floating = call.op in REDUCING_OPS and call.dtype in FLOATING_DTYPES
         row_bytes = call.count * call.item_bytes
         agreed_bytes = _UNKNOWN_PART_BYTES if call.send_counts else row_bytes * max(call.counts, default=1)
-        algorithm = choose_algorithm(call.op, agreed_bytes, layout, floating=floating)
+        algorithm = choose_algorithm(call.op, agreed_bytes, layout, floating=floating, averages=call.reduction == "avg")
         key = call.op, algorithm, call.root, floating and layout.strict
         if key not in self._routines:
             if len(self._routines) == _ROUTINES_MAX:
                 del self._routines[next(iter(self._routines))]
             self._routines[key] = self._translate(*key)
         routine = self._routines[key]
-        frame_bytes = min(frame_bytes_for(call.op, agreed_bytes, layout), frame_bytes_max(geometry))
         return Program(
             call,
             lane,
@@ -93,7 +92,7 @@ class Compiler:
             routine,
             algorithm=algorithm,
             kernel=_kernel_for(call.wire_dtype.name, call.reduction) if call.op in REDUCING_OPS else None,
-            window_bytes=min(floor_power_of_two(frame_bytes * routine.schedule.pieces), geometry.segment_bytes),
+            window_bytes=min(floor_power_of_two(frame_bytes_max(geometry) * routine.schedule.pieces), geometry.segment_bytes),
         )
 
     def explain(self, call: Call) -> Explanation:

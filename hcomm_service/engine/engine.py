@@ -12,6 +12,7 @@ from hcomm_service.engine.compiler import Compiler, frame_bytes_max
 from hcomm_service.engine.context import Context
 from hcomm_service.engine.lane import Lane
 from hcomm_service.engine.mailbox import Mailbox
+from hcomm_service.engine.stalls import StallWatch
 from hcomm_service.links.frames import TRANSFER_LANE_ID, lane_id_of
 from hcomm_service.links.group import LinkGroup
 
@@ -30,6 +31,7 @@ class Engine:
         self._lanes: dict[int, Lane] = {}
         self._mailbox: Mailbox | None = None
         self._departed: list[int] = []
+        self._stalls = StallWatch(context)
 
     @property
     def lanes(self) -> list[Lane]:
@@ -83,6 +85,10 @@ class Engine:
 
     def explain(self, call: Call) -> Explanation:
         return Compiler(self.context.layout, self.context.geometry).explain(call)
+
+    def report_stalls(self) -> float:
+        """Gives the seconds until it must be called again."""
+        return self._stalls.check(self.lanes)
 
     def peer_left(self, peer: int) -> None:
         with self._lock:

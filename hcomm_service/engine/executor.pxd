@@ -27,7 +27,7 @@ cdef class Executor(CompiledLane):
     cdef Header _header
     cdef bint _streams_outputs
     cdef int64_t _timeout_ns
-    cdef int64_t _attend_at_ns
+    cdef int64_t _deadline_ns
     cdef int64_t _signals_at_ns
     cdef object _error
     cdef object _stopped_call
@@ -47,8 +47,8 @@ cdef class Executor(CompiledLane):
     cdef bint _flush(self) noexcept nogil
     cdef bint _idle(self, Wait* wait, Link link, uint32_t wants) noexcept nogil
     cdef bint _settle(self, Wait* wait, Link link, Status status) noexcept nogil
-    cdef bint _attend_if_due(self, bint is_stalled) noexcept nogil
-    cdef bint _attend(self, bint is_stalled) noexcept with gil
+    cdef bint _attend_if_due(self, bint is_waiting) noexcept nogil
+    cdef bint _attend(self, bint is_overdue) noexcept with gil
     cdef bint _link(self, Program program) noexcept with gil
     cdef bint _note_closed(self, Link link) noexcept with gil
     cdef bint _note_mismatch(self, Link link) noexcept with gil

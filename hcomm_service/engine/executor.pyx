@@ -1,6 +1,6 @@
 """Runs one stream's programs, on whichever thread calls it, without the GIL.
 
-It takes the GIL only for what is rare, and hands that to `Lane` in lane.py: making links, a wait that has lasted, signal
+It takes the GIL only for what is rare, and hands that to `Lane` in lane.py: making links, a timeout, signal
 handlers, and a call that cannot go on. Its functions return False once the call must stop, with the reason in `_error`.
 """
 
@@ -13,7 +13,7 @@ from libc.string cimport memcmp
 from hcomm_proto.collective.lane cimport Parts, PreparedCall, checked_parts, timeout_to_ns
 from hcomm_proto.ipc.copy cimport copy
 from hcomm_proto.ipc.region_table cimport Place, locate
-from hcomm_proto.ipc.ring cimport CELL_BODY_BYTES, WANTS_CELLS, WANTS_ROOM, ring_shares_core
+from hcomm_proto.ipc.ring cimport BUFFER_BYTES, WANTS_CELLS, WANTS_ROOM, ring_shares_core
 from hcomm_proto.ipc.sync cimport drop_gil, exchange, load, lock, now_ns, restore_gil, to_ns, try_lock, unlock
 from hcomm_proto.ipc.waiting cimport sleep_limit_ns
 from hcomm_service.engine.kernel cimport Operands
@@ -22,15 +22,12 @@ from hcomm_service.links.link cimport LEND, PENDING, READY, Mode
 
 import os
 
-from hcomm_service.engine.context import FIRST_STALL_REPORT_S
-
 cnp.import_array()
 
 # A call up to this size is over before letting go of the GIL would do another thread any good.
 cdef size_t GIL_HELD_BYTES_MAX = 16 << 10
-cdef int64_t FIRST_STALL_REPORT_NS = to_ns(FIRST_STALL_REPORT_S)
-cdef size_t STREAM_STAGE_MIN = int(os.environ.get("T_STAGE", 1 << 60))
-cdef size_t STREAM_OUT_MIN = int(os.environ.get("T_OUT", 1 << 60))
+# An output this large will not stay in cache, so fetching its lines only to overwrite them is a waste.
+cdef size_t STREAMED_OUTPUT_BYTES_MIN = int(os.environ.get("T_OUT", 8 << 20))
 
 
 cdef class Executor(CompiledLane):
@@ -121,11 +118,10 @@ cdef class Executor(CompiledLane):
         self._record = self.recorder.add(self.sequence, program.serial)
         self.total_bytes += program.size_bytes
         self._timeout_ns = timeout_ns or self._default_timeout_ns
-        self._attend_at_ns = self._record.start_ns + min(self._timeout_ns, FIRST_STALL_REPORT_NS)
+        self._deadline_ns = self._record.start_ns + self._timeout_ns
         self._signals_at_ns = 0
         self._header.sequence, self._header.signature = self.sequence, program.header.signature
-        self.group.outbox.streams = program.size_bytes >= STREAM_STAGE_MIN
-        self._streams_outputs = program.size_bytes >= STREAM_OUT_MIN and program.kernel is None
+        self._streams_outputs = program.size_bytes >= STREAMED_OUTPUT_BYTES_MIN and program.kernel is None
         if not program.routine.is_linked and not self._link(program):
             return self._note_call(program)
         if program.size_bytes > GIL_HELD_BYTES_MAX:
@@ -175,7 +171,8 @@ cdef class Executor(CompiledLane):
             if not block.size_bytes and not is_first:  # The first round has compared signatures.
                 continue
             if instruction.action == SEND:
-                self.group.outbox.share_next()
+                if instruction.operand_count > 1:
+                    self.group.outbox.share_next()
                 for each in range(instruction.operand_count):
                     is_well = is_well and self._send(
                         program, <Link>self.group.by_peer[instruction.operands[each].index], block, instruction.mode
@@ -238,8 +235,10 @@ cdef class Executor(CompiledLane):
                 return False
             program.routine.is_scaled[index] = source.is_scaled
             term_count += source.term_count
-        if instruction.is_sent_next and target.size_bytes > CELL_BODY_BYTES:
+        # A smaller result is still in cache when it is sent, and may fit the link's own buffer.
+        if instruction.is_sent_next and target.size_bytes > BUFFER_BYTES:
             if instruction[1].mode != LEND or not locate(target.address, target.size_bytes, &place):
+                self.group.outbox.share_next()
                 operands.second_target = self.group.outbox.reserve()
         operands.count = target.size_bytes // program.item_bytes
         if program.averages:
@@ -295,7 +294,7 @@ cdef class Executor(CompiledLane):
         if self.group.is_armed():
             if not self._attend_if_due(True):
                 return False
-            self.group.sleep(min(self._attend_at_ns, self._signals_at_ns) - now_ns())
+            self.group.sleep(min(self._deadline_ns, self._signals_at_ns) - now_ns())
             return True
         self.awaited_peer = link.peer
         if self.group.backlog.socket_count:
@@ -316,20 +315,20 @@ cdef class Executor(CompiledLane):
                 self.awaited_peer = -1
         return status == READY or (status != PENDING and self._note_closed(link))
 
-    cdef bint _attend_if_due(self, bint is_stalled) noexcept nogil:
+    cdef bint _attend_if_due(self, bint is_waiting) noexcept nogil:
         """Between rounds, and before each sleep."""
         cdef int64_t clock_ns = now_ns()
         if load(&self._has_failed):
             return False
         self._signals_at_ns = self._signals_at_ns or self._record.start_ns + sleep_limit_ns(to_ns(3600))
-        is_stalled = is_stalled and clock_ns >= self._attend_at_ns
-        return not (is_stalled or clock_ns >= self._signals_at_ns) or self._attend(is_stalled)
+        cdef bint is_overdue = is_waiting and clock_ns >= self._deadline_ns
+        return not (is_overdue or clock_ns >= self._signals_at_ns) or self._attend(is_overdue)
 
-    cdef bint _attend(self, bint is_stalled) noexcept with gil:
+    cdef bint _attend(self, bint is_overdue) noexcept with gil:
         try:
             PyErr_CheckSignals()
-            if is_stalled:
-                self._attend_at_ns = now_ns() + to_ns(self.check_waiting())
+            if is_overdue:
+                self.check_waiting()
         except BaseException as error:
             self._error = error
             return False

@@ -20,9 +20,10 @@ from hcomm_proto.session import Steps
 from hcomm_proto.staging import StagedCall
 from hcomm_proto.v1 import peer_pb2
 from hcomm_service.engine.compiler import Compiler, scratch_bytes
-from hcomm_service.engine.context import FIRST_STALL_REPORT_S, Context, Symptom, Trouble
+from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.executor import Executor
 from hcomm_service.engine.program import Program
+from hcomm_service.engine.stalls import Wait
 from hcomm_service.links.frames import Header
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.link import LinkClosedError
@@ -72,7 +73,6 @@ class Lane(Executor):
         self._preparing = threading.RLock()
         self._failure: HcommError | None = None
         self._failed = threading.Event()
-        self._reported: tuple[_Record | None, float] = None, 0.0
 
     def prepare(self, call: Call) -> Program:
         key = call.signature, call.plan_key
@@ -139,6 +139,15 @@ class Lane(Executor):
             ],
         )
 
+    def longest_wait(self) -> Wait | None:
+        """From any thread: the running call, if there is one."""
+        if not self.is_running or not (records := self._records()) or records[-1].end_ns:
+            return None
+        record, peer = records[-1], self.awaited_peer
+        call = str(self._described[record.serial].call)
+        stall = Trouble(Symptom.STALL, call, peer, self.stream, record.sequence) if peer >= 0 else None
+        return Wait(record.start_ns, stall)
+
     def free_buffers(self) -> None:
         """Users may hold on to a communicator long after it has ended."""
         super().free_buffers()
@@ -151,19 +160,13 @@ class Lane(Executor):
         self.group.wait(partial(self.group.link, peer), (), self.check_waiting, spin=False)
 
     def check_waiting(self) -> float:
-        """Raises if the call must end, reports a stall, and gives the seconds until either is next due."""
+        """Raises if the call must end, and otherwise gives the seconds until it times out."""
         if self._failure:
             raise _StoppedError
-        record = self._records()[-1]
-        waited_s = (time.monotonic_ns() - record.start_ns) / 1e9
-        if waited_s >= self.timeout_s:
+        left_s = self.timeout_s - (time.monotonic_ns() - self._records()[-1].start_ns) / 1e9
+        if left_s <= 0:
             raise _StoppedError(self._trouble(Symptom.TIMEOUT, self.awaited_peer, waited_s=self.timeout_s))
-        report_s = self._reported[1] if self._reported[0] == record else FIRST_STALL_REPORT_S
-        if waited_s >= report_s:
-            self._context.report(self._trouble(Symptom.STALL, self.awaited_peer, waited_s=waited_s))
-            report_s = self._context.next_stall_report_s(waited_s)
-            self._reported = record, report_s
-        return min(self.timeout_s, report_s) - waited_s
+        return left_s
 
     def refuse_frame(self, peer: int, found_header: bytes, expected_header: bytes) -> NoReturn:
         found, expected, rank = Header.parse(found_header), Header.parse(expected_header), self._context.geometry.rank

@@ -25,7 +25,7 @@ cdef class Recorder:
             count = load(&self._count)
             copies = self._records
             fence()
-            if load(&self._count) - count < RECORD_SLOTS - kept:  # None of those that we want was overwritten.
+            if load(&self._count) - count < RECORD_SLOTS - kept - 1:  # None of those that we want was overwritten.
                 break
         records = []
         for age in range(kept, 0, -1):

@@ -107,6 +107,7 @@ class Pump:
                 break
             self._changed.clear()
             await self._changed.wait()
+        self._changed.set()  # The attempt may have read the socket, and so taken the other task's wake-up.
         return result or None
 
     async def _read(self, stream: ChunkStream) -> None:

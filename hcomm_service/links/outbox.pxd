@@ -11,7 +11,10 @@ cdef class Outbox:
     cdef uint32_t* _readers
     # Whether to stage with non-temporal stores.
     cdef bint streams
-    cdef bint _is_shared
+    # Above zero if the latest probes found those to be faster.
+    cdef int _votes
+    cdef size_t _unprobed_bytes
+    cdef bint is_shared
     cdef bint _is_staged
     cdef size_t _slot
 
@@ -19,7 +22,8 @@ cdef class Outbox:
     cdef void stop_sharing(self) noexcept nogil
     cdef char* reserve(self) noexcept nogil
     cdef void forget_reader(self, size_t slot) noexcept nogil
-    cdef size_t stage(self, const char* payload, size_t size_bytes) noexcept nogil
+    cdef size_t stage(self, const char* payload, size_t size_bytes, bint is_read_here) noexcept nogil
+    cdef size_t _probe(self, char* slot, const char* payload) noexcept nogil
 
 
 cdef enum:

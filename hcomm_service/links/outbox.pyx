@@ -1,11 +1,24 @@
-"""Where a lane stages payloads for its shm peers to read."""
+"""Where a lane stages payloads for its shm peers to read.
+
+Between cores that share a cache, plain stores are the fastest way to hand data over. Between cores that do not, taking
+each line back from its last reader makes them four times as slow, and non-temporal stores, which go to memory, win. A
+virtual machine's cores can be moved from one case to the other at any moment. So now and then a little of a payload is
+staged each way, and timed.
+"""
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport int64_t, uintptr_t
 
-from hcomm_proto.ipc.copy cimport copy
+from hcomm_proto.ipc.copy cimport copy, prefetch
+from hcomm_proto.ipc.sync cimport fence, now_ns
 
 from hcomm_proto.regions import Region
+
+cdef size_t PROBE_BYTES = 8 << 10, BYTES_BETWEEN_PROBES = 1 << 20
+# How many times as slow plain stores must be. Non-temporal ones also cost their reader more.
+cdef int64_t SLOWDOWN_MIN = 2
+# This many probes in a row that disagree with all before change the choice.
+cdef int VOTES_MAX = 3
 
 
 cdef class Outbox:
@@ -34,10 +47,10 @@ cdef class Outbox:
 
     cdef void share_next(self) noexcept nogil:
         """Until `stop_sharing`, every frame has the same payload, so it is staged only once."""
-        self._is_shared = True
+        self.is_shared = True
 
     cdef void stop_sharing(self) noexcept nogil:
-        self._is_shared = self._is_staged = False
+        self.is_shared = self._is_staged = False
 
     cdef char* reserve(self) noexcept nogil:
         """A free slot, which the caller fills with the next shared payload."""
@@ -50,10 +63,29 @@ cdef class Outbox:
     cdef void forget_reader(self, size_t slot) noexcept nogil:
         self._readers[slot] -= 1
 
-    cdef size_t stage(self, const char* payload, size_t size_bytes) noexcept nogil:
-        """Gives the slot, which now has one more reader."""
+    cdef size_t stage(self, const char* payload, size_t size_bytes, bint is_read_here) noexcept nogil:
+        """Gives the slot, which now has one more reader. `is_read_here` says that this reader runs on our own core."""
+        cdef size_t done_bytes = 0
+        cdef char* slot
         if not self._is_staged:
-            copy(self.reserve(), payload, size_bytes, self.streams)
-        self._is_staged = self._is_shared
+            slot, is_read_here = self.reserve(), is_read_here and not self.is_shared
+            self._unprobed_bytes += size_bytes
+            if self._unprobed_bytes >= BYTES_BETWEEN_PROBES and size_bytes >= 2 * PROBE_BYTES and not is_read_here:
+                done_bytes = self._probe(slot, payload)
+            copy(slot + done_bytes, payload + done_bytes, size_bytes - done_bytes, self.streams and not is_read_here)
+        self._is_staged = self.is_shared
         self._readers[self._slot] += 1
         return self._slot
+
+    cdef size_t _probe(self, char* slot, const char* payload) noexcept nogil:
+        """Gives how much of the payload it has staged."""
+        prefetch(payload, 2 * PROBE_BYTES)  # Only the stores are to be timed.
+        cdef int64_t start_ns = now_ns()
+        copy(slot, payload, PROBE_BYTES, True)
+        cdef int64_t middle_ns = now_ns()
+        copy(slot + PROBE_BYTES, payload + PROBE_BYTES, PROBE_BYTES, False)
+        fence()
+        cdef bint is_plain_slow = now_ns() - middle_ns > SLOWDOWN_MIN * (middle_ns - start_ns)
+        self._votes = min(self._votes + 1, VOTES_MAX) if is_plain_slow else max(self._votes - 1, 1 - VOTES_MAX)
+        self.streams, self._unprobed_bytes = self._votes > 0, 0
+        return 2 * PROBE_BYTES

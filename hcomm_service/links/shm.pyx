@@ -2,13 +2,19 @@
 
 A small payload lies in its cell. For a larger one the cell says where to find it: in the lane's outbox, or in the
 caller's own shared array. The peer can rewrite a cell at any time, so each field is copied out once, and then checked.
+
+Writing to memory that another core has read takes several times as long as writing to memory that this core has just
+read. So the ring has two buffers, each of which belongs to whichever end read it last. Ranks that answer each other
+always have one to fill.
 """
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
+from hcomm_proto.ipc.copy cimport copy
 from hcomm_proto.ipc.region_table cimport Place, locate
 from hcomm_proto.ipc.ring cimport (
+    BUFFER_BYTES,
     CELL_BODY_BYTES,
     CELL_HEAD_BYTES,
     IN_POLL,
@@ -20,6 +26,7 @@ from hcomm_proto.ipc.ring cimport (
     ring_peek,
     ring_publish,
     ring_reserve,
+    ring_shares_core,
     snapshot,
 )
 from hcomm_proto.ipc.system cimport POLLIN
@@ -32,6 +39,7 @@ cdef enum:
     TINY_BYTES_MAX = 8
     FIELDS_BYTES = CELL_HEAD_BYTES - TINY_BYTES_MAX
     LENT = -1
+    BUFFERED_BYTES_MIN = 256
 
 cdef const char* SOCKET_CLOSED = "its socket was closed"
 
@@ -50,22 +58,29 @@ cdef class ShmLink(Link):
         self._end, self._outbox, self._epoch, self._lane_id = end, group.outbox, group.epoch, group.lane_id
         self._confirms_every_frame = kind != "shm"
         self.ring, self.descriptor = &end.ring, end.ring.socket
+        self._buffers[0], self._buffer_count = 1 + end.is_first, 1
 
     cdef Status send(self, const Header* header, const char* payload, Mode mode) noexcept nogil:
         cdef size_t size_bytes = header.payload_bytes
+        cdef uint32_t buffer = 0
         cdef Status status
         cdef Cell* cell = ring_reserve(self.ring)
         if not cell:
             return self._window_full()
-        if size_bytes > CELL_BODY_BYTES:
+        if self._takes_buffer(payload, size_bytes, mode):
+            self._buffer_count -= 1
+            buffer = self._buffers[self._buffer_count]
+            copy(self.ring.buffers + (buffer - 1) * BUFFER_BYTES, payload, size_bytes, False)
+        elif size_bytes > CELL_BODY_BYTES:
             status = self._refer_to(cell, payload, size_bytes, mode)
             if status != READY:
                 return status
         elif size_bytes > TINY_BYTES_MAX:
-            memcpy(cell.body, payload, size_bytes)
+            copy(cell.body, payload, size_bytes, False)
         elif size_bytes:
             memcpy(cell.head + FIELDS_BYTES, payload, size_bytes)
         memcpy(cell.head, &header.sequence, FIELDS_BYTES)
+        cell.buffer = buffer
         ring_publish(self.ring)
         if self._confirms_every_frame:
             self.set_backlogged(True)
@@ -89,14 +104,19 @@ cdef class ShmLink(Link):
             return self.fail(SOCKET_CLOSED) if self.has_ended else PENDING
         self.header.epoch, self.header.lane_id = self._epoch, self._lane_id
         snapshot(&self.header.sequence, cell.head, FIELDS_BYTES)
-        if self.header.payload_bytes > self.frame_bytes_max:
+        snapshot(&self._peeked_buffer, &cell.buffer, sizeof(uint32_t))
+        if self.header.payload_bytes > self.frame_bytes_max or (
+            self._peeked_buffer and (self._peeked_buffer > BUFFERS or self.header.payload_bytes > BUFFER_BYTES)
+        ):
             return self.fail("it sent a frame that does not belong on this link")
         self._peeked = cell
         return READY
 
     cdef Status view(self, const char** payload) noexcept nogil:
         cdef Reference reference
-        if self.header.payload_bytes <= TINY_BYTES_MAX:
+        if self._peeked_buffer:
+            payload[0] = self.ring.buffers + (self._peeked_buffer - 1) * BUFFER_BYTES
+        elif self.header.payload_bytes <= TINY_BYTES_MAX:
             payload[0] = self._peeked.head + FIELDS_BYTES
         elif self.header.payload_bytes <= CELL_BODY_BYTES:
             payload[0] = &self._peeked.body[0]
@@ -113,6 +133,9 @@ cdef class ShmLink(Link):
         # A lender that fails hangs up before it lets its caller change the memory.
         if self._viewed and self._is_viewing_lent and self._end.is_hung_up():
             return self.fail("it withdrew its data")
+        if self._peeked_buffer and self._buffer_count < BUFFERS:
+            self._buffers[self._buffer_count] = self._peeked_buffer
+            self._buffer_count += 1
         self._peeked, self._viewed = NULL, NULL
         ring_consume(self.ring, is_awaited)
         return READY
@@ -145,6 +168,17 @@ cdef class ShmLink(Link):
         self._end.close()
         self._peeked, self._viewed, self.descriptor = NULL, NULL, -1
 
+    def closed_error(self):
+        return self._end.interruption or Link.closed_error(self)
+
+    cdef bint _takes_buffer(self, const char* payload, size_t size_bytes, Mode mode) noexcept nogil:
+        cdef Place place
+        if not self._buffer_count or not BUFFERED_BYTES_MIN <= size_bytes <= BUFFER_BYTES:
+            return False
+        if size_bytes <= CELL_BODY_BYTES:
+            return True
+        return not self._outbox.is_shared and not (mode == LEND and locate(payload, size_bytes, &place))
+
     cdef Status _refer_to(self, Cell* cell, const char* payload, size_t size_bytes, Mode mode) noexcept nogil:
         cdef Reference reference
         cdef int64_t slot = LENT
@@ -158,8 +192,8 @@ cdef class ShmLink(Link):
         if reference.is_lent:
             self._lent_count += 1
             self.set_backlogged(True)
-        elif self._end.export(self._outbox.region_id):
-            slot = self._outbox.stage(payload, size_bytes)
+        elif self._end.interruption is None and self._end.export(self._outbox.region_id):
+            slot = self._outbox.stage(payload, size_bytes, ring_shares_core(self.ring))
             reference.place = Place(self._outbox.region_id, <size_t>slot * self._outbox.slot_bytes)
         else:
             return self.fail_sending("its socket was closed, or takes no more descriptors (see `ulimit -n`)")

@@ -10,7 +10,7 @@ from typing import Self
 from hcomm_proto.dtypes import BYTE, DType, reducible_dtype
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import LABEL_CHARS_MAX
-from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, Op, part_counts
+from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_proto.v1 import common_pb2
 
 SIGNATURE_BYTES = 16
@@ -79,7 +79,8 @@ class Call:
             {size * (self.op is Op.ALL_TO_ALL)},
         ):
             raise InvalidArgumentError(f"{self} needs one count for each of the {size} ranks, or none")
-        rows = max(self.counts + self.send_counts + self.recv_counts, default=1)
+        even_rows = 1 if self.op in SINGLE_PART_OPS else size
+        rows = max(sum(self.counts), sum(self.send_counts), sum(self.recv_counts)) or even_rows
         if rows * self.count * self.item_bytes > sys.maxsize:
             raise InvalidArgumentError(f"{self} is larger than any array can be; check its counts")
 

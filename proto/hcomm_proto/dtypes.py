@@ -3,7 +3,6 @@
 from functools import lru_cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
@@ -13,10 +12,9 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
 BYTE: DType = np.dtype(np.uint8)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
-_FLOATS = ["float16", BFLOAT16.name, "float32", "float64"]
+_FLOATS = ["float16", "bfloat16", "float32", "float64"]
 _COMPLEXES = ["complex64", "complex128"]
 FLOATING_DTYPES = frozenset(_FLOATS + _COMPLEXES)
 
@@ -26,6 +24,15 @@ _REDUCTIONS_BY_DTYPE = {
     **dict.fromkeys(_COMPLEXES, ("sum", "avg")),
     "bool": ("min", "max", "band", "bor", "bxor"),
 }
+
+
+def find_dtype(name: Any) -> DType:
+    """As `np.dtype`, which knows bfloat16 only once ml_dtypes is imported. That takes a second, so it is put off."""
+    if isinstance(name, str) and "bfloat16" in name:
+        import ml_dtypes  # noqa: F401
+
+    element: DType = np.dtype(name)
+    return element
 
 
 def reducible_dtype(name: str, reduction: str) -> DType:
@@ -39,7 +46,7 @@ def reducible_dtype(name: str, reduction: str) -> DType:
         )
     if reduction not in (allowed := _REDUCTIONS_BY_DTYPE[name]):
         raise NotSupportedError(f"op={reduction!r} does not apply to dtype {name}, which takes {', '.join(allowed)}")
-    return np.dtype(name)
+    return find_dtype(name)
 
 
 @lru_cache(maxsize=256)

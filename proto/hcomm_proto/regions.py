@@ -115,6 +115,10 @@ def locate(array: Array) -> tuple[Region, int] | None:
 
 # Packets that start with 0 are about regions; no protobuf message does. With a descriptor: map it. Without: drop it.
 _REGION_PACKET = struct.Struct("<xQ")
+# More at once could fill the socket. The rest go with later regions.
+_DROPS_PER_EXPORT_MAX = 32
+# A process has about 65,000 mappings, and one peer must not be able to use them up.
+_IMPORTED_MAX = 16384
 
 
 class RegionExporter:
@@ -128,7 +132,8 @@ class RegionExporter:
     def export(self, region: Region) -> None:
         if region.id in self._exported:
             return
-        for region_id in [known for known, reference in self._exported.items() if reference() is None]:
+        dropped = [known for known, reference in self._exported.items() if reference() is None]
+        for region_id in dropped[:_DROPS_PER_EXPORT_MAX]:
             self._connection.send(_REGION_PACKET.pack(region_id), socket.MSG_NOSIGNAL)
             del self._exported[region_id]
             self.table.discard(region_id)
@@ -170,7 +175,9 @@ class RegionImporter:
             return self._packet[:size].tobytes()
         (region_id,) = _REGION_PACKET.unpack_from(self._packet)
         self._drop(region_id)
-        if descriptors:
+        if descriptors and len(self._arrays) == _IMPORTED_MAX:
+            os.close(descriptors[0])
+        elif descriptors:
             region = Region(descriptors[0], writable=self._own, lendable=self._own)
             self._arrays[region_id] = region.as_array()
             self.table.add(region_id, region.address, region.size_bytes)

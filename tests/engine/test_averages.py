@@ -114,6 +114,5 @@ def test_under_the_mesh_forms_an_overflow_costs_its_neighbours_no_bits(cluster, 
     cluster.run(average_tiny_neighbours, setup, MESH_FORMS, strict)
 
 
-@pytest.mark.xfail(strict=True, reason="a partial sum is scaled as a whole, which rounds its tiny elements")
 def test_with_strict_an_overflow_costs_its_neighbours_no_bits_in_any_algorithm(cluster):
     cluster.run(average_tiny_neighbours, Setup(3), ["recursive_doubling", "halving_doubling"], True)

@@ -76,7 +76,6 @@ def test_queued_calls_finish_while_the_caller_holds_the_gil(cluster, setup, fifo
     cluster.run(reduce_behind_a_c_call, setup, fifos, call_count, count, 0)
 
 
-@pytest.mark.xfail(strict=True, reason="the worker takes the GIL to report a stall")
 def test_a_queued_call_finishes_without_the_gil_when_its_peer_is_late(cluster, fifos):
     cluster.run(reduce_behind_a_c_call, Setup(2, "shm"), fifos, 1, 2, 1.5 * FIRST_STALL_REPORT_S)
 

@@ -106,6 +106,5 @@ def free_many_shared_arrays(comm):
     assert_same(comm.broadcast(np.full(2000, float(comm.rank))), np.zeros(2000))
 
 
-@pytest.mark.xfail(strict=True, reason="RegionExporter.export fills the socket with drops, and then fails")
 def test_a_link_outlives_hundreds_of_shared_arrays_freed_at_once(cluster):
     cluster.run(free_many_shared_arrays, Setup(2, "shm"))

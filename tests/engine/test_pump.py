@@ -23,7 +23,6 @@ async def let_the_pump_run():
         await asyncio.sleep(0)
 
 
-@pytest.mark.xfail(strict=True, reason="the writer reads the socket, and with it the reader's wake-up")
 async def test_the_pump_notices_room_that_came_along_with_a_new_region():
     incoming, received = asyncio.Queue(), []
 

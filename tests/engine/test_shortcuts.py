@@ -257,6 +257,5 @@ def run_out_of_memory(comm):
         comm.all_gather(x)
 
 
-@pytest.mark.xfail(strict=True, reason="a shortcut makes its result outside the code that refuses a call")
 def test_a_repeated_call_with_no_memory_for_its_result_keeps_its_place(cluster):
     cluster.run(run_out_of_memory, Setup(2))

@@ -85,7 +85,6 @@ def read_lent_memory_amid_signals(comm):
             assert comm.broadcast(x)[-1] == turn
 
 
-@pytest.mark.xfail(strict=True, reason="RingEnd.is_hung_up takes EINTR for a hang-up")
 def test_signals_are_not_taken_for_a_peer_that_hung_up(cluster):
     cluster.run(read_lent_memory_amid_signals, Setup(2, "shm"))
 
@@ -110,6 +109,5 @@ def press_ctrl_c_in(comm, method):
 
 
 @pytest.mark.parametrize("method", [RegionExporter.export, RegionImporter.receive_one], ids=["export", "import"])
-@pytest.mark.xfail(strict=True, reason="RingEnd's noexcept methods swallow KeyboardInterrupt")
 def test_ctrl_c_is_not_lost_while_a_region_is_passed(cluster, method):
     cluster.run(press_ctrl_c_in, Setup(2, "shm"), method)

@@ -123,7 +123,11 @@ def blocking(prepare):
         digest = _digest(&arguments) if has_key else None
         shortcut = runner.shortcuts.get(digest)
         if shortcut is not None and shortcut.fits(&arguments):
-            result = shortcut.new_result(&arguments)
+            try:
+                result = shortcut.new_result(&arguments)
+            except MemoryError as error:
+                runner.refuse(prepare.__name__, error)
+                raise
             if shortcut.prepared.lane is runner._lane and runner.try_turn():
                 try:
                     try:

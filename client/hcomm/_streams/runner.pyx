@@ -66,6 +66,7 @@ cdef class Runner:
         self.shortcuts = {}
 
     def push(self, Entry entry not None):
+        self._queued.add(entry.future)
         self._unsettled.append(entry)
         lock(&self._list_lock)
         if self._first:

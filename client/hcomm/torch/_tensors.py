@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch.distributed import ReduceOp
 
-from hcomm_proto.dtypes import BFLOAT16, Array, DType
+from hcomm_proto.dtypes import Array, DType, find_dtype
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 
 _SHARED_NAMES = ["bool", "float16", "float32", "float64", "complex64", "complex128"]
 _SHARED_NAMES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _DTYPES: dict[Any, DType] = {getattr(torch, name): np.dtype(name) for name in _SHARED_NAMES} | {
-    torch.bfloat16: BFLOAT16
+    torch.bfloat16: find_dtype("bfloat16")
 }
 _OPAQUE_TYPES = {size_bytes: f"|V{size_bytes}" for size_bytes in (1, 2, 4, 8, 16)}
 

@@ -1,13 +1,15 @@
 """Lists of copies and of calls that a plan runs again and again, each list in one step and without the GIL."""
 
 cimport numpy as cnp
+from cpython.exc cimport PyErr_CheckSignals
 from cpython.mem cimport PyMem_Free, PyMem_Realloc
 from cpython.ref cimport PyObject
 from libc.stdint cimport SIZE_MAX, int64_t
 
 from hcomm_proto.collective.lane cimport CompiledLane, Parts, PreparedCall, checked_parts, timeout_to_ns
 from hcomm_proto.ipc.copy cimport copy
-from hcomm_proto.ipc.sync cimport Gil, drop_gil, restore_gil
+from hcomm_proto.ipc.sync cimport FOR_EVER_NS, Gil, drop_gil, now_ns, restore_gil
+from hcomm_proto.ipc.waiting cimport sleep_limit_ns
 
 cnp.import_array()
 
@@ -60,6 +62,7 @@ cdef class CallList:
     cdef readonly CompiledLane lane
     cdef Step* _steps
     cdef list _calls
+    cdef size_t _done_count
 
     def __init__(self, CompiledLane lane not None, calls):
         """`calls` are pairs of a call, which the lane must be able to prepare, and its parts."""
@@ -78,16 +81,25 @@ cdef class CallList:
 
     def run(self, timeout_s):
         cdef Gil gil = Gil(True, NULL)
-        cdef bint is_well = self._run(len(self._calls), timeout_to_ns(timeout_s), &gil)
-        restore_gil(&gil)
-        if not is_well:
-            self.lane.raise_error()
+        cdef size_t count = len(self._calls)
+        self._done_count = 0
+        while self._done_count < count:
+            PyErr_CheckSignals()
+            is_well = self._run(count, timeout_to_ns(timeout_s), &gil)
+            restore_gil(&gil)
+            if not is_well:
+                self.lane.raise_error()
 
     cdef bint _run(self, size_t count, int64_t timeout_ns, Gil* gil) noexcept nogil:
+        """It stops early when it is time for signal handlers."""
+        cdef int64_t until_ns = now_ns() + sleep_limit_ns(FOR_EVER_NS)
         cdef size_t index
-        for index in range(count):
+        for index in range(self._done_count, count):
             if not self.lane.execute(<PreparedCall>self._steps[index].prepared, self._steps[index].parts, timeout_ns, gil):
                 return False
+            self._done_count = index + 1
+            if not gil.is_held and now_ns() >= until_ns:
+                break
         return True
 
 

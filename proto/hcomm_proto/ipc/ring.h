@@ -13,13 +13,15 @@
 
 enum { HC_CELLS = 16, HC_CELL_HEAD_BYTES = 56, HC_CELL_BODY_BYTES = 8192 };
 
+enum { HC_BUFFERS = 2, HC_BUFFER_BYTES = 128 << 10 };
+
 // What a sleeping end waits for, and whether it sleeps in poll() and so needs a byte on the socket to wake up.
 enum { HC_WANTS_CELLS = 1, HC_WANTS_ROOM = 2, HC_IN_POLL = 4 };
 
 // The stamp and the head share a cache line, so a message that fits the head reaches its reader in one transfer.
 typedef struct {
     hc_word stamp;  // How many cells had been written, with this one. It is stored last.
-    uint32_t spare;
+    uint32_t buffer;  // One more than the number of the buffer that comes with this cell, or 0.
     char head[HC_CELL_HEAD_BYTES];
     char body[HC_CELL_BODY_BYTES];
 } hc_cell;
@@ -33,11 +35,13 @@ typedef struct {
     _Alignas(128) hc_cell cells[HC_CELLS];
 } hc_side;
 
-enum { HC_RING_BYTES = 2 * sizeof(hc_side) };
+// After the two sides come buffers for payloads, which the ends pass back and forth.
+enum { HC_RING_BYTES = 2 * sizeof(hc_side) + HC_BUFFERS * HC_BUFFER_BYTES };
 
 // One end, in private memory. Counts wrap round.
 typedef struct {
     hc_side *ours, *theirs;
+    char *buffers;
     uint32_t written, freed, read, cpu;
     int socket;
 } hc_ring;
@@ -45,7 +49,7 @@ typedef struct {
 // `memory` has HC_RING_BYTES, which are zero at first. Exactly one of the two ends is the first.
 static inline void hc_ring_init(hc_ring *ring, void *memory, bool is_first, int socket) {
     hc_side *sides = memory;
-    *ring = (hc_ring){.ours = &sides[!is_first], .theirs = &sides[is_first], .socket = socket};
+    *ring = (hc_ring){.ours = &sides[!is_first], .theirs = &sides[is_first], .buffers = (char *)&sides[2], .socket = socket};
 }
 
 // Wakes the other end if it sleeps for one of these reasons. Otherwise it makes no system call.
@@ -120,9 +124,11 @@ static inline void hc_ring_arm(hc_ring *ring, uint32_t reasons) {
     hc_fence();
 }
 
+static inline bool hc_ring_has_hung_up(const hc_ring *ring) { return hc_load(&ring->theirs->has_hung_up); }
+
 // False if it is time to look at the socket: the other end may have hung up, or died and so said nothing.
 static inline bool hc_ring_sleep(hc_ring *ring, uint32_t reasons, int64_t limit_ns) {
-    return !hc_load(&ring->theirs->has_hung_up) && hc_futex_wait(&ring->ours->sleep, reasons, limit_ns);
+    return !hc_ring_has_hung_up(ring) && hc_futex_wait(&ring->ours->sleep, reasons, limit_ns);
 }
 
 static inline void hc_ring_disarm(hc_ring *ring) { hc_store(&ring->ours->sleep, 0); }

@@ -8,17 +8,20 @@ cdef extern from "hcomm_proto/ipc/ring.h" nogil:
         CELLS "HC_CELLS"
         CELL_HEAD_BYTES "HC_CELL_HEAD_BYTES"
         CELL_BODY_BYTES "HC_CELL_BODY_BYTES"
+        BUFFERS "HC_BUFFERS"
+        BUFFER_BYTES "HC_BUFFER_BYTES"
         RING_BYTES "HC_RING_BYTES"
         WANTS_CELLS "HC_WANTS_CELLS"
         WANTS_ROOM "HC_WANTS_ROOM"
         IN_POLL "HC_IN_POLL"
 
     ctypedef struct Cell "hc_cell":
-        uint32_t spare
+        uint32_t buffer
         char head[CELL_HEAD_BYTES]
         char body[CELL_BODY_BYTES]
 
     ctypedef struct Ring "hc_ring":
+        char* buffers
         uint32_t written
         uint32_t freed
         int socket
@@ -32,6 +35,7 @@ cdef extern from "hcomm_proto/ipc/ring.h" nogil:
     void ring_consume "hc_ring_consume"(Ring* ring, bint is_awaited)
     bint ring_shares_core "hc_ring_shares_core"(const Ring* ring)
     void ring_arm "hc_ring_arm"(Ring* ring, uint32_t reasons)
+    bint ring_has_hung_up "hc_ring_has_hung_up"(const Ring* ring)
     bint ring_sleep "hc_ring_sleep"(Ring* ring, uint32_t reasons, int64_t limit_ns)
     void ring_disarm "hc_ring_disarm"(Ring* ring)
     void ring_interrupt "hc_ring_interrupt"(Ring* ring)
@@ -40,8 +44,11 @@ cdef extern from "hcomm_proto/ipc/ring.h" nogil:
 
 cdef class RingEnd:
     cdef Ring ring
+    cdef bint is_first
     # The other end has hung up or died, and all that it sent on the socket has been read.
     cdef bint has_ended
+    # What a signal handler raised while Python code was passing a region. The end is of no more use then.
+    cdef readonly object interruption
     cdef object _memory
     cdef object _connection
     cdef object _exporter

@@ -7,6 +7,7 @@ poll(), and its end of file is how the death of the other process shows.
 from libc.errno cimport ECONNRESET, EINTR, errno
 from libc.stdint cimport uintptr_t
 
+from hcomm_proto.ipc.sync cimport fence
 from hcomm_proto.ipc.system cimport MSG_DONTWAIT, MSG_PEEK, POLLRDHUP, poll, pollfd, recv
 
 import socket
@@ -32,7 +33,7 @@ cdef class RingEnd:
         if memory.size_bytes < RING_BYTES:
             raise ConnectionError(f"its ring has {memory.size_bytes} bytes, not {RING_BYTES}")
         connection.setblocking(False)
-        self._memory, self._connection = memory, connection
+        self._memory, self._connection, self.is_first = memory, connection, is_first
         self._exporter = RegionExporter(connection)
         self._importer = RegionImporter(connection, packet_bytes_max=64, own=owns_imports)
         self._exported, self._imported = self._exporter.table, self._importer.table
@@ -77,17 +78,28 @@ cdef class RingEnd:
     cdef bint is_hung_up(self) noexcept nogil:
         """Asks the kernel, which knows of a death too."""
         cdef pollfd watched = pollfd(self.ring.socket, POLLRDHUP, 0)
-        return poll(&watched, 1, 0) != 0
+        cdef int count = -1
+        fence()  # Whatever was read from the other end's memory is read before this.
+        while count < 0:  # A signal fails even a poll that does not wait.
+            count = poll(&watched, 1, 0)
+            if count < 0 and errno != EINTR:
+                break
+        return count != 0
 
     cdef void sleep(self, uint32_t reasons, int64_t limit_ns) noexcept nogil:
         """On the futex, after `ring_arm` with the same reasons."""
         if not ring_sleep(&self.ring, reasons, min(limit_ns, SLEEP_NS_MAX)):
+            has_hung_up = ring_has_hung_up(&self.ring)
             self.read_socket()
+            self.has_ended |= has_hung_up
 
     cdef bint _export(self, uint64_t region_id) noexcept with gil:
         try:
             self._exporter.export(lendable_region(region_id))
         except (OSError, KeyError):
+            return False
+        except BaseException as error:
+            self.interruption, self.has_ended = error, True
             return False
         return True
 
@@ -96,3 +108,5 @@ cdef class RingEnd:
             self._importer.receive_one(socket.MSG_DONTWAIT)
         except OSError:  # Whoever needs the region finds it missing.
             pass
+        except BaseException as error:
+            self.interruption, self.has_ended = error, True

@@ -32,6 +32,7 @@ cdef int64_t GIL_HELD_NS_MAX = 3_000
 # Python runs signal handlers only on the main thread, and only when that asks for them.
 cdef int64_t SIGNAL_CHECK_NS = 20_000_000
 
+cdef int64_t WINDOW = int(os.environ.get("T_WINDOW", 1))
 cdef unsigned long main_thread = threading.main_thread().ident
 
 
@@ -41,7 +42,8 @@ cdef class Spinner:
     def __init__(self, share):
         """`share` is this process's `CpuShare`."""
         cdef double crowding = max(share.processes_per_core, 1)
-        self._pause_ns = PAUSE_NS if crowding == 1 else int(os.environ.get("T_CPAUSE", 0))
+        self._pause_ns, self._is_crowded = PAUSE_NS if crowding == 1 else int(os.environ.get("T_CPAUSE", 20000)), crowding > 1
+        self._yields_max = int(os.environ.get("T_YIELDS", 1 << 30))
         # A process that yields gets its core back only after all the others, and a call takes many such turns.
         self._yield_ns = min(<int64_t>(YIELD_NS * max(crowding / 2, 1) ** 2), YIELD_NS_MAX)
         self._slow_yield_ns = <int64_t>(SLOW_YIELD_NS * max(crowding / 4, 1))
@@ -55,7 +57,9 @@ cdef class Spinner:
         """
         cdef int64_t clock_ns
         wait.attempts += 1
-        if not wait.is_past_pausing and self._pause_ns and not shares_core:
+        if wait.attempts == 1 and self._is_crowded:
+            wait.is_past_pausing = now_ns() >= self._yield_again_ns
+        if not wait.is_past_pausing and not shares_core:
             if wait.attempts % ATTEMPTS_PER_CLOCK_READ == 0:
                 clock_ns = now_ns()
                 wait.started_ns = wait.started_ns or clock_ns
@@ -68,7 +72,7 @@ cdef class Spinner:
         if not wait.is_past_yielding:
             clock_ns = now_ns()
             wait.started_ns = wait.started_ns or clock_ns
-            wait.is_past_yielding = clock_ns - wait.started_ns >= self._yield_ns or clock_ns < self._yield_again_ns
+            wait.is_past_yielding = clock_ns - wait.started_ns >= self._yield_ns or clock_ns < self._yield_again_ns or wait.attempts > self._yields_max
             if not wait.is_past_yielding:
                 self._yield(clock_ns)
         wait.is_past_pausing = True
@@ -81,7 +85,7 @@ cdef class Spinner:
             return
         # One slow yield may have been to a rank that was at its own work. A busy process takes the next one too.
         lost_ns = min(lost_ns, 4 * self._slow_yield_ns)
-        if before_ns - self._yield_again_ns < lost_ns:
+        if before_ns - self._yield_again_ns < WINDOW * lost_ns:
             self._penalty = min(4 * self._penalty or 1, PENALTY_MAX)
         else:
             self._penalty = 0
