@@ -8,13 +8,14 @@ import numpy as np
 
 from benchmarks.contenders import Cell
 from benchmarks.libraries import Library, Names
-from hcomm.cli.workload import DTYPES, SEND_RECV, Workload
+from hcomm.cli.workload import SEND_RECV, Workload
+from hcomm_proto.dtypes import find_dtype
 
 _SUMS_PER_ARRAY_MAX = 200
 
 
 def make_workload(library: Library, cell: Cell) -> Workload:
-    op, dtype = SEND_RECV if cell.op == "halo" else cell.op, DTYPES[cell.dtype]
+    op, dtype = SEND_RECV if cell.op == "halo" else cell.op, find_dtype(cell.dtype)
     in_place = op == "all_reduce"
     return Workload(op, cell.nbytes, dtype, library.rank, library.size, in_place=in_place, allocate=library.empty)
 
@@ -53,7 +54,7 @@ class HaloArrays(Arrays):
         super().__init__(library, cell)
         rank = -library.rank % library.size
         self._leftward = Workload(
-            SEND_RECV, cell.nbytes, DTYPES[cell.dtype], rank, library.size, allocate=library.empty
+            SEND_RECV, cell.nbytes, find_dtype(cell.dtype), rank, library.size, allocate=library.empty
         )
         self.names["x_leftward"] = library.wrap(self._leftward.input)
         self.names["out_leftward"] = library.wrap(self._leftward.output)

@@ -7,6 +7,8 @@ import socket
 import struct
 from contextlib import suppress
 
+from hcomm_service.engine.p2p.mailbox import Mailbox
+
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.ipc.ring import RingEnd, create_ring
@@ -16,7 +18,6 @@ from hcomm_service.algorithms.choice import Layout
 from hcomm_service.engine.compiler import frame_bytes_max
 from hcomm_service.engine.context import Context, Symptom
 from hcomm_service.engine.lane import Lane
-from hcomm_service.engine.mailbox import Mailbox
 from hcomm_service.links.frames import HEADER_BYTES, TRANSFER_LANE_ID
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.shm import ShmLink
@@ -102,8 +103,10 @@ class RawPeer:
         near, self.connection = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.connection.setblocking(False)
         self._ring = create_ring()
-        assert self._ring.size_bytes == 2 * SIDE_BYTES + BUFFERS_BYTES, "ring.h has changed, so the offsets in this file must too"
-        self.link = ShmLink(rank, group, RingEnd(near, self._ring, is_first=True))
+        assert self._ring.size_bytes == 2 * SIDE_BYTES + BUFFERS_BYTES, (
+            "ring.h has changed, so the offsets in this file must too"
+        )
+        self.link = ShmLink(rank, group, RingEnd(near, self._ring.as_array(), is_first=True))
         memory = memoryview(self._ring.as_array())
         self.near_side, self.own_side = memory[:SIDE_BYTES], memory[SIDE_BYTES : 2 * SIDE_BYTES]
         self._written = 0
@@ -116,7 +119,7 @@ class RawPeer:
 
     def honest_link(self, group, rank):
         """The far end as a real link, which leads to `rank`."""
-        return ShmLink(rank, group, RingEnd(self.connection.dup(), self._ring, is_first=False))
+        return ShmLink(rank, group, RingEnd(self.connection.dup(), self._ring.as_array(), is_first=False))
 
     def cell(self, index):
         return self.own_side[FIRST_CELL + index % CELLS * (BODY + BODY_BYTES) :][: BODY + BODY_BYTES]

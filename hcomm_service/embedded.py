@@ -8,9 +8,8 @@ from typing import Any, TypeVar
 from hcomm_proto.call import Call
 from hcomm_proto.config import Settings
 from hcomm_proto.dtypes import Array
-from hcomm_proto.parts import Transfer
 from hcomm_proto.root_info import Root
-from hcomm_proto.session import Explanation, Lane, Reach, Session
+from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
 from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
 from hcomm_service.control.member import Member
@@ -70,11 +69,8 @@ class EmbeddedSession:
     def lane(self, stream: str) -> Lane:
         return self._engine.lane(stream)
 
-    def post(self, transfers: Sequence[Transfer]) -> None:
-        self._engine.mailbox().post(transfers)
-
-    def transfer(self, transfers: Sequence[Transfer]) -> None:
-        self._engine.mailbox().transfer(transfers)
+    def mailbox(self) -> Mailbox:
+        return self._engine.mailbox()
 
     def create_sub(self, ranks: Sequence[int], settings: Settings, past: Past | None = None) -> Session:
         return self._host.open(self._host.daemon.create_sub(self._member, ranks, settings, past))

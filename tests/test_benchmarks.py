@@ -15,8 +15,8 @@ import pytest
 
 from benchmarks import busy, floors, job, libraries, mpi, report, speed, targets, timing
 from benchmarks.contenders import DTYPES, OPERATIONS, PATHS, PEERS, SIZES, Cell, Target
-from hcomm.cli.workload import DTYPES as ARRAY_DTYPES
 from hcomm.cli.workload import Workload
+from hcomm_proto.dtypes import find_dtype
 from hcomm_proto.ops import Op
 from hcomm_service.algorithms.compose import BUILDERS
 
@@ -195,7 +195,7 @@ def turn_with(monkeypatch):
 def test_repeated_sums_stay_exact_and_a_dropped_call_is_seen(turn_with, dtype, size, dropped_call):
     inputs_of_others = []
     for rank in range(1, size):
-        work = Workload("all_reduce", 256, ARRAY_DTYPES[dtype], rank, size)
+        work = Workload("all_reduce", 256, find_dtype(dtype), rank, size)
         work.fill(seed=0)
         inputs_of_others.append(work.input)
     calls, summed = [], set()

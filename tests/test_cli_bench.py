@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 from hcomm.cli import main
 from hcomm.cli.workload import DTYPES, OPERATIONS, PATTERN_LENGTH, REDUCTIONS, Workload
+from hcomm_proto.dtypes import find_dtype
 
 HCOMM = [sys.executable, "-m", "hcomm"]
 QUICK = ["-n", "2", "-w", "1"]
@@ -107,7 +108,7 @@ def test_version():
 @pytest.mark.parametrize("reduction", REDUCTIONS)
 @pytest.mark.parametrize("size", [1, 3, 33])
 def test_reductions_are_exact_in_another_order(reduction, size):
-    for dtype in set(DTYPES.values()):
+    for dtype in map(find_dtype, set(DTYPES.values())):
         works = [Workload("all_reduce", 800, dtype, rank, size, reduction=reduction) for rank in range(size)]
         for work in works:
             work.fill(seed=3)
@@ -117,7 +118,7 @@ def test_reductions_are_exact_in_another_order(reduction, size):
 
 
 def test_the_check_sees_one_bit_a_moved_chunk_and_stale_values():
-    work = Workload("all_reduce", 4 * (40 * PATTERN_LENGTH + 5), DTYPES["fp32"], rank=0, size=1)
+    work = Workload("all_reduce", 4 * (40 * PATTERN_LENGTH + 5), find_dtype("float32"), rank=0, size=1)
     work.fill(seed=0)
     stale = work.input.copy()
     work.fill(seed=1)

@@ -177,8 +177,8 @@ def put_a_long_batch(comm):
     array, sent = np.zeros(1500), values(1, 1500, np.float64)
     window = windows_of(comm, array)[0]
     if comm.rank == 1:
-        with mock.patch("hcomm_service.engine.exchange.PENDING_TRANSFERS_MAX", 1000):
-            comm.one_sided.batch([hcomm.Put(sent[at : at + 1], window, at) for at in range(len(sent))], timeout=10)
+        comm._session.mailbox().pending_max = 1000
+        comm.one_sided.batch([hcomm.Put(sent[at : at + 1], window, at) for at in range(len(sent))], timeout=10)
     comm.barrier()
     assert_same(array, sent if comm.rank == 0 else np.zeros(len(sent)))
 

@@ -3,12 +3,12 @@
 import concurrent.futures
 import copy
 import threading
-from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
+from hcomm._streams.runner import Holds
 from hcomm._work import running_future
 from hcomm_proto.errors import ClosedError, CommTimeoutError
 
@@ -38,14 +38,11 @@ def event_after(earlier: Sequence[Future[Any]], known_error: BaseException | Non
     return event
 
 
-class Waits:
+class Waits(Holds):
     """One stream's."""
 
     def __init__(self, stream: str, timeout_s: float) -> None:
-        # For each queued wait, what will post the transfers that are held behind it.
-        self.holding: deque[list[Callable[[], None]]] = deque()
-        # Everything fails with it until `synchronize`: it would work on data that is not there.
-        self.failure: BaseException | None = None
+        super().__init__()
         self._stream = stream
         self._timeout_s = timeout_s
         self._aborted: Future[str] = running_future()

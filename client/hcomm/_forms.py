@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from hcomm._jobs import Job, Place
-from hcomm._ops import shortcuts
+from hcomm._ops import shortcuts, transfer_shortcuts
 from hcomm._queue import CallQueue
 from hcomm._transfers import Batch
 from hcomm._work import Work
@@ -38,10 +38,7 @@ def queued(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concate
 
 
 def blocking_batch(prepare: Callable[Concatenate[Place, P], Batch[T]]) -> Callable[Concatenate[Caller, P], T]:
-    def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return self._queue.transfer(prepare(self._place, *args, **kwargs))
-
-    return named_after(prepare, method)
+    return named_after(prepare, transfer_shortcuts.blocking(prepare))
 
 
 def queued_batch(prepare: Callable[Concatenate[Place, P], Batch[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:

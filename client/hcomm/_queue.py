@@ -116,7 +116,8 @@ class CallQueue(Runner):
         if (self.waits.holding or self.waits.failure) and heeds_events:
             return self._result(self.post(batch))
         if batch.transfers:
-            self.session.transfer(batch.transfers)
+            mailbox = self._mailbox = self.session.mailbox()
+            mailbox.transfer(batch.transfers)
         return batch.result()
 
     def post(self, batch: Batch[T]) -> Future[T]:
@@ -125,7 +126,7 @@ class CallQueue(Runner):
         def post_held() -> None:
             try:
                 self.waits.raise_failure()
-                self.session.post(batch.transfers)
+                self.session.mailbox().post(batch.transfers)
             except Exception as error:
                 for transfer in batch.transfers:
                     transfer.outcome.set_exception(error)
@@ -141,7 +142,7 @@ class CallQueue(Runner):
             elif self.waits.failure:
                 post_held()
             else:
-                self.session.post(batch.transfers)
+                self.session.mailbox().post(batch.transfers)
             self._transferring.add(future)
         outcomes = [transfer.outcome for transfer in batch.transfers]
         when_all_end(outcomes, lambda: self._settle(future, batch.result, self._transferring))
@@ -190,13 +191,15 @@ class CallQueue(Runner):
             self.session, self._lane = session, session.lane(self._name)
             self._unseen_error = self.waits.failure = None
             self.forget_shortcuts()
+            self._mailbox = None
 
         concurrent.futures.wait(self._queued.copy() | self._transferring.copy())
         self.run_in_turn(replace_lane)
 
     def is_on_our_stack(self) -> bool:
         """Whether this thread is in a signal handler that interrupted one of our blocking calls."""
-        return self.is_in_use_here or is_on_stack(self, CallQueue.run, CallQueue.transfer)
+        is_in_transfer = bool(self._mailbox and self._mailbox.is_in_interrupted_call)
+        return self.is_in_use_here or is_in_transfer or is_on_stack(self, CallQueue.run, CallQueue.transfer)
 
     def close(self, reason: str) -> None:
         """What is queued still runs."""

@@ -28,14 +28,10 @@ from hcomm_proto.v1.daemon_pb2 import (
 from hcomm_service.control.pipes import Pipe
 from hcomm_service.engine.engine import Engine
 from hcomm_service.engine.lane import PROGRAMS_MAX, Segments
+from hcomm_service.frontend.errors import ClientGoneError
 
 _DONE = CollectiveReply()
 _KNOWN_STEPS_MAX = 32
-
-
-class ClientGoneError(Exception):
-    def __repr__(self) -> str:
-        return "the end of its client, which exited or was killed"
 
 
 class CollectiveServer:

@@ -191,7 +191,7 @@ class Broker:
         self, group: LinkGroup, peer: int, connection: socket.socket, ring: Region | None, *, dialled: bool
     ) -> None:
         if ring:
-            group.add(ShmLink(peer, group, RingEnd(connection, ring, is_first=dialled)))
+            group.add(ShmLink(peer, group, RingEnd(connection, ring.as_array(), is_first=dialled)))
         else:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)

@@ -2,9 +2,10 @@
 
 import asyncio
 import secrets
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 
 from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, NotFoundError, name_ranks
+from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.regions import Region
 from hcomm_proto.v1.daemon_pb2 import ClientState, CommInfo
 from hcomm_service.control import gate
@@ -66,6 +67,8 @@ class Leases:
             previous=[card.past for card in member.peers.membership.cards],
             config=member.peers.settings.to_proto(),
             client_state=lease.state,
+            data_protocol_version=DATA_PROTOCOL_VERSION,
+            **asdict(member.engine.share),
             **member.engine.context.geometry._asdict(),
         )
         try:

@@ -7,14 +7,18 @@ import os
 import socket
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
+from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
 
 from hcomm_proto import auth, monitors
 from hcomm_proto.call import Call
 from hcomm_proto.config import Settings, checked_name, checked_timeout
+from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError, InvalidArgumentError, MismatchError, error_to_proto
+from hcomm_proto.ipc.ring import RING_MEMORY_BYTES
 from hcomm_proto.limits import PIECE_BYTES, PROTOCOL_VERSION
 from hcomm_proto.regions import Region
 from hcomm_proto.root_info import Root
@@ -22,10 +26,14 @@ from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1 import daemon_pb2_grpc
 from hcomm_proto.v1.status_pb2 import StatusRequest
 from hcomm_service.control import gate, monitor
-from hcomm_service.control.attachments import ClientGoneError, CollectiveServer, TransferServer
+from hcomm_service.control.attachments import CollectiveServer, TransferServer
 from hcomm_service.control.leases import Lease, Leases
 from hcomm_service.control.pipes import MemoryPipe, Pipe, StreamPipe
 from hcomm_service.daemon import Client, Daemon
+from hcomm_service.engine.engine import Engine
+from hcomm_service.frontend.errors import ClientGoneError
+from hcomm_service.frontend.ring_collectives import RingCollectiveServer
+from hcomm_service.frontend.ring_transfers import RingTransferServer
 
 
 class DaemonService(daemon_pb2_grpc.DaemonServicer):
@@ -217,19 +225,36 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         """On the pipe's own thread."""
         lease, stream = self._leases[attachment.handle], attachment.stream
         engine = lease.member.engine
+        if stream:
+            checked_name(stream, "stream name")
         if lease.pipes.setdefault(stream, pipe) is not pipe:
             raise InvalidArgumentError(f"stream {stream!r} is attached already")
         try:
             self._leases[attachment.handle]  # Had the lease just ended, nobody would stop this pipe.
             staging_bytes = engine.context.geometry.staging_bytes if stream else PIECE_BYTES
+            if attachment.ring_region_id:
+                staging_bytes = (staging_bytes + NOTE_BYTES_MAX) * bool(stream)
             staging = pipe.find(pb.Placement(region_id=attachment.staging_region_id), staging_bytes) if shared else None
             with suppress(ClientGoneError):
-                if stream:
-                    CollectiveServer(engine, checked_name(stream, "stream name"), pipe, staging).serve()
+                if isinstance(pipe, MemoryPipe) and attachment.ring_region_id:
+                    _serve_ring(engine, stream, pipe, attachment.ring_region_id, staging)
+                elif stream:
+                    CollectiveServer(engine, stream, pipe, staging).serve()
                 else:
                     TransferServer(engine, pipe, staging).serve()
         finally:
             del lease.pipes[stream]
+
+
+def _serve_ring(engine: Engine, stream: str, pipe: MemoryPipe, region_id: int, staging: Array | None) -> None:
+    memory = pipe.find(pb.Placement(region_id=region_id), RING_MEMORY_BYTES)
+    server = (
+        partial(RingCollectiveServer, engine.lane(stream), engine.context.geometry, staging)
+        if stream
+        else partial(RingTransferServer, engine.mailbox())
+    )
+    pipe.send(pb.CollectiveReply())
+    server(pipe.switch_to_ring(memory, is_first=False), engine.share).serve()
 
 
 def _check_client_protocol(version: int) -> None:

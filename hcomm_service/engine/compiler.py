@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from hcomm_proto.call import Call
 from hcomm_proto.dtypes import FLOATING_DTYPES
+from hcomm_proto.limits import FRAME_BYTES_MAX
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_proto.session import Explanation
 from hcomm_proto.staging import Geometry, floor_power_of_two
@@ -26,7 +27,6 @@ from hcomm_service.engine.kernel import Kernel
 from hcomm_service.engine.program import Action, Program, Routine
 from hcomm_service.links.link import Mode
 
-FRAME_BYTES_MAX = 512 << 10
 _ROUTINES_MAX = 256
 _UNKNOWN_PART_BYTES = 1 << 62
 # As in program.pxd.
@@ -92,7 +92,9 @@ class Compiler:
             routine,
             algorithm=algorithm,
             kernel=_kernel_for(call.wire_dtype.name, call.reduction) if call.op in REDUCING_OPS else None,
-            window_bytes=min(floor_power_of_two(frame_bytes_max(geometry) * routine.schedule.pieces), geometry.segment_bytes),
+            window_bytes=min(
+                floor_power_of_two(frame_bytes_max(geometry) * routine.schedule.pieces), geometry.segment_bytes
+            ),
         )
 
     def explain(self, call: Call) -> Explanation:

@@ -11,7 +11,7 @@ from hcomm_proto.session import Explanation
 from hcomm_service.engine.compiler import Compiler, frame_bytes_max
 from hcomm_service.engine.context import Context
 from hcomm_service.engine.lane import Lane
-from hcomm_service.engine.mailbox import Mailbox
+from hcomm_service.engine.p2p.mailbox import Mailbox
 from hcomm_service.engine.stalls import StallWatch
 from hcomm_service.links.frames import TRANSFER_LANE_ID, lane_id_of
 from hcomm_service.links.group import LinkGroup
@@ -88,7 +88,7 @@ class Engine:
 
     def report_stalls(self) -> float:
         """Gives the seconds until it must be called again."""
-        return self._stalls.check(self.lanes)
+        return self._stalls.check([*self.lanes, *filter(None, [self._mailbox])])
 
     def peer_left(self, peer: int) -> None:
         with self._lock:
@@ -118,3 +118,5 @@ class Engine:
                 group.close()
             for lane in self._lanes.values():
                 lane.free_buffers()
+            if self._mailbox:
+                self._mailbox.free_buffers()

@@ -34,6 +34,7 @@ cdef class Executor(CompiledLane):
 
     cdef bint begin(self, Program program, int64_t timeout_ns, Gil* gil) noexcept nogil
     cdef bint run_span(self, Program program, char** parts, size_t start_bytes, size_t stop_bytes) noexcept nogil
+    cdef bint abandon(self, Program program, error) noexcept
     cdef void end(self, Program program) noexcept nogil
 
     cdef void _lay_out_round(self, Program program, char** parts, size_t offset_bytes, size_t span_bytes) noexcept nogil

@@ -11,7 +11,7 @@ from libc.stdint cimport SIZE_MAX
 from libc.string cimport memcmp
 
 from hcomm_proto.collective.lane cimport Parts, PreparedCall, checked_parts, timeout_to_ns
-from hcomm_proto.ipc.copy cimport copy
+from hcomm_proto.ipc.copy cimport STREAMED_OUTPUT_BYTES_MIN, copy
 from hcomm_proto.ipc.region_table cimport Place, locate
 from hcomm_proto.ipc.ring cimport BUFFER_BYTES, WANTS_CELLS, WANTS_ROOM, ring_shares_core
 from hcomm_proto.ipc.sync cimport drop_gil, exchange, load, lock, now_ns, restore_gil, to_ns, try_lock, unlock
@@ -20,14 +20,10 @@ from hcomm_service.engine.kernel cimport Operands
 from hcomm_service.engine.program cimport COPY, NO_BLOCK, RECEIVE, SCRATCH, SEND, Operand
 from hcomm_service.links.link cimport LEND, PENDING, READY, Mode
 
-import os
-
 cnp.import_array()
 
 # A call up to this size is over before letting go of the GIL would do another thread any good.
 cdef size_t GIL_HELD_BYTES_MAX = 16 << 10
-# An output this large will not stay in cache, so fetching its lines only to overwrite them is a waste.
-cdef size_t STREAMED_OUTPUT_BYTES_MIN = int(os.environ.get("T_OUT", 8 << 20))
 
 
 cdef class Executor(CompiledLane):
@@ -56,11 +52,6 @@ cdef class Executor(CompiledLane):
         """After `stop_calls`, once no call is running."""
         self._scratch_array, self._scratch = None, NULL
 
-    def run(self, call, list parts, timeout_s):
-        cdef Program program = self.prepare(call)
-        cdef Parts checked = checked_parts(program, parts, 0, SIZE_MAX)
-        self.execute_or_raise(program, checked.addresses, timeout_to_ns(timeout_s))
-
     def run_segments(self, call, segments, timeout_s):
         """`segments` gives the offset of each, that of the next, and its parts. It may read outputs as it goes on."""
         cdef Program program = self.prepare(call)
@@ -79,7 +70,7 @@ cdef class Executor(CompiledLane):
                 if not is_well:
                     break
         except BaseException as error:
-            self._error, is_well = error, self._note_call(program)
+            is_well = self.abandon(program, error)
         if is_well:
             self.end(program)
         else:
@@ -139,6 +130,11 @@ cdef class Executor(CompiledLane):
             offset_bytes += program.window_bytes
             if offset_bytes >= stop_bytes:
                 return not self.group.backlog.link_count or self._flush() or self._note_call(program)
+
+    cdef bint abandon(self, Program program, error) noexcept:
+        """For a call that has begun, and whose next segment will not come. `raise_error` must follow."""
+        self._error = error
+        return self._note_call(program)
 
     cdef void end(self, Program program) noexcept nogil:
         self.sequence += not program.is_preamble

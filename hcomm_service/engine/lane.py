@@ -11,12 +11,10 @@ from typing import NamedTuple, NoReturn
 import numpy as np
 
 from hcomm_proto.call import SIGNATURE_BYTES, Call
-from hcomm_proto.collective.replay import CallList
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, printable
 from hcomm_proto.limits import PLAN_CALLS_MAX
 from hcomm_proto.parts import Part
-from hcomm_proto.session import Steps
 from hcomm_proto.staging import StagedCall
 from hcomm_proto.v1 import peer_pb2
 from hcomm_service.engine.compiler import Compiler, scratch_bytes
@@ -101,15 +99,14 @@ class Lane(Executor):
 
         self.run_segments(call, segments(), timeout_s)
 
-    def run_steps(self, steps: Steps, timeout_s: float | None) -> None:
-        if not steps.prepared or steps.prepared.lane is not self:
-            steps.prepared = CallList(self, steps.calls)
-        steps.prepared.run(timeout_s)
-
     def refuse(self, description: str) -> None:
         with self._preparing:
             serial = self._describe(_Described(printable(description)))
         self.record_refusal(serial)
+
+    def interrupted(self, description: str, error: BaseException) -> None:
+        """Ends this rank, since peers must not be left waiting for the call."""
+        self._context.report(Trouble(Symptom.INTERRUPT, description, None, detail=repr(error)))
 
     def fail(self, error: HcommError) -> None:
         """From any thread."""
@@ -188,7 +185,7 @@ class Lane(Executor):
                 if error.trouble:
                     self._context.report(error.trouble)
             elif error is not None:
-                self._context.report(Trouble(Symptom.INTERRUPT, str(call), None, detail=repr(error)))
+                self.interrupted(str(call), error)
             self._failed.wait()
         finally:
             if has_started:

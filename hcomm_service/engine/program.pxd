@@ -67,7 +67,6 @@ cdef class Program(PreparedCall):
     cdef bint averages
     cdef bint is_uneven
     cdef size_t item_bytes
-    cdef readonly size_t length_bytes
     cdef readonly size_t window_bytes
     cdef Header header
     cdef bint is_preamble

@@ -58,7 +58,6 @@ cdef class Program(PreparedCall):
         self.routine, self.algorithm, self.kernel, self.window_bytes = routine, algorithm, kernel, window_bytes
         self.averages, self.is_uneven, self.is_preamble = call.reduction == "avg", bool(call.send_counts), bool(call.preamble_of)
         self.item_bytes = call.wire_dtype.itemsize
-        self.length_bytes = max([self.part_bytes[index] for index in range(self.part_count)], default=0)
         memcpy(self.header.signature, <const char*>call.signature, sizeof(self.header.signature))
 
     def sent_bytes(self, size_t offset_bytes):

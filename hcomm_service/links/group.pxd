@@ -24,6 +24,8 @@ cdef class LinkGroup:
     cdef PyObject** by_peer
     cdef PyObject** added
     cdef Word added_count
+    # Counts the links that were added, and the peers that were given up.
+    cdef Word changes
     cdef object _dial
     cdef set _dialled
 

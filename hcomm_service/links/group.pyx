@@ -9,7 +9,7 @@ from libc.stdint cimport uint64_t
 from posix.time cimport timespec
 
 from hcomm_proto.ipc.ring cimport IN_POLL, WANTS_CELLS, WANTS_ROOM, ring_disarm, ring_interrupt
-from hcomm_proto.ipc.sync cimport Gil, fence, load, lock, restore_gil, store, to_ns, unlock
+from hcomm_proto.ipc.sync cimport Gil, add, fence, load, lock, restore_gil, store, to_ns, unlock
 from hcomm_proto.ipc.system cimport POLLIN, eventfd_read, eventfd_write, ppoll, to_timespec
 from hcomm_proto.ipc.waiting cimport Wait, sleep_limit_ns
 
@@ -32,8 +32,9 @@ cdef class LinkGroup:
         self.spinner, self.spins = Spinner(share), True
         self.by_peer = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
         self.added = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
-        self._watched = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
-        self._descriptors = <pollfd*>PyMem_Calloc(size + 1, sizeof(pollfd))
+        # A sleep may also watch the link to a daemon's client.
+        self._watched = <PyObject**>PyMem_Calloc(size + 1, sizeof(PyObject*))
+        self._descriptors = <pollfd*>PyMem_Calloc(size + 2, sizeof(pollfd))
         if not (self.by_peer and self.added and self._watched and self._descriptors):
             raise MemoryError
         self._wake_descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -56,10 +57,12 @@ cdef class LinkGroup:
         self.links[link.peer] = link
         self.by_peer[link.peer] = self.added[load(&self.added_count)] = <PyObject*>link
         store(&self.added_count, len(self.links))
+        add(&self.changes, 1)
         self.interrupt()
 
     def give_up(self, int peer, str reason):
         self.unreachable[peer] = reason
+        add(&self.changes, 1)
         self.interrupt()
 
     def link(self, int peer):

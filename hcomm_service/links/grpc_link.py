@@ -50,7 +50,7 @@ class GrpcLink(ShmLink):
     def __init__(self, peer: int, group: LinkGroup) -> None:
         """Made on the control loop, which must then run `pump.run`."""
         ours, theirs = map(forks.parent_only, socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET))
-        ring = mapped_only(create_ring())
+        ring = mapped_only(create_ring()).as_array()
         super().__init__(peer, group, RingEnd(ours, ring, is_first=True), kind="grpc")
         self.pump = Pump(self, group, RingEnd(theirs, ring, is_first=False), theirs)
 

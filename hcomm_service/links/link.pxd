@@ -15,6 +15,18 @@ cdef struct Header:
     uint32_t kind
 
 
+# `Kind` in frames.py.
+cdef enum:
+    EAGER = 1
+    OFFER = 2
+    ACCEPT = 3
+    DECLINE = 4
+    DATA = 5
+    CREDIT = 6
+    LEAVING = 7
+    PURPOSE_SHIFT = 8
+
+
 cdef enum Status:
     CLOSED = -1
     PENDING = 0
@@ -52,6 +64,7 @@ cdef class Link:
     cdef public str cause
 
     cdef Status send(self, const Header* header, const char* payload, Mode mode) noexcept nogil
+    cdef bint stages(self, const char* payload, size_t size_bytes) noexcept nogil
     cdef Status flush(self) noexcept nogil
     cdef Status peek(self, size_t expected_payload_bytes) noexcept nogil
     cdef Status view(self, const char** payload) noexcept nogil

@@ -34,6 +34,10 @@ cdef class Link:
     cdef Status send(self, const Header* header, const char* payload, Mode mode) noexcept nogil:
         """PENDING if the window is full. If the frame still needs `flush`, the link counts itself in the backlog."""
 
+    cdef bint stages(self, const char* payload, size_t size_bytes) noexcept nogil:
+        """Whether it would copy this payload for the peer to copy again, even if it were lent."""
+        return False
+
     cdef Status flush(self) noexcept nogil:
         """Moves sent frames along. READY once they need nothing more from us, or are lost: it leaves the backlog."""
 

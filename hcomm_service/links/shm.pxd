@@ -29,6 +29,6 @@ cdef class ShmLink(Link):
     cdef uint32_t _peeked_buffer
 
     cdef bint _takes_buffer(self, const char* payload, size_t size_bytes, Mode mode) noexcept nogil
-    cdef Status _refer_to(self, Cell* cell, const char* payload, size_t size_bytes, Mode mode) noexcept nogil
+    cdef Status _refer_to(self, const char* payload, size_t size_bytes, Mode mode) noexcept nogil
     cdef void _collect_receipts(self) noexcept nogil
     cdef Status _window_full(self) noexcept nogil

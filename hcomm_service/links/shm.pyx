@@ -21,6 +21,8 @@ from hcomm_proto.ipc.ring cimport (
     WANTS_CELLS,
     WANTS_ROOM,
     ring_arm,
+    ring_body_to_read,
+    ring_body_to_write,
     ring_consume,
     ring_count_freed,
     ring_peek,
@@ -72,11 +74,11 @@ cdef class ShmLink(Link):
             buffer = self._buffers[self._buffer_count]
             copy(self.ring.buffers + (buffer - 1) * BUFFER_BYTES, payload, size_bytes, False)
         elif size_bytes > CELL_BODY_BYTES:
-            status = self._refer_to(cell, payload, size_bytes, mode)
+            status = self._refer_to(payload, size_bytes, mode)
             if status != READY:
                 return status
         elif size_bytes > TINY_BYTES_MAX:
-            copy(cell.body, payload, size_bytes, False)
+            copy(ring_body_to_write(self.ring), payload, size_bytes, False)
         elif size_bytes:
             memcpy(cell.head + FIELDS_BYTES, payload, size_bytes)
         memcpy(cell.head, &header.sequence, FIELDS_BYTES)
@@ -85,6 +87,10 @@ cdef class ShmLink(Link):
         if self._confirms_every_frame:
             self.set_backlogged(True)
         return READY
+
+    cdef bint stages(self, const char* payload, size_t size_bytes) noexcept nogil:
+        cdef Place place
+        return not self._confirms_every_frame and not locate(payload, size_bytes, &place)
 
     cdef Status flush(self) noexcept nogil:
         self._collect_receipts()
@@ -119,9 +125,9 @@ cdef class ShmLink(Link):
         elif self.header.payload_bytes <= TINY_BYTES_MAX:
             payload[0] = self._peeked.head + FIELDS_BYTES
         elif self.header.payload_bytes <= CELL_BODY_BYTES:
-            payload[0] = &self._peeked.body[0]
+            payload[0] = ring_body_to_read(self.ring)
         else:
-            snapshot(&reference, self._peeked.body, sizeof(Reference))
+            snapshot(&reference, ring_body_to_read(self.ring), sizeof(Reference))
             payload[0] = self._viewed = self._end.resolve(reference.place, self.header.payload_bytes)
             self._is_viewing_lent = reference.is_lent != 0
             if not self._viewed:
@@ -179,7 +185,7 @@ cdef class ShmLink(Link):
             return True
         return not self._outbox.is_shared and not (mode == LEND and locate(payload, size_bytes, &place))
 
-    cdef Status _refer_to(self, Cell* cell, const char* payload, size_t size_bytes, Mode mode) noexcept nogil:
+    cdef Status _refer_to(self, const char* payload, size_t size_bytes, Mode mode) noexcept nogil:
         cdef Reference reference
         cdef int64_t slot = LENT
         self._collect_receipts()
@@ -199,7 +205,7 @@ cdef class ShmLink(Link):
             return self.fail_sending("its socket was closed, or takes no more descriptors (see `ulimit -n`)")
         self._unread[self._unread_count] = Unread(self.ring.written + 1, slot)
         self._unread_count += 1
-        memcpy(cell.body, &reference, sizeof(Reference))
+        memcpy(ring_body_to_write(self.ring), &reference, sizeof(Reference))
         return READY
 
     cdef void _collect_receipts(self) noexcept nogil:

@@ -16,6 +16,7 @@ REASON_CHARS_MAX = 1000
 BUFFER_BYTES_MIN = 64 << 10
 SEGMENT_BYTES_MAX = 16 << 20
 GRPC_MESSAGE_BYTES_MAX = SEGMENT_BYTES_MAX + (1 << 20)
+FRAME_BYTES_MAX = 512 << 10  # Of a collective.
 EAGER_BYTES_MAX = 64 << 10
 PIECE_BYTES = 512 << 10  # Larger messages move in pieces of this size.
 QUEUED_CALLS_MAX = 1 << 16

@@ -1,22 +1,19 @@
 """The memory socket between a client and its daemon: protobuf messages and regions, one to a packet."""
 
 import socket
-from collections.abc import Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-import numpy as np
 from google.protobuf.message import Message
 
 from hcomm_proto import forks
-from hcomm_proto.parts import Part
-from hcomm_proto.regions import Region, RegionExporter, RegionImporter, locate
-from hcomm_proto.v1.daemon_pb2 import Placement
+from hcomm_proto.dtypes import Array
+from hcomm_proto.ipc.ring import RingEnd
+from hcomm_proto.regions import Region, RegionExporter, RegionImporter
 
 M = TypeVar("M", bound=Message)
 
 PACKET_BYTES_MAX = 128 << 10
-PLACEMENTS_MAX = 1024  # More would not fit in a packet.
 _EMPTY_MESSAGE = b"\x01"  # An empty packet would look like the end.
 
 
@@ -28,6 +25,8 @@ class PacketSocket:
         self._connection = forks.parent_only(connection)
         self._exporter = RegionExporter(connection)
         self.importer = RegionImporter(connection, packet_bytes_max=PACKET_BYTES_MAX, own=True)
+        self._ring_end: RingEnd | None = None
+        self._is_stopped = False
 
     def send(self, message: Message) -> None:
         """If the other end has gone, `receive` will say so."""
@@ -52,26 +51,26 @@ class PacketSocket:
         with suppress(ConnectionError):
             self._exporter.export(region)
 
-    def place(self, parts: Sequence[Part]) -> list[Placement] | None:
-        """Where the other end finds each part; None unless all are in shared memory."""
-        placements = []
-        for part in parts:
-            if not isinstance(part, np.ndarray):
-                return None
-            if not part.size:
-                placements.append(Placement())
-            elif found := locate(part):
-                self.share(found[0])
-                placements.append(Placement(region_id=found[0].id, offset_bytes=found[1]))
-            else:
-                return None
-        return placements
+    def switch_to_ring(self, memory: Array, *, is_first: bool) -> RingEnd:
+        """From now on the socket carries only regions and wake-ups."""
+        self._ring_end = RingEnd(
+            self._connection, memory, is_first=is_first, exporter=self._exporter, importer=self.importer
+        )
+        if self._is_stopped:
+            self._ring_end.stop_receiving()
+        return self._ring_end
 
     def stop_receiving(self) -> None:
         """From any thread."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RD)
+        self._is_stopped = True
+        if ring_end := self._ring_end:
+            ring_end.stop_receiving()
 
     def close(self) -> None:
+        ring_end, self._ring_end = self._ring_end, None
+        if ring_end:
+            ring_end.close()
         self._connection.close()
         self.importer.clear()

@@ -6,6 +6,7 @@ from enum import Enum, auto
 from typing import Any, Protocol
 
 from hcomm_proto.call import Call
+from hcomm_proto.collective.lane import CompiledLane
 from hcomm_proto.collective.replay import CallList
 from hcomm_proto.config import Settings
 from hcomm_proto.dtypes import Array
@@ -41,8 +42,12 @@ class Steps:
 
     staging: Array
     calls: list[tuple[Call, list[Array]]] = field(default_factory=list)
-    # The same calls, as the lane that last ran them has prepared them.
-    prepared: CallList | None = None
+    _prepared: CallList | None = None
+
+    def prepared_for(self, lane: CompiledLane) -> CallList:
+        if not self._prepared or self._prepared.lane is not lane:
+            self._prepared = CallList(lane, self.calls)
+        return self._prepared
 
 
 class Lane(Protocol):
@@ -60,6 +65,20 @@ class Lane(Protocol):
         """Uses up a sequence number, so that ranks which made the call are not matched with our next one."""
 
 
+class Mailbox(Protocol):
+    """A rank's sends and receives, for any thread. Compiled code can also submit requests to it."""
+
+    @property
+    def is_in_interrupted_call(self) -> bool:
+        """Whether this thread is in a signal handler, with a compiled send or receive beneath it."""
+
+    def post(self, transfers: Sequence[Transfer]) -> None:
+        """Starts sends and receives."""
+
+    def transfer(self, transfers: Sequence[Transfer]) -> None:
+        """The same, but returns once all have their outcome."""
+
+
 class Session(Protocol):
     """One rank of one communicator."""
 
@@ -72,11 +91,7 @@ class Session(Protocol):
 
     def lane(self, stream: str) -> Lane: ...
 
-    def post(self, transfers: Sequence[Transfer]) -> None:
-        """Starts sends and receives."""
-
-    def transfer(self, transfers: Sequence[Transfer]) -> None:
-        """The same, but returns once all have their outcome."""
+    def mailbox(self) -> Mailbox: ...
 
     def create_sub(self, ranks: Sequence[int], settings: Settings, past: Past | None = None) -> "Session": ...
 

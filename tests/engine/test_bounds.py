@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-import pytest
 
 import hcomm
 from harness import Setup, assert_same, raises, setups

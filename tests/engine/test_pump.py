@@ -2,8 +2,6 @@
 
 import asyncio
 
-import pytest
-
 from fuzz.rig import LANE_ID, Rig
 from hcomm_service.links.frames import HEADER
 from hcomm_service.links.grpc_link import GrpcLink, encode_chunk

@@ -1,9 +1,8 @@
 """The messages between an origin and a target."""
 
-import math
 import struct
 from enum import IntEnum
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,10 +25,6 @@ class Request(NamedTuple):
     def pack(self) -> Array:
         return np.frombuffer(_REQUEST.pack(*self), BYTE)
 
-    @classmethod
-    def unpack(cls, message: Array) -> Self:
-        return cls._make(_REQUEST.unpack(message.data))
-
 
 class Answer(IntEnum):
     GRANTED = 0
@@ -48,7 +43,3 @@ def message(
     purpose: Purpose, sending: bool, peer: int | None, tag: int, part: Part, size_bytes: int, timeout_s: float | None
 ) -> Transfer:
     return Transfer(sending, peer, tag, "bytes", size_bytes, part, timeout_s, purpose)
-
-
-def next_request() -> Transfer:
-    return message(Purpose.REQUEST, False, None, 0, np.empty(REQUEST_BYTES, BYTE), REQUEST_BYTES, math.inf)

@@ -230,7 +230,7 @@ class OneSided:
             try:
                 _copy(access)
             finally:
-                self._target.release(registration)
+                registration.release()
         return answer
 
     def _run(self, transfers: list[Transfer]) -> None:

@@ -16,7 +16,6 @@ from hcomm_proto.collective.replay import CopyList
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError, InvalidArgumentError
 from hcomm_proto.ops import SINGLE_PART_OPS
-from hcomm_proto.packets import PLACEMENTS_MAX
 from hcomm_proto.parts import Part, StridedPart, read_part, write_part
 from hcomm_proto.regions import locate
 from hcomm_proto.session import Lane, Reach, Session, Steps
@@ -24,7 +23,9 @@ from hcomm_proto.session import Lane, Reach, Session, Steps
 # One that stores a result may give a refusal. The plan raises it at its end, since peers wait for the later steps.
 Handoff = Callable[[Lane, float | None], InvalidArgumentError | None]
 
-_STEPS_PER_HANDOFF_MAX = 128  # More might not fit in a packet.
+# These bound the message that describes a hand-off to a daemon over gRPC.
+_STEPS_PER_HANDOFF_MAX = 128
+PLACEMENTS_MAX = 1024
 
 
 def staged_bytes(step: Step, session: Session) -> int | None:

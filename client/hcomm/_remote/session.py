@@ -1,6 +1,5 @@
 """One rank of one communicator, held by a separate daemon."""
 
-import concurrent.futures
 import copy
 import json
 import os
@@ -8,24 +7,29 @@ import socket
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
+from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
 
 from hcomm._remote.connection import Connection, Pipe
-from hcomm._remote.lane import RemoteLane
-from hcomm._remote.mailbox import RemoteMailbox
+from hcomm._remote.grpc_lane import GrpcLane
+from hcomm._remote.grpc_mailbox import GrpcMailbox
+from hcomm._remote.ring_lane import RingLane
+from hcomm._remote.ring_mailbox import RingMailbox
 from hcomm_proto import rpc
 from hcomm_proto.call import Call
 from hcomm_proto.config import Settings
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import ClosedError, HcommError, error_from_proto, printable
-from hcomm_proto.limits import PIECE_BYTES, PROTOCOL_VERSION, REASON_CHARS_MAX
+from hcomm_proto.errors import ClosedError, HcommError, MismatchError, error_from_proto, printable
+from hcomm_proto.ipc.cores import CpuShare
+from hcomm_proto.ipc.ring import RingEnd, create_ring
+from hcomm_proto.limits import DATA_PROTOCOL_VERSION, PROTOCOL_VERSION, REASON_CHARS_MAX
 from hcomm_proto.packets import PacketSocket
-from hcomm_proto.parts import Transfer
-from hcomm_proto.regions import Region
+from hcomm_proto.regions import Region, mapped_only
 from hcomm_proto.root_info import Root
-from hcomm_proto.session import Explanation, Lane, Reach, Session
+from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.staging import Geometry
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
@@ -76,6 +80,11 @@ class RemoteSession:
             on_failure.callback(connection.close)
             self._lease = connection.start(method, request)
             info: pb.CommInfo = next(self._lease)
+            if connection.is_local and info.data_protocol_version != DATA_PROTOCOL_VERSION:
+                raise MismatchError(
+                    f"the daemon at {connection.address} speaks data protocol version {info.data_protocol_version or 1}, "
+                    f"and this client {DATA_PROTOCOL_VERSION}; use one release of hcomm for both"
+                )
             on_failure.pop_all()
         self.name, self.rank, self.size = info.name, info.rank, info.size
         self._geometry = Geometry(info.rank, info.size, info.segment_bytes, info.split_segment_bytes)
@@ -84,36 +93,33 @@ class RemoteSession:
         self.previous: Sequence[Past] = info.previous
         self.config, self.client_state = info.config, info.client_state
         self._handle = info.handle
+        self._share = CpuShare(info.processes_per_core, info.is_over_quota)
         self._daemon_settings = daemon_settings
         self._connection = connection
         self._lock = threading.RLock()
-        self._lanes: list[RemoteLane] = []
+        self._lanes: list[RingLane | GrpcLane] = []
         self._pipes: list[Pipe] = []
-        self._mailbox: RemoteMailbox | None = None
+        self._mailbox: RingMailbox | GrpcMailbox | None = None
         self._failure: HcommError | None = None
         self._ended = threading.Event()
         self._lease.add_done_callback(self._lease_ended)
 
     def lane(self, stream: str) -> Lane:
-        lane = RemoteLane(self._geometry, lambda: self._attach(stream), self._why_ended, self.abort)
+        lane: RingLane | GrpcLane
+        if self._connection.is_local:
+            lane = RingLane(self._geometry, partial(self._attach_staging_ring, stream), self._why_ended, self.abort)
+        else:
+            lane = GrpcLane(self._geometry, partial(self._attach, stream), self._why_ended, self.abort)
         self._lanes.append(lane)
         return lane
 
-    def post(self, transfers: Sequence[Transfer]) -> None:
+    def mailbox(self) -> Mailbox:
         with self._lock:
-            self._mailbox = self._mailbox or RemoteMailbox(*self._attach(""), self._why_ended)
-        self._mailbox.post(transfers)
-
-    def transfer(self, transfers: Sequence[Transfer]) -> None:
-        outcomes = [transfer.outcome for transfer in transfers]
-        try:
-            self.post(transfers)
-            concurrent.futures.wait(outcomes)
-        except HcommError:
-            raise
-        except BaseException as error:
-            self.abort(f"it was interrupted in {transfers[0]} by {error!r}")
-            raise
+            if not self._mailbox and self._connection.is_local:
+                pipe, end = self._attach_ring("")
+                self._mailbox = RingMailbox(pipe, end, self.size, self._share, self._why_ended, self.abort)
+            self._mailbox = self._mailbox or GrpcMailbox(self._attach(""), self._why_ended, self.abort)
+            return self._mailbox
 
     def create_sub(self, ranks: Sequence[int], settings: Settings, past: Past | None = None) -> Session:
         self._check_open()
@@ -205,21 +211,44 @@ class RemoteSession:
         for lane in self._lanes:
             lane.close()
 
-    def _attach(self, stream: str) -> tuple[Pipe, Array | None]:
-        """Also gives the staging memory that the daemon shares, if it can."""
+    def _attach(self, stream: str) -> Pipe:
+        return self._introduce(self._open_pipe(stream), pb.Attachment(stream=stream))
+
+    def _attach_staging_ring(self, stream: str) -> tuple[Pipe, StagingRing]:
+        staging = Region.create(NOTE_BYTES_MAX + self._geometry.staging_bytes)
+        pipe, end = self._attach_ring(stream, staging)
+        return pipe, StagingRing(end, staging.as_array(), self._geometry, self._share)
+
+    def _attach_ring(self, stream: str, staging: Region | None = None) -> tuple[Pipe, RingEnd]:
+        ring, pipe = create_ring(), self._open_pipe(stream)
+        assert isinstance(pipe, PacketSocket)
+        with ExitStack() as on_failure:
+            on_failure.callback(pipe.close)
+            for region in filter(None, (ring, staging)):
+                pipe.share(region)
+            staging_id = staging.id if staging else 0
+            self._introduce(pipe, pb.Attachment(stream=stream, ring_region_id=ring.id, staging_region_id=staging_id))
+            reply = pipe.receive(pb.CollectiveReply) if stream else pipe.receive(pb.TransferReply)
+            if not reply:
+                raise self._why_ended()
+            if reply.HasField("error"):
+                raise error_from_proto(reply.error)
+            end = pipe.switch_to_ring(mapped_only(ring).as_array(), is_first=True)
+            on_failure.pop_all()
+        return pipe, end
+
+    def _open_pipe(self, stream: str) -> Pipe:
         with self._lock:
             self._check_open()
-            pipe = self._connection.open_pipe("Collectives" if stream else "Transfers")
-            self._pipes.append(pipe)
-        attachment, staging = pb.Attachment(handle=self._handle, stream=stream), None
-        if isinstance(pipe, PacketSocket):
-            region = Region.create(self._geometry.staging_bytes if stream else PIECE_BYTES)
-            pipe.share(region)
-            attachment.staging_region_id, staging = region.id, region.as_array()
-        pipe.send(pb.CollectiveRequest(attachment=attachment) if stream else pb.TransferRequest(attachment=attachment))
+            self._pipes.append(self._connection.open_pipe("Collectives" if stream else "Transfers"))
+            return self._pipes[-1]
+
+    def _introduce(self, pipe: Pipe, attachment: pb.Attachment) -> Pipe:
+        attachment.handle = self._handle
+        pipe.send((pb.CollectiveRequest if attachment.stream else pb.TransferRequest)(attachment=attachment))
         if self._ended.is_set():
             pipe.stop_receiving()
-        return pipe, staging
+        return pipe
 
     def _check_open(self) -> None:
         if self._failure:

@@ -3,6 +3,7 @@ from libc.stdint cimport int64_t
 
 from hcomm_proto.collective.lane cimport CompiledLane, Parts, PreparedCall
 from hcomm_proto.ipc.sync cimport Word
+from hcomm_service.engine.p2p.transfer_lane cimport TransferLane
 
 
 cdef class Entry:
@@ -17,12 +18,19 @@ cdef class Entry:
     cdef Word _is_finished
 
 
+cdef class Holds:
+    cdef public object failure
+    cdef readonly object holding
+
+
 cdef class Runner:
     cdef public str closed
     cdef public CompiledLane _lane
     cdef readonly set _queued
-    cdef public object waits
+    cdef readonly Holds waits
     cdef dict shortcuts
+    # The session's, once a transfer has gone the general way.
+    cdef public object _mailbox
     cdef Word _turn
     cdef unsigned long _turn_owner
     # Entries that the worker has yet to take. They are borrowed from `_unsettled`.
@@ -35,6 +43,7 @@ cdef class Runner:
     cdef Word _settler_news
     cdef Word _is_stopping
 
+    cdef TransferLane open_mailbox(self)
     cdef bint try_turn(self) except -1
     cdef void end_turn(self) noexcept nogil
     cpdef interrupted(self, error)

@@ -1,3 +1,4 @@
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -7,7 +8,7 @@ from typing_extensions import disjoint_base
 from hcomm._events import Waits
 from hcomm_proto.call import Call
 from hcomm_proto.dtypes import Array
-from hcomm_proto.session import Lane
+from hcomm_proto.session import Lane, Mailbox
 
 _T = TypeVar("_T")
 
@@ -24,11 +25,20 @@ class Entry:
     def outcome(self) -> Any: ...
 
 @disjoint_base
+class Holds:
+    failure: BaseException | None
+    def __init__(self) -> None: ...
+    @property
+    def holding(self) -> deque[list[Callable[[], None]]]: ...
+
+@disjoint_base
 class Runner:
     closed: str
-    waits: Waits
     _lane: Lane
+    _mailbox: Mailbox | None
     def __init__(self, lane: Lane, waits: Waits) -> None: ...
+    @property
+    def waits(self) -> Waits: ...
     @property
     def _queued(self) -> set[Future[Any]]: ...
     @property

@@ -31,8 +31,18 @@ cdef class Entry:
         return self.result
 
 
+cdef class Holds:
+    """The part of a stream's `Waits` that every call looks at."""
+
+    def __init__(self):
+        # For each queued wait, what will post the transfers that are held behind it.
+        self.holding = deque()
+        # Everything fails with it until `synchronize`: it would work on data that is not there.
+        self.failure = None
+
+
 cdef class Runner:
-    def __init__(self, CompiledLane lane not None, waits):
+    def __init__(self, CompiledLane lane not None, Holds waits not None):
         self.closed, self._lane, self.waits = "", lane, waits
         self._queued, self._unsettled, self.shortcuts = set(), deque(), {}
 
@@ -119,6 +129,12 @@ cdef class Runner:
 
     def wake_settler(self):
         _announce(&self._settler_news)
+
+    cdef TransferLane open_mailbox(self):
+        """None unless it is compiled, the stream is open, and no event holds its transfers back."""
+        if not isinstance(self._mailbox, TransferLane) or self.closed or self.waits.holding or self.waits.failure is not None:
+            return None
+        return <TransferLane>self._mailbox
 
     cdef bint try_turn(self) except -1:
         """Takes the turn if the stream is open and nothing is ahead."""

@@ -16,6 +16,7 @@ import hcomm
 from hcomm.cli.launcher import HCOMM_COMMAND, RANKS_MAX, launch
 from hcomm.cli.workload import DTYPES, OPERATIONS, REDUCTIONS, SEND_RECV, Workload
 from hcomm_proto.config import parse_size
+from hcomm_proto.dtypes import find_dtype
 from hcomm_proto.ops import ALGORITHMS, LINKS, REDUCING_OPS, ROOTED_OPS, Op
 
 SIZES_MAX = 10_000
@@ -146,7 +147,7 @@ def _run_as_rank(options: _Options, sizes: list[int]) -> None:
         settings = {
             "operation": options.operation,
             "ranks": comm.size,
-            "dtype": DTYPES[options.datatype].name,
+            "dtype": DTYPES[options.datatype],
             **({"reduction": options.op} if options.operation in REDUCING_OPS else {}),
             **({"root": options.root} if options.operation in ROOTED_OPS else {}),
             "arrays": "shared" if options.shared else "ordinary",
@@ -169,7 +170,7 @@ def _run_as_rank(options: _Options, sizes: list[int]) -> None:
 
 
 def _measure(comm: hcomm.Communicator, options: _Options, nbytes: int) -> _Row:
-    op, dtype = options.operation, DTYPES[options.datatype]
+    op, dtype = options.operation, find_dtype(DTYPES[options.datatype])
     allocate = comm.empty if options.shared else np.empty
     work = Workload(op, nbytes, dtype, comm.rank, comm.size, root=options.root, reduction=options.op, allocate=allocate)
     call = bind(comm, work)

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -19,10 +18,11 @@ Array = NDArray[Any]
 SEND_RECV = "send_recv"  # Each rank sends to the next one, round a ring.
 OPERATIONS = (*(op.value for op in Op), SEND_RECV)
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
-DTYPES: dict[str, np.dtype[Any]] = {
-    **{f"{kind}{bits}": np.dtype(f"{kind}{bits}") for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
-    **{f"{kind}{bits}": np.dtype(f"float{bits}") for kind in ("fp", "float") for bits in (16, 32, 64)},
-    **dict.fromkeys(("bfp16", "bfloat16"), np.dtype(ml_dtypes.bfloat16)),
+# NumPy's name for each name that a user may give.
+DTYPES = {
+    **{f"{kind}{bits}": f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    **{f"{kind}{bits}": f"float{bits}" for kind in ("fp", "float") for bits in (16, 32, 64)},
+    **dict.fromkeys(("bfp16", "bfloat16"), "bfloat16"),
 }
 
 PATTERN_LENGTH = 8191  # A prime, so that a chunk in the wrong place cannot line up with it.

@@ -7,6 +7,10 @@ cdef class PreparedCall:
     cdef readonly object call
     cdef readonly object lane
     cdef readonly size_t size_bytes
+    # Of the longest part.
+    cdef readonly size_t length_bytes
+    # It has at most one input and one output, which may be the same memory.
+    cdef bint has_one_part
     cdef size_t input_count
     cdef size_t part_count
     cdef size_t* part_bytes

@@ -3,8 +3,11 @@
 cimport cython
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport SIZE_MAX
 
 from hcomm_proto.ipc.sync cimport restore_gil, to_ns
+
+from hcomm_proto.ops import SINGLE_PART_OPS
 
 cnp.import_array()
 
@@ -19,7 +22,8 @@ cdef class PreparedCall:
             raise MemoryError
         self.call, self.lane = call, lane
         self.input_count, self.part_count = len(inputs), len(inputs) + len(outputs)
-        self.size_bytes = max(sum(inputs), sum(outputs))
+        self.size_bytes, self.length_bytes = max(sum(inputs), sum(outputs)), max(inputs + outputs, default=0)
+        self.has_one_part = call.op in SINGLE_PART_OPS
         for index, size_bytes in enumerate(inputs + outputs):
             self.part_bytes[index] = size_bytes
 
@@ -67,6 +71,14 @@ cdef class CompiledLane:
     def prepare(self, call):
         """What `execute` takes, or None if this lane runs the call only through its Python methods."""
         return None
+
+    def run(self, call, list parts, timeout_s):
+        cdef PreparedCall prepared = <PreparedCall?>self.prepare(call)
+        cdef Parts checked = checked_parts(prepared, parts, 0, SIZE_MAX)
+        self.execute_or_raise(prepared, checked.addresses, timeout_to_ns(timeout_s))
+
+    def run_steps(self, steps, timeout_s):
+        steps.prepared_for(self).run(timeout_s)
 
     cdef bint execute(self, PreparedCall prepared, char** parts, int64_t timeout_ns, Gil* gil) noexcept nogil:
         """Runs a call that this lane has prepared. A timeout of 0 is the config's. It may drop the GIL, if held.

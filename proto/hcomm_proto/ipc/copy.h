@@ -11,7 +11,7 @@
 
 static inline __attribute__((always_inline)) void hc_copy_lines(char *target, const char *source, size_t size_bytes,
                                                                 bool streams) {
-    size_t done_bytes = -(uintptr_t)target % 64;  // Only whole cache lines go round the cache.
+    size_t done_bytes = -(uintptr_t)target % 64; // Only whole cache lines go round the cache.
     done_bytes = done_bytes < size_bytes ? done_bytes : size_bytes;
     memmove(target, source, done_bytes);
     for (; done_bytes + 64 <= size_bytes; done_bytes += 64) {
@@ -32,7 +32,7 @@ static inline __attribute__((always_inline)) void hc_copy_lines(char *target, co
 static inline void hc_copy_large(char *target, const char *source, size_t size_bytes, bool streams) {
     if (streams) {
         hc_copy_lines(target, source, size_bytes, true);
-        _mm_sfence();  // A release store does not order non-temporal ones.
+        _mm_sfence(); // A release store does not order non-temporal ones.
     } else if (((uintptr_t)target - (uintptr_t)source - 1) % 4096 < 63) {
         // On AMD cores, the instruction that memmove uses is 15 times as slow if the target is just past the source
         // within its page. A large NumPy array starts 16 bytes into a page, and our buffers at the start of one.

@@ -20,19 +20,21 @@ enum { HC_WANTS_CELLS = 1, HC_WANTS_ROOM = 2, HC_IN_POLL = 4 };
 
 // The stamp and the head share a cache line, so a message that fits the head reaches its reader in one transfer.
 typedef struct {
-    hc_word stamp;  // How many cells had been written, with this one. It is stored last.
-    uint32_t buffer;  // One more than the number of the buffer that comes with this cell, or 0.
+    _Alignas(128) hc_word stamp; // How many cells had been written, with this one. It is stored last.
+    uint32_t buffer;             // One more than the number of the buffer that comes with this cell, or 0.
     char head[HC_CELL_HEAD_BYTES];
-    char body[HC_CELL_BODY_BYTES];
 } hc_cell;
 
 // All that one end writes. Cores fetch lines in pairs, so words that change at different times are 128 bytes apart.
 typedef struct {
-    _Alignas(128) hc_word consumed;  // How many of the other end's cells it has finished with.
-    _Alignas(128) hc_word sleep;     // What it waits for. The other end clears this to wake it.
-    hc_word cpu;                     // One more than the number of the core that it last wrote from.
+    _Alignas(128) hc_word consumed; // How many of the other end's cells it has finished with.
+    _Alignas(128) hc_word sleep;    // What it waits for. The other end clears this to wake it.
+    hc_word cpu;                    // One more than the number of the core that it last wrote from.
     hc_word has_hung_up;
-    _Alignas(128) hc_cell cells[HC_CELLS];
+    // The bodies lie apart, so that small messages all use one page. That spares a process which shares its core many
+    // misses in the TLB.
+    hc_cell cells[HC_CELLS];
+    char bodies[HC_CELLS][HC_CELL_BODY_BYTES];
 } hc_side;
 
 // After the two sides come buffers for payloads, which the ends pass back and forth.
@@ -49,7 +51,8 @@ typedef struct {
 // `memory` has HC_RING_BYTES, which are zero at first. Exactly one of the two ends is the first.
 static inline void hc_ring_init(hc_ring *ring, void *memory, bool is_first, int socket) {
     hc_side *sides = memory;
-    *ring = (hc_ring){.ours = &sides[!is_first], .theirs = &sides[is_first], .buffers = (char *)&sides[2], .socket = socket};
+    *ring = (hc_ring){
+        .ours = &sides[!is_first], .theirs = &sides[is_first], .buffers = (char *)&sides[2], .socket = socket};
 }
 
 // Wakes the other end if it sleeps for one of these reasons. Otherwise it makes no system call.
@@ -82,6 +85,9 @@ static inline hc_cell *hc_ring_reserve(hc_ring *ring) {
     return ring->written - ring->freed == HC_CELLS ? NULL : &ring->ours->cells[ring->written % HC_CELLS];
 }
 
+// That of the reserved cell.
+static inline char *hc_ring_body_to_write(hc_ring *ring) { return ring->ours->bodies[ring->written % HC_CELLS]; }
+
 static inline void hc_ring_publish(hc_ring *ring) {
     hc_store(&ring->ours->cells[ring->written % HC_CELLS].stamp, ring->written + 1);
     ring->written++;
@@ -96,6 +102,11 @@ static inline void hc_ring_publish(hc_ring *ring) {
 static inline const hc_cell *hc_ring_peek(const hc_ring *ring) {
     const hc_cell *cell = &ring->theirs->cells[ring->read % HC_CELLS];
     return hc_load(&cell->stamp) == ring->read + 1 ? cell : NULL;
+}
+
+// That of the peeked cell.
+static inline const char *hc_ring_body_to_read(const hc_ring *ring) {
+    return ring->theirs->bodies[ring->read % HC_CELLS];
 }
 
 // Copies fields out of a cell. Without the barrier, the compiler could read the cell again after they were checked.

@@ -7,12 +7,14 @@ poll(), and its end of file is how the death of the other process shows.
 from libc.errno cimport ECONNRESET, EINTR, errno
 from libc.stdint cimport uintptr_t
 
-from hcomm_proto.ipc.sync cimport fence
+from hcomm_proto.ipc.sync cimport exchange, fence, load
 from hcomm_proto.ipc.system cimport MSG_DONTWAIT, MSG_PEEK, POLLRDHUP, poll, pollfd, recv
 
 import socket
 
 from hcomm_proto.regions import Region, RegionExporter, RegionImporter, lendable_region
+
+RING_MEMORY_BYTES = RING_BYTES
 
 # The longest that a sleeper takes to notice that the other process was killed, unless it is told sooner.
 cdef int64_t SLEEP_NS_MAX = 100_000_000
@@ -28,16 +30,21 @@ def create_ring():
 cdef class RingEnd:
     """For one thread at a time, but for `hang_up`."""
 
-    def __init__(self, connection, memory, *, bint is_first, bint owns_imports=False):
-        """With `owns_imports`, the regions that come are a client's: writable, and ours to lend on."""
-        if memory.size_bytes < RING_BYTES:
-            raise ConnectionError(f"its ring has {memory.size_bytes} bytes, not {RING_BYTES}")
+    def __init__(self, connection, memory, *, bint is_first, exporter=None, importer=None):
+        """`memory` is a byte array. `exporter` and `importer` are those that have used the socket so far, if any."""
+        if memory.nbytes < RING_BYTES or memory.ctypes.data % 128 or not memory.flags.writeable:
+            raise ConnectionError(f"its ring is not {RING_BYTES} bytes of writable memory")
         connection.setblocking(False)
         self._memory, self._connection, self.is_first = memory, connection, is_first
-        self._exporter = RegionExporter(connection)
-        self._importer = RegionImporter(connection, packet_bytes_max=64, own=owns_imports)
-        self._exported, self._imported = self._exporter.table, self._importer.table
-        ring_init(&self.ring, <void*><uintptr_t>memory.address, is_first, connection.fileno())
+        self._exporter = exporter or RegionExporter(connection)
+        self._importer = importer or RegionImporter(connection, packet_bytes_max=64, own=False)
+        self._exported, self.imported = self._exporter.table, self._importer.table
+        ring_init(&self.ring, <void*><uintptr_t>memory.ctypes.data, is_first, connection.fileno())
+
+    def stop_receiving(self):
+        """From any thread, after shutting the socket for reading. Cells that have come can still be read."""
+        exchange(&self._is_stopped, True)
+        ring_interrupt(&self.ring)
 
     def hang_up(self):
         """From any thread."""
@@ -55,9 +62,14 @@ cdef class RingEnd:
 
     cdef char* resolve(self, Place place, uint64_t size_bytes) noexcept nogil:
         """The address of bytes in one of the other end's regions, or NULL. It is valid until the socket is next read."""
-        if not self._imported.has(place.region_id):
+        if not self.imported.has(place.region_id):
             self.read_socket()
-        return self._imported.resolve(place, size_bytes)
+        return self.imported.resolve(place, size_bytes)
+
+    cdef object hold(self, Place place, uint64_t size_bytes):
+        """The same bytes as an array, which stays valid whatever the other end does; or None."""
+        self.resolve(place, size_bytes)
+        return self._importer.find(place.region_id, place.offset_bytes, size_bytes)
 
     cdef void read_socket(self) noexcept nogil:
         cdef char packet[2]
@@ -88,7 +100,7 @@ cdef class RingEnd:
 
     cdef void sleep(self, uint32_t reasons, int64_t limit_ns) noexcept nogil:
         """On the futex, after `ring_arm` with the same reasons."""
-        if not ring_sleep(&self.ring, reasons, min(limit_ns, SLEEP_NS_MAX)):
+        if load(&self._is_stopped) or not ring_sleep(&self.ring, reasons, min(limit_ns, SLEEP_NS_MAX)):
             has_hung_up = ring_has_hung_up(&self.ring)
             self.read_socket()
             self.has_ended |= has_hung_up

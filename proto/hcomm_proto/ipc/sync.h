@@ -17,7 +17,8 @@ typedef struct {
     _Atomic uint32_t value;
 } hc_word;
 
-// It acquires, and is not moved ahead of an earlier exchange, add or replace. On x86-64 it is a plain load all the same.
+// It acquires, and is not moved ahead of an earlier exchange, add or replace. On x86-64 it is a plain load all the
+// same.
 static inline uint32_t hc_load(const hc_word *word) { return atomic_load(&word->value); }
 
 static inline void hc_store(hc_word *word, uint32_t value) {

@@ -13,7 +13,6 @@ cdef struct Wait:
 
 cdef class Spinner:
     cdef bint _is_crowded
-    cdef uint32_t _yields_max
     cdef int64_t _pause_ns
     cdef int64_t _yield_ns
     cdef int64_t _slow_yield_ns

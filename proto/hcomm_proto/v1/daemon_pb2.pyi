@@ -129,7 +129,7 @@ class Standing(_message.Message):
     def __init__(self, status: _Optional[str] = ..., past: _Optional[_Union[_rendezvous_pb2.Past, _Mapping]] = ..., newcomers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CommInfo(_message.Message):
-    __slots__ = ("handle", "name", "rank", "size", "segment_bytes", "split_segment_bytes", "previous", "config", "client_state")
+    __slots__ = ("handle", "name", "rank", "size", "segment_bytes", "split_segment_bytes", "previous", "config", "client_state", "data_protocol_version", "processes_per_core", "is_over_quota")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -139,6 +139,9 @@ class CommInfo(_message.Message):
     PREVIOUS_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     CLIENT_STATE_FIELD_NUMBER: _ClassVar[int]
+    DATA_PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_PER_CORE_FIELD_NUMBER: _ClassVar[int]
+    IS_OVER_QUOTA_FIELD_NUMBER: _ClassVar[int]
     handle: bytes
     name: str
     rank: int
@@ -148,7 +151,10 @@ class CommInfo(_message.Message):
     previous: _containers.RepeatedCompositeFieldContainer[_rendezvous_pb2.Past]
     config: _common_pb2.Config
     client_state: ClientState
-    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ..., previous: _Optional[_Iterable[_Union[_rendezvous_pb2.Past, _Mapping]]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ...) -> None: ...
+    data_protocol_version: int
+    processes_per_core: float
+    is_over_quota: bool
+    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ..., previous: _Optional[_Iterable[_Union[_rendezvous_pb2.Past, _Mapping]]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., data_protocol_version: _Optional[int] = ..., processes_per_core: _Optional[float] = ..., is_over_quota: _Optional[bool] = ...) -> None: ...
 
 class CommRequest(_message.Message):
     __slots__ = ("handle",)
@@ -231,16 +237,18 @@ class CollectiveReply(_message.Message):
     def __init__(self, data: _Optional[bytes] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., workspace: _Optional[_Union[Workspace, _Mapping]] = ...) -> None: ...
 
 class Attachment(_message.Message):
-    __slots__ = ("handle", "stream", "staging_region_id", "workspace")
+    __slots__ = ("handle", "stream", "staging_region_id", "workspace", "ring_region_id")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     STREAM_FIELD_NUMBER: _ClassVar[int]
     STAGING_REGION_ID_FIELD_NUMBER: _ClassVar[int]
     WORKSPACE_FIELD_NUMBER: _ClassVar[int]
+    RING_REGION_ID_FIELD_NUMBER: _ClassVar[int]
     handle: bytes
     stream: str
     staging_region_id: int
     workspace: Workspace
-    def __init__(self, handle: _Optional[bytes] = ..., stream: _Optional[str] = ..., staging_region_id: _Optional[int] = ..., workspace: _Optional[_Union[Workspace, _Mapping]] = ...) -> None: ...
+    ring_region_id: int
+    def __init__(self, handle: _Optional[bytes] = ..., stream: _Optional[str] = ..., staging_region_id: _Optional[int] = ..., workspace: _Optional[_Union[Workspace, _Mapping]] = ..., ring_region_id: _Optional[int] = ...) -> None: ...
 
 class Workspace(_message.Message):
     __slots__ = ("tag", "size_bytes", "region_id", "is_new")

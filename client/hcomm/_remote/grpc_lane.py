@@ -1,4 +1,4 @@
-"""One stream's collectives, handed to the daemon: where they lie if it can reach them, or else segment by segment."""
+"""One stream's collectives, handed to a daemon over gRPC, segment by segment."""
 
 import itertools
 import threading
@@ -13,7 +13,6 @@ from hcomm_proto.call import Call
 from hcomm_proto.collective.lane import CompiledLane
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, error_from_proto, printable
-from hcomm_proto.packets import PLACEMENTS_MAX, PacketSocket
 from hcomm_proto.parts import Part
 from hcomm_proto.session import Steps
 from hcomm_proto.staging import Geometry, StagedCall
@@ -21,17 +20,14 @@ from hcomm_proto.v1.daemon_pb2 import CollectiveReply, CollectiveRequest, Placem
 
 T = TypeVar("T")
 
-# Below this, copying an array costs less than finding out where it lies.
-PLACED_BYTES_MIN = 32 << 10
 _STAGED_CALLS_MAX = 256
-_NEXT_SEGMENT = CollectiveRequest()
 
 
-class RemoteLane(CompiledLane):
+class GrpcLane(CompiledLane):
     def __init__(
         self,
         geometry: Geometry,
-        attach: Callable[[], tuple[Pipe, Array | None]],
+        attach: Callable[[], Pipe],
         why_ended: Callable[[], HcommError],
         abort: Callable[[str], None],
     ) -> None:
@@ -41,7 +37,7 @@ class RemoteLane(CompiledLane):
         self._abort = abort
         self._pipe: Pipe | None = None
         self._staging = np.empty(0, BYTE)
-        self._staged: dict[Call, tuple[StagedCall, CollectiveRequest]] = {}
+        self._staged: dict[Call, StagedCall] = {}
         self._described: weakref.WeakKeyDictionary[Steps, CollectiveRequest] = weakref.WeakKeyDictionary()
         self._steps_ids = itertools.count(1)
         self._running = threading.Lock()
@@ -86,53 +82,40 @@ class RemoteLane(CompiledLane):
 
     def _open(self) -> Pipe:
         try:
-            self._pipe, staging = self._attach()
+            self._pipe = self._attach()
         except HcommError as error:
             self._abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
             raise
-        self._staging = np.empty(self._geometry.staging_bytes, BYTE) if staging is None else staging
+        self._staging = np.empty(self._geometry.staging_bytes, BYTE)
         return self._pipe
 
     def _run(self, pipe: Pipe, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
-        staged, request = self._staged.get(call) or self._stage(call)
-        shared = isinstance(pipe, PacketSocket)
-        if timeout_s is not None or not shared:
-            request = CollectiveRequest(call=call.proto, timeout=timeout_s)
-        if isinstance(pipe, PacketSocket) and staged.size_bytes >= PLACED_BYTES_MIN and len(parts) <= PLACEMENTS_MAX:
-            placements = pipe.place(parts)
-            if placements:
-                self._ask(pipe, CollectiveRequest(call=call.proto, timeout=timeout_s, placements=placements))
-                return
+        staged, request = (
+            self._staged.get(call) or self._stage(call),
+            CollectiveRequest(call=call.proto, timeout=timeout_s),
+        )
         for offset_bytes in staged.offsets:
             segment = staged.segment(offset_bytes)
             staged.copy_in(offset_bytes, segment, parts)
-            if shared:
-                self._ask(pipe, request)
-                request = _NEXT_SEGMENT
-            else:
-                request.data = segment.all_inputs.tobytes()
-                segment.all_outputs[:] = np.frombuffer(self._ask(pipe, request).data, BYTE)
-                request = CollectiveRequest()
+            request.data = segment.all_inputs.tobytes()
+            segment.all_outputs[:] = np.frombuffer(self._ask(pipe, request).data, BYTE)
             staged.copy_out(offset_bytes, segment, parts)
+            request = CollectiveRequest()
 
     def _run_steps(self, pipe: Pipe, first_call: Call, steps: Steps, timeout_s: float | None) -> None:
         if steps not in self._described:
-            described = [
-                Step(call=call.proto, placements=_placements(pipe, steps, parts)) for call, parts in steps.calls
-            ]
+            described = [Step(call=call.proto, placements=_placements(steps, parts)) for call, parts in steps.calls]
             self._described[steps] = CollectiveRequest(steps=described, steps_id=next(self._steps_ids))
-        request, shared = self._described[steps], isinstance(pipe, PacketSocket)
-        if timeout_s is not None or not shared:
-            data = b"" if shared else steps.staging.tobytes()
-            request = CollectiveRequest(steps=request.steps, steps_id=request.steps_id, timeout=timeout_s, data=data)
-        reply = self._ask(pipe, request)
-        if not shared:
-            steps.staging[:] = np.frombuffer(reply.data, BYTE)
+        known, data = self._described[steps], steps.staging.tobytes()
+        reply = self._ask(
+            pipe, CollectiveRequest(steps=known.steps, steps_id=known.steps_id, timeout=timeout_s, data=data)
+        )
+        steps.staging[:] = np.frombuffer(reply.data, BYTE)
 
-    def _stage(self, call: Call) -> tuple[StagedCall, CollectiveRequest]:
+    def _stage(self, call: Call) -> StagedCall:
         if len(self._staged) == _STAGED_CALLS_MAX:
             del self._staged[next(iter(self._staged))]
-        self._staged[call] = StagedCall(call, self._geometry, self._staging), CollectiveRequest(call=call.proto)
+        self._staged[call] = StagedCall(call, self._geometry, self._staging)
         return self._staged[call]
 
     def _ask(self, pipe: Pipe, request: CollectiveRequest) -> CollectiveReply:
@@ -145,7 +128,5 @@ class RemoteLane(CompiledLane):
         return reply
 
 
-def _placements(pipe: Pipe, steps: Steps, parts: list[Array]) -> list[Placement] | None:
-    if isinstance(pipe, PacketSocket):
-        return pipe.place(parts)
+def _placements(steps: Steps, parts: list[Array]) -> list[Placement]:
     return [Placement(offset_bytes=part.ctypes.data - steps.staging.ctypes.data if part.size else 0) for part in parts]

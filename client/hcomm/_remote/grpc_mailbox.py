@@ -1,5 +1,6 @@
-"""Sends and receives, handed to the daemon. A thread of ours gives it their data, and takes their outcomes."""
+"""Sends and receives, handed to a daemon over gRPC. A thread of ours gives it their data, and takes their outcomes."""
 
+import concurrent.futures
 import copy
 import itertools
 import threading
@@ -8,18 +9,21 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hcomm._remote.connection import Pipe
-from hcomm_proto.dtypes import BYTE, Array
+from hcomm._remote.python_mailbox import PythonMailbox
+from hcomm_proto.dtypes import BYTE
 from hcomm_proto.errors import HcommError, error_from_proto
 from hcomm_proto.limits import EAGER_BYTES_MAX
-from hcomm_proto.packets import PacketSocket
 from hcomm_proto.parts import Transfer, read_part, write_part
 from hcomm_proto.v1 import daemon_pb2 as pb
 
 
-class RemoteMailbox:
-    def __init__(self, pipe: Pipe, staging: Array | None, why_ended: Callable[[], HcommError]) -> None:
+class GrpcMailbox(PythonMailbox):
+    is_in_interrupted_call = False  # A call here shows on the stack.
+
+    def __init__(self, pipe: Pipe, why_ended: Callable[[], HcommError], abort: Callable[[str], None]) -> None:
+        super().__init__()
         self._pipe = pipe
-        self._staging = staging
+        self._abort = abort
         self._why_ended = why_ended
         self._ids = itertools.count(1)
         self._pending: dict[int, Transfer] = {}
@@ -39,6 +43,16 @@ class RemoteMailbox:
                     self._pipe.send(pb.TransferRequest(transfer=message))
             if failure:
                 transfer.outcome.set_exception(copy.copy(failure))
+
+    def transfer(self, transfers: Sequence[Transfer]) -> None:
+        try:
+            self.post(transfers)
+            concurrent.futures.wait([transfer.outcome for transfer in transfers])
+        except HcommError:
+            raise
+        except BaseException as error:
+            self._abort(f"it was interrupted in {transfers[0]} by {error!r}")
+            raise
 
     def await_posted(self) -> None:
         """Returns when the daemon has all that was posted. CommDestroy goes another way, and could overtake it."""
@@ -62,11 +76,8 @@ class RemoteMailbox:
             timeout=transfer.timeout_s,
             purpose=transfer.purpose.name,
         )
-        if transfer.size_bytes <= EAGER_BYTES_MAX:
-            if transfer.sending:
-                message.data = _read(transfer, 0, transfer.size_bytes)
-        elif isinstance(self._pipe, PacketSocket) and (placements := self._pipe.place([transfer.part])):
-            message.placement.CopyFrom(placements[0])
+        if transfer.sending and transfer.size_bytes <= EAGER_BYTES_MAX:
+            message.data = _read(transfer, 0, transfer.size_bytes)
         return message
 
     def _read(self) -> None:
@@ -78,7 +89,7 @@ class RemoteMailbox:
             failure = error
         failure = failure or self._why_ended()
         with self._sending:
-            self._failure, self._staging = failure, None
+            self._failure = failure
             self._pipe.close()
         self._caught_up.set()
         while self._pending:
@@ -102,14 +113,9 @@ class RemoteMailbox:
             self._pipe.send(pb.TransferRequest(answer=answer))
 
     def _move_piece(self, transfer: Transfer, reply: pb.TransferReply) -> bytes:
-        span = reply.fetch if transfer.sending else reply.store
-        if self._staging is not None:
-            move = read_part if transfer.sending else write_part
-            move(transfer.part, span.offset_bytes, self._staging[: span.size_bytes])
-        elif transfer.sending:
-            return _read(transfer, span.offset_bytes, span.size_bytes)
-        else:
-            write_part(transfer.part, span.offset_bytes, np.frombuffer(reply.data, BYTE))
+        if transfer.sending:
+            return _read(transfer, reply.fetch.offset_bytes, reply.fetch.size_bytes)
+        write_part(transfer.part, reply.store.offset_bytes, np.frombuffer(reply.data, BYTE))
         return b""
 
 

@@ -1,0 +1,139 @@
+"""Takes a blocking send or receive on plain arrays from the method straight to the mailbox.
+
+It refuses nothing itself. Anything that it does not recognise as right goes the general way, which has the errors.
+"""
+
+cimport numpy as cnp
+from cpython.long cimport PyLong_AsLongLongAndOverflow
+from cpython.ref cimport PyObject
+from libc.stdint cimport INT64_MIN, int64_t
+
+from hcomm._streams.runner cimport Runner
+from hcomm_proto.collective.lane cimport timeout_to_ns
+from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, Request, set_dtype
+from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, new_batch
+
+from hcomm import _transfers
+from hcomm_proto.dtypes import dtype_name
+
+cnp.import_array()
+
+cdef extern from "numpy/arrayobject.h":
+    void* PyArray_DESCR(cnp.ndarray array)
+
+cdef Py_ssize_t DTYPES_MAX = 256
+cdef object Send = _transfers.Send, Recv = _transfers.Recv
+
+
+cdef class KnownDtype:
+    cdef object dtype
+    cdef str name
+    cdef Request blank
+
+
+# By the address of the dtype, since hashing one takes longer than the rest of a small send.
+cdef dict known_dtypes = {}
+cdef KnownDtype last_dtype = KnownDtype()
+
+
+def blocking(prepare):
+    """The method for `send`, `recv` or `batch_send_recv`. `prepare` checks its arguments, and gives the transfers."""
+    cdef bint is_send = prepare is _transfers.send, is_batch = prepare is _transfers.batch_send_recv
+
+    def method(self, /, *args, **kwargs):
+        cdef Runner runner = self._queue
+        cdef TransferLane mailbox = runner.open_mailbox()
+        cdef Batch batch = None
+        if mailbox is not None:
+            batch = _parse_batch(mailbox, args, kwargs) if is_batch else _parse_one(mailbox, is_send, args, kwargs)
+        if batch is None:
+            return runner.transfer(prepare(self._place, *args, **kwargs))
+        mailbox.run(batch)
+        if is_batch:
+            return [_result(mailbox, &batch.requests[index]) for index in range(batch.count)]
+        return _result(mailbox, batch.requests)
+
+    return method
+
+
+cdef _result(TransferLane mailbox, Request* request):
+    if request.outcome != DONE:
+        raise mailbox.error_of(request)
+    return None if request.is_send else request.matched_peer
+
+
+cdef Batch _parse_one(TransferLane mailbox, bint is_send, tuple args, dict kwargs):
+    cdef object peer = args[1] if len(args) == 2 else None, tag = 0, timeout = None
+    for name, value in kwargs.items():
+        if <str>name == "tag":
+            tag = value
+        elif <str>name == ("dst" if is_send else "src") and len(args) == 1:
+            peer = value
+        elif <str>name == "timeout":
+            timeout = value
+        else:
+            return None
+    if not 1 <= len(args) <= 2:
+        return None
+    cdef Batch batch = new_batch(mailbox, 1, [])
+    return batch if _fill(batch, batch.requests, is_send, args[0], peer, tag, timeout) else None
+
+
+cdef Batch _parse_batch(TransferLane mailbox, tuple args, dict kwargs):
+    if len(args) != 1 or type(args[0]) not in (list, tuple) or not args[0] or len(kwargs) != ("timeout" in kwargs):
+        return None
+    cdef tuple ops = tuple(args[0])
+    cdef Batch batch = new_batch(mailbox, len(ops), [])
+    cdef Request* request = batch.requests
+    timeout = kwargs.get("timeout")
+    for op in ops:
+        if type(op) is Send:
+            if not _fill(batch, request, True, op.x, op.dst, op.tag, timeout):
+                return None
+        elif type(op) is not Recv or not _fill(batch, request, False, op.out, op.src, op.tag, timeout):
+            return None
+        request += 1
+    return batch
+
+
+cdef bint _fill(Batch batch, Request* request, bint is_send, value, peer, tag, timeout) except -1:
+    """False unless the arguments are plainly right."""
+    cdef int peer_overflows = 0, tag_overflows = 0
+    cdef int64_t rank = ANY_PEER
+    if not cnp.PyArray_CheckExact(value) or type(tag) is not int:
+        return False
+    cdef cnp.ndarray array = <cnp.ndarray>value
+    if not cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_CARRAY_RO if is_send else cnp.NPY_ARRAY_CARRAY):
+        return False
+    if peer is not None or is_send:
+        rank = PyLong_AsLongLongAndOverflow(peer, &peer_overflows) if type(peer) is int else -1
+        if not 0 <= rank < batch._lane.rank_count:
+            return False
+    request.tag = PyLong_AsLongLongAndOverflow(tag, &tag_overflows)
+    if tag_overflows or request.tag == INT64_MIN or not (timeout is None or (type(timeout) in (int, float) and 0 < timeout < 1e9)):
+        return False
+    cdef KnownDtype known = last_dtype if <void*>last_dtype.dtype == PyArray_DESCR(array) else _look_up(array.dtype)
+    if known is None:
+        return False
+    request.is_send, request.peer, request.timeout_ns = is_send, rank, timeout_to_ns(timeout)
+    request.signature, request.dtype_name = known.blank.signature, <PyObject*>known.name
+    request.data, request.size_bytes = cnp.PyArray_BYTES(array), cnp.PyArray_NBYTES(array)
+    batch.owners.append(array)
+    batch.owners.append(known)
+    return True
+
+
+cdef KnownDtype _look_up(dtype):
+    global last_dtype
+    cdef KnownDtype known = known_dtypes.get(id(dtype))
+    if known is None:
+        if dtype.hasobject:
+            return None
+        if len(known_dtypes) >= DTYPES_MAX:
+            known_dtypes.clear()
+        known = KnownDtype()
+        known.dtype, known.name = dtype, dtype_name(dtype)
+        set_dtype(&known.blank, known.name)
+        known_dtypes[id(dtype)] = known
+    last_dtype = known
+    return known

@@ -1,0 +1,243 @@
+"""Sends and receives, handed to a daemon on this machine without the GIL.
+
+hcomm_service/frontend/transfer_frames.pxd has the protocol.
+"""
+
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from libc.stdint cimport uint32_t, uint64_t
+from libc.string cimport memset
+
+from hcomm_proto.ipc.copy cimport STREAMED_OUTPUT_BYTES_MIN, copy
+from hcomm_proto.ipc.region_table cimport Place, locate
+from hcomm_proto.ipc.ring cimport WANTS_CELLS, WANTS_ROOM, RingEnd
+from hcomm_service.engine.p2p.lists cimport Node, append, first, init_list, pop
+from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, TOO_MANY, Outcome, Request, Requester
+from hcomm_service.engine.p2p.request cimport REFUSED as REFUSED_BY_DAEMON
+from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, new_batch
+from hcomm_service.frontend.transfer_frames cimport (
+    ENDED,
+    FETCH,
+    NUMBERS_MAX,
+    OPTIONS,
+    PEER_SHIFT,
+    PIECE,
+    RECEIVE,
+    REFUSED,
+    SEND,
+    SYNC,
+    Options,
+)
+from hcomm_service.links.link cimport CAPTURE, CLOSED, PENDING, PURPOSE_SHIFT, READY, Header, Link, Status
+
+import copy as copying
+
+from hcomm_proto import limits
+from hcomm_proto.errors import HcommError, InvalidArgumentError, error_from_proto
+from hcomm_proto.v1 import common_pb2
+from hcomm_service.links.group import LinkGroup
+from hcomm_service.links.shm import ShmLink
+
+cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
+# Small enough that the client, two daemons and the other client are all copying at once.
+cdef size_t PIECE_BYTES = 128 << 10
+cdef uint32_t SYNC_PURPOSE = 255
+
+
+cdef class RingMailbox(TransferLane):
+    cdef object _pipe
+    cdef object _why_ended
+    cdef object _abort
+    cdef RingEnd _end
+    cdef Link _link
+    # Requests by their number, and the numbers that are free again.
+    cdef Request** _numbered
+    cdef uint32_t* _free_numbers
+    cdef uint32_t _free_count
+    cdef uint32_t _used_count
+    cdef Node _unsent
+    cdef bint _are_options_sent
+    cdef Node _outflows
+    # By the address of the request.
+    cdef dict _errors
+
+    def __init__(self, pipe, RingEnd end not None, int size, share, why_ended, abort):
+        TransferLane.__init__(self, LinkGroup(0, 0, 1, limits.PIECE_BYTES, share=share, dial=None), size)
+        self._pipe, self._end, self._why_ended, self._abort, self._errors = pipe, end, why_ended, abort, {}
+        self._numbered = <Request**>PyMem_Calloc(NUMBERS_MAX, sizeof(Request*))
+        self._free_numbers = <uint32_t*>PyMem_Calloc(NUMBERS_MAX, sizeof(uint32_t))
+        if not (self._numbered and self._free_numbers):
+            raise MemoryError
+        self._link = ShmLink(0, self.group, end)
+        self.group.add(self._link)
+        self.awaited_ring = self._link.ring
+        init_list(&self._unsent)
+        init_list(&self._outflows)
+        self.start_threads()
+
+    def __dealloc__(self):
+        PyMem_Free(self._numbered)
+        PyMem_Free(self._free_numbers)
+
+    def await_posted(self):
+        """Returns when the daemon has all that was posted. CommDestroy goes another way, and could overtake it."""
+        cdef Batch batch = new_batch(self, 1, [])
+        batch.requests[0].purpose, batch.requests[0].peer = SYNC_PURPOSE, ANY_PEER
+        self.run(batch)
+
+    def join(self, timeout_s):
+        """Waits for the daemon to close the link."""
+        self.hurry()
+        self.finished.wait(timeout_s)
+
+    def explain(self, outcome, transfer, peer):
+        if outcome == TOO_MANY:
+            return InvalidArgumentError(
+                f"{limits.PENDING_TRANSFERS_MAX} sends and receives are unfinished; wait for some before starting more"
+            )
+        return copying.copy(self.failure)
+
+    def interrupted(self, description, error):
+        if isinstance(error, EOFError):
+            self.fail(self._why_ended())
+            return
+        self.fail(error if isinstance(error, HcommError) else HcommError(f"{description} was interrupted by {error!r}"))
+        self._abort(f"it was interrupted in {description} by {error!r}")
+
+    def after_failure(self):
+        self.group.close()
+        self._pipe.close()
+
+    cdef error_of(self, Request* request):
+        if request.outcome == REFUSED_BY_DAEMON:
+            return self._errors.pop(<size_t>request)
+        return TransferLane.error_of(self, request)
+
+    cdef void start(self, Request* request) noexcept nogil:
+        if self._free_count:
+            self._free_count -= 1
+            request.number = self._free_numbers[self._free_count]
+        elif self._used_count < NUMBERS_MAX:
+            request.number = self._used_count
+            self._used_count += 1
+        else:
+            self.end(request, TOO_MANY)
+            return
+        self.add_pending(request)
+        append(&self._unsent, &request.by_stage, request)
+        self._give()
+
+    cdef bint advance(self) noexcept nogil:
+        cdef Status status = self._take()
+        if status == CLOSED:
+            self._lose_link()
+        return self._give() | (status != PENDING)
+
+    cdef void arm(self, bint is_alone) noexcept nogil:
+        self.group.arm_for(self._link, WANTS_CELLS | (WANTS_ROOM if first(&self._unsent) or first(&self._outflows) else 0))
+
+    cdef bint _give(self) noexcept nogil:
+        """If the link fails here, what the daemon sent before it went can still be read."""
+        cdef bint has_progressed = False
+        while first(&self._unsent) and self._send_request(<Request*>first(&self._unsent)) == READY:
+            has_progressed = True
+        if not self._are_options_sent and first(&self._outflows):
+            has_progressed |= self._send_piece(<Request*>first(&self._outflows)) == READY
+        return has_progressed
+
+    cdef Status _send_request(self, Request* request) noexcept nogil:
+        cdef Options options = Options(request.timeout_ns, Place(0, 0))
+        cdef const char* payload = request.data
+        cdef size_t size_bytes = request.size_bytes if request.is_send and request.size_bytes <= EAGER_BYTES_MAX else 0
+        cdef Status status = READY
+        if request.size_bytes > EAGER_BYTES_MAX and not request.is_indirect:
+            if not (locate(request.data, request.size_bytes, &options.place) and self._end.export(options.place.region_id)):
+                options.place = Place(0, 0)
+        if (options.timeout_ns or options.place.region_id) and not self._are_options_sent:
+            status = self._send(_header(OPTIONS, 0), <char*>&options, sizeof(Options))
+            self._are_options_sent = status == READY
+        if status == READY and size_bytes and request.is_indirect:
+            status = (<Requester>request.requester).fetch(request, &payload, &size_bytes)
+        if status != READY:
+            return status
+        cdef uint32_t kind = (SEND if request.is_send else RECEIVE) | request.purpose << PURPOSE_SHIFT
+        cdef Header header = _header(SYNC if request.purpose == SYNC_PURPOSE else kind, request.number)
+        header.sequence |= <uint64_t>(request.peer + 1) << PEER_SHIFT
+        header.signature, header.whole_bytes, header.tag = request.signature, request.size_bytes, request.tag
+        status = self._send(header, payload, size_bytes)
+        if status == READY:
+            pop(&self._unsent)
+            self._numbered[request.number], self._are_options_sent = request, False
+        return status
+
+    cdef Status _send_piece(self, Request* send) noexcept nogil:
+        cdef const char* piece = NULL if send.is_indirect else send.data + send.moved_bytes
+        cdef size_t size_bytes = min(send.size_bytes - send.moved_bytes, PIECE_BYTES)
+        cdef Status status = (<Requester>send.requester).fetch(send, &piece, &size_bytes) if send.is_indirect else READY
+        status = self._send(_header(PIECE, send.number), piece, size_bytes) if status == READY else status
+        if status == READY:
+            send.moved_bytes += size_bytes
+            if send.moved_bytes == send.size_bytes:
+                pop(&self._outflows)
+        return status
+
+    cdef Status _send(self, Header header, const char* payload, size_t size_bytes) noexcept nogil:
+        header.payload_bytes = size_bytes
+        return self._link.send(&header, payload, CAPTURE)
+
+    cdef Status _take(self) noexcept nogil:
+        cdef const Header* header = &self._link.header
+        cdef const char* payload
+        cdef Status status = self._link.peek(0)
+        status = self._link.view(&payload) if status == READY else status
+        if status != READY:
+            return status
+        cdef Request* request = self._numbered[header.sequence] if header.sequence < NUMBERS_MAX else NULL
+        if not request:
+            return CLOSED
+        if header.kind == FETCH and request.is_send and request.moved_bytes < request.size_bytes and not request.by_stage.next:
+            append(&self._outflows, &request.by_stage, request)
+        elif header.kind == REFUSED:
+            self._keep_refusal(request, payload, header.payload_bytes)
+            self._finish(request, REFUSED_BY_DAEMON)
+        elif header.kind != PIECE and header.kind != ENDED:
+            return CLOSED
+        elif header.payload_bytes and not self._store(request, payload, header.payload_bytes):
+            return CLOSED
+        elif header.kind == ENDED:
+            request.matched_peer = header.tag
+            self._finish(request, DONE)
+        return self._link.release()
+
+    cdef bint _store(self, Request* receive, const char* piece, size_t size_bytes) noexcept nogil:
+        if receive.is_send or size_bytes > receive.size_bytes - receive.moved_bytes:
+            return False
+        if not receive.is_indirect:
+            copy(receive.data + receive.moved_bytes, piece, size_bytes, receive.size_bytes >= STREAMED_OUTPUT_BYTES_MIN)
+        elif (<Requester>receive.requester).store(receive, piece, size_bytes) != READY:
+            return False
+        receive.moved_bytes += size_bytes
+        return True
+
+    cdef void _finish(self, Request* request, Outcome outcome) noexcept nogil:
+        self._numbered[request.number] = NULL
+        self._free_numbers[self._free_count] = request.number
+        self._free_count += 1
+        self.end(request, outcome)
+
+    cdef void _keep_refusal(self, Request* request, const char* encoded, size_t size_bytes) noexcept with gil:
+        try:
+            raise error_from_proto(common_pb2.Error.FromString(encoded[:size_bytes]))
+        except BaseException as error:
+            self._errors[<size_t>request] = error.with_traceback(None)
+
+    cdef void _lose_link(self) noexcept with gil:
+        """Finding out why may take a moment, so that is left until the turn is over."""
+        if not self._has_error:
+            self.keep_error(self._end.interruption or EOFError())
+
+
+cdef Header _header(uint32_t kind, uint64_t number) noexcept nogil:
+    cdef Header header
+    memset(&header, 0, sizeof(Header))
+    header.kind, header.sequence = kind, number
+    return header

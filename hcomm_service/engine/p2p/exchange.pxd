@@ -1,0 +1,47 @@
+from cpython.ref cimport PyObject
+from libc.stdint cimport int32_t, int64_t
+
+from hcomm_proto.ipc.sync cimport Word
+from hcomm_service.engine.p2p.conversation cimport Conversation
+from hcomm_service.engine.p2p.lists cimport Node
+from hcomm_service.engine.p2p.matching cimport Matcher
+from hcomm_service.engine.p2p.request cimport Request
+from hcomm_service.engine.p2p.transfer_lane cimport TransferLane
+
+
+cdef class Exchange(TransferLane):
+    cdef int32_t _rank
+    cdef int64_t _default_timeout_ns
+    cdef public size_t pending_max
+    cdef Matcher _matcher
+    cdef dict _conversations
+    # Borrowed from `_conversations`: by peer, and in the order in which they began.
+    cdef PyObject** _by_peer
+    cdef PyObject** _begun
+    cdef size_t _begun_count
+    # Receives from any peer that no message has matched yet.
+    cdef Node _open_receives
+    # Ranks that have said goodbye. The control loop adds to the set, and the turn copies it into the flags.
+    cdef set _departed
+    cdef bint* _has_departed
+    cdef Word _has_news
+    cdef unsigned int _group_changes_seen
+    # Ranks that will send no more.
+    cdef bint* _is_silent
+    cdef int32_t _silent_peer_count
+    cdef int64_t _next_deadline_ns
+    cdef bint _is_doomed
+
+    cdef void _start_receive(self, Request* receive) noexcept nogil
+    cdef PyObject* _conversation(self, int32_t peer) noexcept nogil
+    cdef PyObject* _begin(self, int32_t peer, bint greets) noexcept with gil
+    cdef bint _advance_one(self, Conversation conversation) noexcept nogil
+    cdef void _review(self, Conversation conversation) noexcept nogil
+    cdef void _silence(self, int32_t peer) noexcept nogil
+    cdef bint _is_nobody_left(self) noexcept nogil
+    cdef void _meet_news(self) noexcept with gil
+    cdef int _meet_link(self, Conversation conversation) except -1
+    cdef void _report_closure(self, Conversation conversation) noexcept with gil
+    cdef int64_t _deadline_ns(self, const Request* request) noexcept nogil
+    cdef void _expire_overdue(self, int64_t clock_ns) noexcept nogil
+    cdef void _report_timeout(self, Request* request) noexcept with gil

@@ -1,0 +1,82 @@
+"""A rank's sends and receives. The exchange moves them; this has the reports and the wording of errors."""
+
+import time
+
+from hcomm_proto.errors import ClosedError, CommTimeoutError, HcommError, InvalidArgumentError, PeerLostError
+from hcomm_proto.limits import PENDING_TRANSFERS_MAX
+from hcomm_proto.parts import Transfer
+from hcomm_proto.v1.peer_pb2 import TransferReport
+from hcomm_service.engine.context import Context, Symptom, Trouble
+from hcomm_service.engine.p2p.exchange import Exchange
+from hcomm_service.engine.p2p.request import Outcome, shown_dtype
+from hcomm_service.engine.stalls import Wait
+from hcomm_service.links.group import LinkGroup
+
+
+class Mailbox(Exchange):
+    def __init__(self, context: Context, group: LinkGroup) -> None:
+        super().__init__(group, context.geometry.rank, context.geometry.size, context.timeout_s, PENDING_TRANSFERS_MAX)
+        self._context = context
+        self.start_threads()
+
+    def report(self) -> TransferReport | None:
+        """From any thread."""
+        if not (oldest := self.longest_waiting()):
+            return None
+        transfer, start_ns = oldest
+        waited_s = (time.monotonic_ns() - start_ns) / 1e9
+        return TransferReport(description=str(transfer), waiting_for=_named_ranks(transfer), waited=waited_s)
+
+    def longest_wait(self) -> Wait | None:
+        if not (oldest := self.longest_waiting()):
+            return None
+        transfer, start_ns = oldest
+        return Wait(start_ns, Trouble(Symptom.STALL, str(transfer), transfer.peer))
+
+    def explain(self, outcome: Outcome, transfer: Transfer, peer: int) -> HcommError:
+        """`peer` is the rank that the transfer was matched with, if any."""
+        rank, size, name_rank = self._context.geometry.rank, self._context.geometry.size, self._context.name_rank
+        peer = peer if transfer.peer is None else transfer.peer
+        match outcome:
+            case Outcome.TOO_MANY:
+                return InvalidArgumentError(
+                    f"{self.pending_max} sends and receives are unfinished; wait for some before starting more"
+                )
+            case Outcome.LEAVING:
+                return ClosedError("this rank is leaving")
+            case Outcome.PEER_HAD_LEFT:
+                return PeerLostError(f"{name_rank(peer)} left before {transfer}", [peer])
+            case Outcome.PEER_LEFT_MIDWAY:
+                return PeerLostError(f"{name_rank(peer)} left before {transfer} was done", [peer])
+            case Outcome.DECLINED:
+                receiver = f"rank {rank}" if peer == rank else name_rank(peer)
+                return PeerLostError(f"{receiver} left with no receive for {transfer}", [peer])
+            case Outcome.SENDER_LEFT:
+                sender = "every other rank" if transfer.peer is None else name_rank(peer)
+                ranks = _named_ranks(transfer) or set(range(size)) - {rank}
+                return PeerLostError(f"{transfer} cannot be matched: {sender} has left", ranks)
+            case Outcome.EXPIRED:
+                complaint = f"{transfer} had no matching send within {self._timeout_s(transfer):g} s"
+                return CommTimeoutError(complaint, _named_ranks(transfer))
+        assert self.failure
+        return type(self.failure)(f"{self.failure}\n(rank {rank} was in {transfer})", self.failure.ranks)
+
+    def interrupted(self, description: str, error: BaseException) -> None:
+        self._context.report(Trouble(Symptom.INTERRUPT, description, None, detail=repr(error)))
+
+    def report_timeout(self, transfer: Transfer) -> None:
+        self._context.report(Trouble(Symptom.TIMEOUT, str(transfer), transfer.peer, waited_s=self._timeout_s(transfer)))
+
+    def report_mismatch(self, receive: Transfer, peer: int, size_bytes: int, signature: bytes) -> None:
+        detail = f"rank {peer} sent {size_bytes} bytes of {shown_dtype(signature)} with tag={receive.tag}"
+        self._context.report(Trouble(Symptom.MISMATCH, str(receive), peer, detail=detail))
+
+    def report_closure(self, peer: int, reason: str) -> None:
+        self._context.report(Trouble(Symptom.LINK_CLOSED, "a send or receive", peer, detail=reason))
+
+    def _timeout_s(self, transfer: Transfer) -> float:
+        return transfer.timeout_s or self._context.timeout_s
+
+
+def _named_ranks(transfer: Transfer) -> list[int]:
+    return [] if transfer.peer is None else [transfer.peer]

@@ -1,0 +1,158 @@
+"""Pairs messages with receives: by peer and tag, and the earliest of each first. Every step takes constant time.
+
+One hash table has a *line* for each key that is in use. A receive stands in one line, which is for its peer or for any.
+A message stands in both lines in which a receive might look for it. Offers of ours wait here for their answers too.
+"""
+
+from libc.stdlib cimport calloc, free, malloc
+
+from hcomm_proto.ipc.copy cimport copy
+from hcomm_service.engine.p2p.lists cimport append, first, init_list, remove
+from hcomm_service.engine.p2p.request cimport ANY_PEER
+from hcomm_service.links.link cimport PURPOSE_SHIFT
+
+
+cdef class Matcher:
+    """The methods that keep something give False if there is no memory for it."""
+
+    def __cinit__(self):
+        init_list(&self._messages)
+        self._buckets = <Line**>calloc(64, sizeof(Line*))
+        if not self._buckets:
+            raise MemoryError
+        self._bucket_count = 64
+
+    def __dealloc__(self):
+        _clear(self._buckets, self._bucket_count, &self._messages)
+        free(self._buckets)
+
+    cdef bint keep_receive(self, Request* receive) noexcept nogil:
+        self._receive_count += 1
+        receive.number = self._receive_count
+        return self._keep(Key(RECEIVES, receive.purpose, receive.peer, receive.tag), &receive.by_key, receive)
+
+    cdef Request* find_receive(self, int32_t peer, const Header* header) noexcept nogil:
+        cdef uint32_t purpose = header.kind >> PURPOSE_SHIFT
+        cdef Request* named = <Request*>self._first(Key(RECEIVES, purpose, peer, header.tag))
+        cdef Request* unnamed = <Request*>self._first(Key(RECEIVES, purpose, ANY_PEER, header.tag))
+        return named if named and (not unnamed or named.number < unnamed.number) else unnamed
+
+    cdef bint keep_message(self, int32_t peer, const Header* header, const char* data) noexcept nogil:
+        """It copies the data."""
+        cdef uint32_t purpose = header.kind >> PURPOSE_SHIFT
+        cdef Message* message = <Message*>malloc(sizeof(Message) + header.payload_bytes)
+        if not message:
+            return False
+        message.header, message.peer, message.by_peer.line, message.by_any_peer.line = header[0], peer, NULL, NULL
+        copy(<char*>&message[1], data, header.payload_bytes, False)
+        append(&self._messages, &message.by_age, message)
+        return self._keep(Key(MESSAGES, purpose, peer, header.tag), &message.by_peer, message) and self._keep(
+            Key(MESSAGES, purpose, ANY_PEER, header.tag), &message.by_any_peer, message
+        )
+
+    cdef Message* take_message(self, const Request* receive) noexcept nogil:
+        """The caller frees it."""
+        return self._take(<Message*>self._first(Key(MESSAGES, receive.purpose, receive.peer, receive.tag)))
+
+    cdef Message* take_oldest_message(self) noexcept nogil:
+        return self._take(<Message*>first(&self._messages))
+
+    cdef bint keep_offer(self, Request* send) noexcept nogil:
+        return self._keep(Key(OFFERS, 0, send.peer, send.number), &send.by_key, send)
+
+    cdef Request* find_offer(self, int32_t peer, uint64_t number) noexcept nogil:
+        return <Request*>self._first(Key(OFFERS, 0, peer, number))
+
+    cdef void withdraw(self, Keyed* entry) noexcept nogil:
+        """If it is here."""
+        cdef Line* line = <Line*>entry.line
+        if not line:
+            return
+        entry.line = NULL
+        remove(&entry.node)
+        if not first(&line.entries):
+            self._find(line.key)[0] = line.next_in_bucket
+            self._line_count -= 1
+            free(line)
+
+    cdef void clear(self) noexcept nogil:
+        """It does not touch the requests, and so they must not be withdrawn afterwards."""
+        _clear(self._buckets, self._bucket_count, &self._messages)
+        self._line_count = 0
+
+    cdef Line** _find(self, Key key) noexcept nogil:
+        """The pointer to the key's line, or the NULL at the end of its bucket."""
+        cdef Line** found = &self._buckets[_hash(key) & (self._bucket_count - 1)]
+        while found[0] and not _is_same(found[0].key, key):
+            found = &found[0].next_in_bucket
+        return found
+
+    cdef void* _first(self, Key key) noexcept nogil:
+        cdef Line* line = self._find(key)[0] if self._line_count else NULL
+        return first(&line.entries) if line else NULL
+
+    cdef bint _keep(self, Key key, Keyed* entry, void* item) noexcept nogil:
+        if self._line_count >= self._bucket_count:
+            self._grow()
+        cdef Line** found = self._find(key)
+        if not found[0]:
+            found[0] = <Line*>malloc(sizeof(Line))
+            if not found[0]:
+                return False
+            found[0].key, found[0].next_in_bucket = key, NULL
+            init_list(&found[0].entries)
+            self._line_count += 1
+        entry.line = found[0]
+        append(&found[0].entries, &entry.node, item)
+        return True
+
+    cdef void _grow(self) noexcept nogil:
+        """Without memory for that, the buckets only get longer."""
+        cdef Line** old = self._buckets
+        cdef Line** grown = <Line**>calloc(2 * self._bucket_count, sizeof(Line*))
+        cdef Line* line
+        cdef size_t index, old_count = self._bucket_count
+        if not grown:
+            return
+        self._buckets, self._bucket_count = grown, 2 * old_count
+        for index in range(old_count):
+            while old[index]:
+                line = old[index]
+                old[index] = line.next_in_bucket
+                line.next_in_bucket = NULL
+                self._find(line.key)[0] = line
+        free(old)
+
+    cdef Message* _take(self, Message* message) noexcept nogil:
+        if message:
+            self.withdraw(&message.by_peer)
+            self.withdraw(&message.by_any_peer)
+            remove(&message.by_age)
+        return message
+
+
+cdef void _clear(Line** buckets, size_t bucket_count, Node* messages) noexcept nogil:
+    cdef Line* line
+    cdef void* message
+    cdef size_t index
+    for index in range(bucket_count):
+        while buckets[index]:
+            line = buckets[index]
+            buckets[index] = line.next_in_bucket
+            free(line)
+    while first(messages):
+        message = first(messages)
+        remove(messages.next)
+        free(message)
+
+
+cdef inline uint64_t _hash(Key key) noexcept nogil:
+    # The finalizer of SplitMix64, so that tags in any regular pattern spread over the buckets.
+    cdef uint64_t mixed = <uint64_t>key.tag + 0x9E3779B97F4A7C15ULL * (<uint64_t>(key.peer + 1) << 32 | key.purpose << 2 | key.kind)
+    mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9ULL
+    mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EBULL
+    return mixed ^ mixed >> 31
+
+
+cdef inline bint _is_same(Key one, Key other) noexcept nogil:
+    return one.tag == other.tag and one.peer == other.peer and one.kind == other.kind and one.purpose == other.purpose

@@ -1,0 +1,74 @@
+from libc.stdint cimport int64_t, uint32_t
+
+from hcomm_proto.ipc.ring cimport Ring
+from hcomm_proto.ipc.sync cimport Gil, Word
+from hcomm_proto.ipc.waiting cimport Wait
+from hcomm_service.engine.p2p.lists cimport Node
+from hcomm_service.engine.p2p.request cimport Outcome, Request, Requester, Submitter
+from hcomm_service.links.group cimport LinkGroup
+
+
+cdef class Progress(Submitter):
+    cdef readonly LinkGroup group
+
+    # For whoever has the turn:
+    cdef size_t pending_count
+    cdef size_t standing_count
+    cdef bint is_leaving
+    # The link whose peer is most likely to be the one that we wait for, if that is a ring.
+    cdef Ring* awaited_ring
+    cdef bint _is_stopped
+    cdef bint _has_error
+    cdef object _error
+
+    # Unfinished requests, oldest first. The lock lets other threads read the list.
+    cdef Node pending
+    cdef Word pending_lock
+    cdef Node _submitted
+    cdef Word _submitted_lock
+    cdef Word _submitted_count
+
+    cdef Word _turn
+    cdef unsigned long _turn_owner
+    # Callers that could not get the turn sleep on the news.
+    cdef Word _waiting_callers
+    cdef Word _turn_news
+    cdef Word _calls
+    cdef Word _summons
+    cdef Word _thread_is_parked
+    cdef Word _has_failed
+    cdef Word _must_leave
+    cdef Word _has_left
+    cdef Word _main_thread_depth
+
+    cdef void start(self, Request* request) noexcept nogil
+    cdef bint advance(self) noexcept nogil
+    cdef bint take_news(self) noexcept nogil
+    cdef bint has_frames_to_send(self) noexcept nogil
+    cdef void arm(self, bint is_alone) noexcept nogil
+    cdef int64_t attend(self, int64_t clock_ns) noexcept nogil
+    cdef void start_leaving(self) noexcept nogil
+    cdef void forget_requests(self) noexcept nogil
+
+    cdef void add_pending(self, Request* request) noexcept nogil
+    cdef void end(self, Request* request, Outcome outcome) noexcept nogil
+    cdef Request* oldest(self) noexcept nogil
+    cdef void keep_error(self, error) noexcept
+    cdef bint is_over(self) noexcept nogil
+    cdef bint call(self, Requester requester, Request* requests, size_t count, Gil* gil) noexcept nogil
+    cdef take_error(self)
+
+    cdef bint _try_turn(self) noexcept nogil
+    cdef void _end_turn(self) noexcept nogil
+    cdef void _summon(self) noexcept nogil
+    cdef void _announce(self) noexcept nogil
+    cdef void _queue(self, Request* request) noexcept nogil
+    cdef bint _start_submitted(self) noexcept nogil
+    cdef bint _is_busy(self) noexcept nogil
+    cdef bint _step(self) noexcept nogil
+    cdef bint _thread_may_rest(self) noexcept nogil
+    cdef bint _drive(self, Requester requester, Wait* wait, Gil* gil, int64_t* until_ns) noexcept nogil
+    cdef void _await_turn(self, Requester requester, int64_t* until_ns) noexcept nogil
+    cdef void _hand_over(self) noexcept nogil
+    cdef bint _run_signal_handlers(self) noexcept with gil
+    cdef void _poison_links(self) noexcept with gil

@@ -1,0 +1,89 @@
+from cpython.ref cimport PyObject
+from libc.stdint cimport int32_t, int64_t, uint32_t, uint64_t
+
+from hcomm_service.engine.p2p.lists cimport Node
+from hcomm_service.links.link cimport Status
+
+
+cdef enum:
+    ANY_PEER = -1
+    # `Purpose` in parts.py.
+    MESSAGE = 0
+    NOTIFY = 1
+    REQUEST = 2
+    ACCESS = 3
+
+
+# How a request ended. The mailbox makes an error of each but the first two.
+cpdef enum Outcome:
+    UNFINISHED
+    DONE
+    FAILED  # The communicator has.
+    TOO_MANY
+    LEAVING  # This rank is.
+    PEER_HAD_LEFT
+    PEER_LEFT_MIDWAY
+    DECLINED
+    SENDER_LEFT
+    EXPIRED
+    REFUSED  # By the separate daemon, which has sent the error.
+
+
+# A node that the matcher can find by its key.
+cdef struct Keyed:
+    Node node
+    void* line
+
+
+# One send or receive. Its requester zeroes it, fills in the first part, and keeps it in place until it has ended.
+cdef struct Request:
+    PyObject* requester
+    bint is_send
+    int32_t peer
+    uint32_t purpose
+    int64_t tag
+    char signature[16]
+    # The whole name of the dtype, of which `signature` may have only a digest. It may be NULL.
+    PyObject* dtype_name
+    char* data
+    size_t size_bytes
+    # Its data is reached through the requester's `fetch` or `store`, and not at `data`.
+    bint is_indirect
+    int64_t timeout_ns  # 0 for the config's.
+
+    Outcome outcome
+    int32_t matched_peer
+
+    int64_t started_ns
+    uint64_t number
+    size_t moved_bytes
+    Node by_age
+    Node by_stage
+    Keyed by_key
+
+
+cdef class Requester:
+    cdef Status fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept nogil
+    cdef void fetched(self, Request* request) noexcept nogil
+    cdef Status store(self, Request* request, const char* piece, size_t size_bytes) noexcept nogil
+    cdef void ended(self, Request* request) noexcept nogil
+
+    cdef bint advance(self) noexcept nogil
+    cdef bint is_done(self) noexcept nogil
+    cdef bint watch(self) noexcept nogil
+
+
+cdef class Submitter:
+    # Requesters whose requests it may still have.
+    cdef readonly set requesters
+
+    cdef void submit(self, Request* request) noexcept nogil
+
+
+cdef inline bint is_standing(const Request* request) noexcept nogil:
+    """It waits for one-sided requests that may never come, and holds nothing up."""
+    return request.purpose == REQUEST and not request.is_send
+
+
+cdef int set_dtype(Request* request, str name) except -1
+cdef describe(const Request* request)

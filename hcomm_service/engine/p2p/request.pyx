@@ -1,0 +1,82 @@
+"""One send or receive, as compiled code has it, and the interface of whoever asked for it."""
+
+from libc.string cimport memcpy
+
+import hashlib
+from functools import lru_cache
+
+from hcomm_proto.call import SIGNATURE_BYTES
+from hcomm_proto.errors import printable
+from hcomm_proto.parts import Purpose, Transfer
+
+
+cdef class Requester:
+    """The first four methods are called by the thread that has the lane's turn, which may be any."""
+
+    cdef Status fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept nogil:
+        """Finds the next piece of an indirect send, from `moved_bytes` on. It lasts until `fetched`."""
+
+    cdef void fetched(self, Request* request) noexcept nogil:
+        pass
+
+    cdef Status store(self, Request* request, const char* piece, size_t size_bytes) noexcept nogil:
+        """Takes the next piece of an indirect receive. It is never PENDING for a message that is sent eagerly."""
+
+    cdef void ended(self, Request* request) noexcept nogil:
+        """The request has its outcome, and is the requester's again."""
+
+    # The rest is for a requester that advances the lane itself, on its own thread.
+
+    cdef bint advance(self) noexcept nogil:
+        """Does any work of its own that needs no waiting, and says whether there was some."""
+        return False
+
+    cdef bint is_done(self) noexcept nogil:
+        return True
+
+    cdef bint watch(self) noexcept nogil:
+        """Adds any link of its own to the lane's next sleep."""
+        return False
+
+
+cdef class Submitter:
+    def __cinit__(self):
+        self.requesters = set()
+
+    cdef void submit(self, Request* request) noexcept nogil:
+        """Starts a request in the background. From any thread."""
+
+
+@lru_cache(maxsize=256)
+def dtype_signature(name):
+    """The name itself where it fits, so that a mismatch can show it."""
+    text = name.encode()
+    if len(text) > SIGNATURE_BYTES:
+        text = text[:5] + b"..." + hashlib.blake2b(text, digest_size=4).hexdigest().encode()
+    return text.ljust(SIGNATURE_BYTES)
+
+
+def shown_dtype(bytes signature):
+    return printable(signature.decode(errors="replace").strip())
+
+
+cdef int set_dtype(Request* request, str name) except -1:
+    """The caller keeps `name` alive."""
+    cdef bytes signature = dtype_signature(name)
+    memcpy(request.signature, <char*>signature, sizeof(request.signature))
+    request.dtype_name = <PyObject*>name
+    return 0
+
+
+cdef describe(const Request* request):
+    """As a `Transfer` with no data, for messages."""
+    return Transfer(
+        request.is_send,
+        None if request.peer == ANY_PEER else request.peer,
+        request.tag,
+        <str>request.dtype_name if request.dtype_name else shown_dtype(request.signature[:sizeof(request.signature)]),
+        request.size_bytes,
+        None,
+        request.timeout_ns / 1e9 or None,
+        Purpose(request.purpose),
+    )

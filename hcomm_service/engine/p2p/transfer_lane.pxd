@@ -1,0 +1,45 @@
+from hcomm_proto.ipc.sync cimport Word
+from hcomm_service.engine.p2p.lists cimport Node
+from hcomm_service.engine.p2p.progress cimport Progress
+from hcomm_service.engine.p2p.request cimport Request, Requester
+from hcomm_service.links.link cimport Status
+
+
+cdef class Batch
+
+
+cdef class TransferLane(Progress):
+    cdef readonly int rank_count
+    cdef readonly object finished
+    cdef readonly object failure
+    cdef object _failed
+    # Requests that nobody is blocked on, from when they end until their futures have been told.
+    cdef Node _ended
+    cdef Word _ended_lock
+    cdef Word _settler_news
+    cdef bint _is_thread_done
+    cdef object _settling
+
+    cdef int run(self, Batch batch) except -1
+    cdef error_of(self, Request* request)
+    cdef void _note_ended(self, Request* request) noexcept nogil
+
+
+cdef class Batch(Requester):
+    cdef Request* requests
+    cdef size_t count
+    cdef size_t _unsettled_count
+    cdef Word _unfinished_count
+    cdef bint _is_blocking
+    cdef TransferLane _lane
+    # What the requests point into: `Transfer`s, or anything else if no future is to be told.
+    cdef list owners
+    cdef dict _buffers
+
+    cdef Status _fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept with gil
+    cdef Status _store(self, Request* request, const char* piece, size_t size_bytes) noexcept with gil
+    cdef _buffer(self, Request* request)
+    cdef int _settle(self, Request* request) except -1
+
+
+cdef Batch new_batch(TransferLane lane, size_t count, list owners)

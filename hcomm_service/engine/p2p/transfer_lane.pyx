@@ -1,0 +1,267 @@
+"""The lane of sends and receives as Python sees it: `Transfer`s go in, and their futures are told the outcome.
+
+Telling a future takes the GIL, which the thread that moves messages must not wait for. So a blocked caller tells its
+own, and a second thread, the *settler*, tells the rest.
+"""
+
+cimport numpy as cnp
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
+from cpython.ref cimport PyObject
+from libc.stdint cimport uint32_t
+from libc.string cimport memcpy
+
+from hcomm_proto.collective.lane cimport timeout_to_ns
+from hcomm_proto.ipc.sync cimport FOR_EVER_NS, Gil, add, drop_gil, futex_wait, futex_wake, load, lock, restore_gil, store, unlock
+from hcomm_proto.ipc.system cimport PyThread_get_thread_ident
+from hcomm_service.engine.p2p.lists cimport append, init_list, pop
+from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, describe, set_dtype
+from hcomm_service.links.link cimport CLOSED, READY
+
+import threading
+
+import numpy as np
+
+from hcomm_proto.errors import NotSupportedError
+from hcomm_proto.limits import PIECE_BYTES
+
+cnp.import_array()
+
+# Moving this much is over before letting go of the GIL would do another thread any good.
+cdef size_t GIL_HELD_BYTES_MAX = 16 << 10
+cdef size_t BUFFER_BYTES = PIECE_BYTES
+
+
+cdef class TransferLane(Progress):
+    """A subclass also has `explain(outcome, transfer, peer)`, which gives the error, and `interrupted(description, error)`."""
+
+    def __init__(self, group, int rank_count):
+        Progress.__init__(self, group)
+        init_list(&self._ended)
+        self.rank_count = rank_count
+        # Set when all is sent after `leave`, or has failed after `fail`.
+        self.finished = threading.Event()
+        self._failed, self._settling = threading.Event(), threading.RLock()
+
+    def start_threads(self):
+        threading.Thread(target=self._serve, name="hcomm-mailbox", daemon=True).start()
+        threading.Thread(target=self._settle_in_background, name="hcomm-settler", daemon=True).start()
+
+    def post(self, transfers):
+        """Starts sends and receives."""
+        cdef Batch batch = _batch_of(self, transfers)
+        cdef size_t index
+        if batch.count:
+            self.requesters.add(batch)
+        for index in range(batch.count):
+            self.submit(&batch.requests[index])
+        if self.failure is not None:  # The settler may have ended.
+            self._settle_ended()
+
+    def transfer(self, transfers):
+        """The same, but it returns once all have their outcome."""
+        cdef Batch batch = _batch_of(self, transfers)
+        cdef size_t index
+        self.run(batch)
+        for index in range(batch.count):
+            batch._settle(&batch.requests[index])
+
+    def fail(self, error):
+        self.failure = error
+        self.stop_requests()
+        self._failed.set()
+
+    def await_failure(self):
+        """After `leave`, later requests wait for this."""
+        self._failed.wait()
+
+    def is_idle(self):
+        return self.finished.is_set() and not self.is_in_use
+
+    cdef int run(self, Batch batch) except -1:
+        """Returns once every request has its outcome."""
+        cdef Gil gil = Gil(True, NULL)
+        cdef size_t index, size_bytes = 0
+        if self._turn_owner == PyThread_get_thread_ident():
+            raise NotSupportedError(
+                "a signal handler cannot send or receive, since it has interrupted the copying of a strided array; "
+                "set a flag in the handler, and make the call after that one has returned"
+            )
+        batch._is_blocking = True
+        for index in range(batch.count):
+            size_bytes += batch.requests[index].size_bytes
+        if size_bytes > GIL_HELD_BYTES_MAX:
+            drop_gil(&gil)
+        cdef bint is_well = self.call(batch, batch.requests, batch.count, &gil)
+        restore_gil(&gil)
+        if is_well:
+            return 0
+        self.requesters.add(batch)  # A second Ctrl-C could get us out of here while the lane still has its requests.
+        error = self.take_error()
+        self.interrupted(str(describe(&batch.requests[0])), error)
+        self.finished.wait()
+        raise error
+
+    cdef error_of(self, Request* request):
+        return self.explain(request.outcome, describe(request), request.matched_peer)
+
+    cdef void _note_ended(self, Request* request) noexcept nogil:
+        lock(&self._ended_lock)
+        cdef bint is_first = self._ended.next == &self._ended
+        append(&self._ended, &request.by_stage, request)
+        unlock(&self._ended_lock)
+        if is_first:
+            add(&self._settler_news, 1)
+            futex_wake(&self._settler_news)
+
+    def after_failure(self):
+        """On the lane's thread, once every request has ended and no link will be touched again."""
+
+    def _serve(self):
+        try:
+            self.run_thread()
+        except Exception as error:
+            self.interrupted("a send or receive", error)
+        else:
+            if self.failure is None:
+                self._settle_ended()
+                self.finished.set()
+        self._failed.wait()
+        self.step_once()
+        self._settle_ended()
+        self.after_failure()
+        self.finished.set()
+        self._is_thread_done = True
+        add(&self._settler_news, 1)
+        futex_wake(&self._settler_news)
+
+    def _settle_in_background(self):
+        cdef uint32_t news = load(&self._settler_news)
+        while not self._is_thread_done:
+            self._settle_ended()
+            with nogil:
+                futex_wait(&self._settler_news, news, FOR_EVER_NS)
+            news = load(&self._settler_news)
+
+    def _settle_ended(self):
+        with self._settling:  # So that whoever has called this knows that all have been told.
+            while self._settle_one():
+                pass
+
+    def _settle_one(self):
+        lock(&self._ended_lock)
+        cdef Request* request = <Request*>pop(&self._ended)
+        unlock(&self._ended_lock)
+        if not request:
+            return False
+        cdef Batch batch = <Batch>request.requester
+        batch._unsettled_count -= 1
+        if not batch._unsettled_count:
+            self.requesters.discard(batch)
+        batch._settle(request)
+        return True
+
+
+cdef class Batch(Requester):
+    """The requests of one call."""
+
+    def __dealloc__(self):
+        PyMem_Free(self.requests)
+
+    cdef Status fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept nogil:
+        return self._fetch(request, piece, size_bytes)
+
+    cdef Status store(self, Request* request, const char* piece, size_t size_bytes) noexcept nogil:
+        return self._store(request, piece, size_bytes)
+
+    cdef void ended(self, Request* request) noexcept nogil:
+        # Another thread may free the batch as soon as it is told, so that comes last.
+        if self._is_blocking:
+            add(&self._unfinished_count, -1)
+        else:
+            self._lane._note_ended(request)
+
+    cdef bint is_done(self) noexcept nogil:
+        return not load(&self._unfinished_count)
+
+    cdef Status _fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept with gil:
+        size_bytes[0] = min(request.size_bytes - request.moved_bytes, BUFFER_BYTES)
+        try:
+            buffer, offset_bytes = self._buffer(request)
+            if offset_bytes != request.moved_bytes:  # Or the link had no room for it the last time.
+                self.owners[request - self.requests].part.read(request.moved_bytes, buffer[:size_bytes[0]])
+                self._buffers[request - self.requests] = buffer, request.moved_bytes
+            piece[0] = cnp.PyArray_BYTES(buffer)
+        except BaseException as error:
+            self._lane.keep_error(error)
+            return CLOSED
+        return READY
+
+    cdef Status _store(self, Request* request, const char* piece, size_t size_bytes) noexcept with gil:
+        """Pieces of any size are gathered into whole buffers, since each write may be a round trip to a client."""
+        cdef size_t done_bytes = 0, offset_bytes, filled_bytes, step_bytes
+        try:
+            buffer, _ = self._buffer(request)
+            while done_bytes < size_bytes:
+                offset_bytes = request.moved_bytes + done_bytes
+                filled_bytes = offset_bytes % BUFFER_BYTES
+                step_bytes = min(size_bytes - done_bytes, BUFFER_BYTES - filled_bytes)
+                memcpy(cnp.PyArray_BYTES(buffer) + filled_bytes, piece + done_bytes, step_bytes)
+                done_bytes += step_bytes
+                if filled_bytes + step_bytes == BUFFER_BYTES or offset_bytes + step_bytes == request.size_bytes:
+                    part = self.owners[request - self.requests].part
+                    part.write(offset_bytes - filled_bytes, buffer[:filled_bytes + step_bytes])
+        except BaseException as error:
+            self._lane.keep_error(error)
+            return CLOSED
+        return READY
+
+    cdef _buffer(self, Request* request):
+        """That of an indirect request, and the offset of what was last fetched into it."""
+        if request - self.requests not in self._buffers:
+            self._buffers[request - self.requests] = np.empty(min(request.size_bytes, BUFFER_BYTES), np.uint8), None
+        return self._buffers[request - self.requests]
+
+    cdef int _settle(self, Request* request) except -1:
+        self._buffers.pop(request - self.requests, None)
+        outcome = self.owners[request - self.requests].outcome
+        if request.outcome == DONE:
+            outcome.set_result(request.matched_peer)
+        else:
+            outcome.set_exception(self._lane.error_of(request))
+        return 0
+
+
+cdef Batch new_batch(TransferLane lane, size_t count, list owners):
+    """The caller fills in the requests."""
+    cdef Batch batch = Batch.__new__(Batch)
+    cdef size_t index
+    batch.requests = <Request*>PyMem_Calloc(count, sizeof(Request))
+    if not batch.requests:
+        raise MemoryError
+    batch._lane, batch.owners, batch.count, batch._unsettled_count = lane, owners, count, count
+    store(&batch._unfinished_count, count)
+    for index in range(count):
+        batch.requests[index].requester = <PyObject*>batch
+    return batch
+
+
+cdef Batch _batch_of(TransferLane lane, transfers):
+    cdef Batch batch = new_batch(lane, len(transfers), list(transfers))
+    cdef Request* request = batch.requests
+    batch._buffers = {}
+    for transfer in batch.owners:
+        if (transfer.peer is None and transfer.sending) or not 0 <= (transfer.peer or 0) < lane.rank_count:
+            raise ValueError(f"there is no such peer for {transfer}")
+        request.is_send, request.peer = transfer.sending, ANY_PEER if transfer.peer is None else transfer.peer
+        request.purpose, request.tag, request.size_bytes = transfer.purpose, transfer.tag, transfer.size_bytes
+        request.timeout_ns = timeout_to_ns(transfer.timeout_s)
+        set_dtype(request, transfer.dtype)
+        part = transfer.part
+        if not isinstance(part, np.ndarray):
+            request.is_indirect = request.size_bytes != 0
+        elif part.nbytes == request.size_bytes and part.flags.c_contiguous and (request.is_send or part.flags.writeable):
+            request.data = cnp.PyArray_BYTES(part)
+        else:
+            raise ValueError(f"the array does not fit {transfer}")
+        request += 1
+    return batch

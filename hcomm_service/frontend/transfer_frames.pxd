@@ -1,0 +1,32 @@
+# How a client asks a daemon on its machine for sends and receives: as frames on a shm link between the two.
+#
+# The client numbers each request, and a frame's `sequence` is that number. The data of a small message travels with its
+# request or its reply. That of a large one is used where it lies if that is shared memory, and otherwise follows in
+# pieces, once the message has been matched.
+
+from libc.stdint cimport int64_t
+
+from hcomm_proto.ipc.region_table cimport Place
+
+
+cdef enum:
+    # From the client:
+    OPTIONS = 1  # For the next request. The payload is an `Options`.
+    SEND = 2  # A request has the fields of an offer, and one more than its peer above the number.
+    RECEIVE = 3
+    SYNC = 4  # A request that ends at once, and so shows that the daemon has all that came before.
+    # Both ways:
+    PIECE = 5
+    # From the daemon:
+    FETCH = 6  # Asks for all the pieces of a send.
+    ENDED = 7  # `tag` is the peer.
+    REFUSED = 8  # The payload is the `Error`.
+
+    PEER_SHIFT = 32
+    # Twice PENDING_TRANSFERS_MAX, so that it is the daemon that refuses a request too many.
+    NUMBERS_MAX = 1 << 17
+
+
+cdef struct Options:
+    int64_t timeout_ns
+    Place place  # Its region is 0 if the data is not in shared memory.
