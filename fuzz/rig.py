@@ -7,8 +7,6 @@ import socket
 import struct
 from contextlib import suppress
 
-from hcomm_service.engine.p2p.mailbox import Mailbox
-
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.ipc.ring import RingEnd, create_ring
@@ -18,6 +16,7 @@ from hcomm_service.algorithms.choice import Layout
 from hcomm_service.engine.compiler import frame_bytes_max
 from hcomm_service.engine.context import Context, Symptom
 from hcomm_service.engine.lane import Lane
+from hcomm_service.engine.p2p.mailbox import Mailbox
 from hcomm_service.links.frames import HEADER_BYTES, TRANSFER_LANE_ID
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.shm import ShmLink
@@ -28,9 +27,10 @@ DEADLINE_S = 20
 
 # Offsets in `hc_side` and `hc_cell` of ring.h.
 CONSUMED, SLEEP, CPU, HAS_HUNG_UP, FIRST_CELL = 0, 128, 132, 136, 256
-STAMP, BUFFER, HEAD, TINY_PAYLOAD, BODY = 0, 4, 8, 56, 64
-CELLS, TINY_BYTES_MAX, BODY_BYTES = 16, 8, 8192
-SIDE_BYTES = FIRST_CELL + CELLS * (BODY + BODY_BYTES)
+STAMP, BUFFER, HEAD, TINY_PAYLOAD, HEAD_END = 0, 4, 8, 56, 64
+CELLS, CELL_BYTES, TINY_BYTES_MAX, BODY_BYTES = 16, 128, 8, 8192
+FIRST_BODY = FIRST_CELL + CELLS * CELL_BYTES
+SIDE_BYTES = FIRST_BODY + CELLS * BODY_BYTES
 BUFFERS_BYTES = 2 * (128 << 10)
 # The body of a cell whose payload lies elsewhere: a region's id, an offset in it, and whether it is lent.
 REFERENCE = struct.Struct("<QQQ")
@@ -66,6 +66,9 @@ class Rig:
         # They refer back to us, and their memory should not have to wait for the collector.
         self._groups, self._lanes, self._mailboxes = [], [], []
 
+    def geometry(self, rank):
+        return Geometry.for_buffer(rank, self._layout.size, 1 << 20)
+
     def lane(self, rank):
         context = self._context(rank)
         self._lanes.append(Lane("default", context, self._group(LANE_ID, frame_bytes_max(context.geometry))))
@@ -78,7 +81,7 @@ class Rig:
         return self._mailboxes[-1], group
 
     def _context(self, rank):
-        geometry = Geometry.for_buffer(rank, self._layout.size, 1 << 20)
+        geometry = self.geometry(rank)
         return Context(0, self._layout, geometry, self._timeout_s, DEADLINE_S, self._report, name_rank=str)
 
     def _group(self, lane_id, frame_bytes):
@@ -100,15 +103,18 @@ class RawPeer:
     """All that the process at the far end of a shm link holds: the ring's memory and a socket. `link` leads to it."""
 
     def __init__(self, group, rank=1):
+        """With no group there is no link, and `end` is the near end of the bare ring."""
         near, self.connection = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.connection.setblocking(False)
         self._ring = create_ring()
         assert self._ring.size_bytes == 2 * SIDE_BYTES + BUFFERS_BYTES, (
             "ring.h has changed, so the offsets in this file must too"
         )
-        self.link = ShmLink(rank, group, RingEnd(near, self._ring.as_array(), is_first=True))
+        self.end = RingEnd(near, self._ring.as_array(), is_first=True)
+        self.link = None if group is None else ShmLink(rank, group, self.end)
         memory = memoryview(self._ring.as_array())
         self.near_side, self.own_side = memory[:SIDE_BYTES], memory[SIDE_BYTES : 2 * SIDE_BYTES]
+        self.buffers = memory[2 * SIDE_BYTES :]
         self._written = 0
 
     def __enter__(self):
@@ -122,14 +128,18 @@ class RawPeer:
         return ShmLink(rank, group, RingEnd(self.connection.dup(), self._ring.as_array(), is_first=False))
 
     def cell(self, index):
-        return self.own_side[FIRST_CELL + index % CELLS * (BODY + BODY_BYTES) :][: BODY + BODY_BYTES]
+        return self.own_side[FIRST_CELL + index % CELLS * CELL_BYTES :][:CELL_BYTES]
 
-    def publish(self, frame):
+    def body(self, index):
+        return self.own_side[FIRST_BODY + index % CELLS * BODY_BYTES :][:BODY_BYTES]
+
+    def publish(self, frame, buffer=0):
         """Writes the next cell. If the header gives a large payload, the bytes after it are a `REFERENCE`."""
         cell, payload = self.cell(self._written), frame[HEADER_BYTES:][:BODY_BYTES]
         cell[HEAD:TINY_PAYLOAD] = frame[8:HEADER_BYTES]
-        cell[TINY_PAYLOAD:BODY] = payload[:TINY_BYTES_MAX].ljust(TINY_BYTES_MAX, b"\0")
-        cell[BODY : BODY + len(payload)] = payload
+        cell[TINY_PAYLOAD:HEAD_END] = payload[:TINY_BYTES_MAX].ljust(TINY_BYTES_MAX, b"\0")
+        cell[BUFFER:HEAD].cast("I")[0] = buffer
+        self.body(self._written)[: len(payload)] = payload
         self._written += 1
         cell[STAMP:HEAD].cast("I")[0] = self._written
 

@@ -28,6 +28,7 @@ from hcomm_service.engine.context import Symptom
 
 SIZE = 3
 REPEATS = 6
+ACTIONS = 14
 # What to do, to which cell, at which field, and with which value. The last two bytes change one bit or byte of that.
 SCRIBBLE = struct.Struct("6B")
 # The algorithm or "transfers", the number of float32 elements, the reduction, and whether the arrays are shared.
@@ -39,7 +40,7 @@ WORKLOADS = [
 _TIMEOUT_S = 0.1
 _MARGIN = 16
 _UNTOUCHED = -7.0
-_NUMBERS = (
+NUMBERS = (
     0,
     1,
     2,
@@ -61,10 +62,10 @@ _NUMBERS = (
 )
 
 
-def _scribble(peer, action, index, field, number, bit, _):
-    cell, value = peer.cell(index), _NUMBERS[number % len(_NUMBERS)]
+def scribble_once(peer, action, index, field, number, bit, _):
+    cell, value = peer.cell(index), NUMBERS[number % len(NUMBERS)]
     side = peer.near_side if field % 2 else peer.own_side
-    region_id = layout.REFERENCE.unpack_from(cell, layout.BODY)[0]
+    region_id = layout.REFERENCE.unpack_from(peer.body(index))[0]
 
     def overwrite(memory, offset, size_bytes):
         """With one of the numbers, or with a value near the one that is there."""
@@ -72,22 +73,25 @@ def _scribble(peer, action, index, field, number, bit, _):
         new = (value, old + value, old - value, old ^ 1 << bit // 4)[bit % 4]
         memory[offset : offset + size_bytes] = (new % (1 << 8 * size_bytes)).to_bytes(size_bytes, "little")
 
-    match action % 12:
+    match action % ACTIONS:
         case 0:
             overwrite(cell, layout.STAMP, 4)
         case 1:
             overwrite(cell, layout.HEAD + 4 * (field % 14), 4)
         case 2:
-            overwrite(cell, layout.BODY + 8 * (field % 3), 8)
+            overwrite(peer.body(index), 8 * (field % 3), 8)
         case 3:
             overwrite(side, layout.CONSUMED, 4)
         case 4:
             overwrite(side, (layout.SLEEP, layout.CPU, layout.HAS_HUNG_UP)[field % 3], 4)
         case 5:  # A cell that the other end writes.
-            start = layout.FIRST_CELL + index % layout.CELLS * len(cell)
-            overwrite(peer.near_side, start + 4 * (field % 22), 4)
+            start = layout.FIRST_CELL + index % layout.CELLS * layout.CELL_BYTES
+            overwrite(peer.near_side, start + 4 * (field % 16), 4)
+            start = layout.FIRST_BODY + index % layout.CELLS * layout.BODY_BYTES
+            overwrite(peer.near_side, start + 4 * (field % 6), 4)
         case 6:  # An old cell is sent again as a later one.
-            peer.cell(field)[layout.HEAD :] = bytes(cell[layout.HEAD :])
+            peer.cell(field)[layout.BUFFER :] = bytes(cell[layout.BUFFER :])
+            peer.body(field)[:] = bytes(peer.body(index))
             peer.cell(field)[: layout.HEAD].cast("I")[0] = field % (2 * layout.CELLS) + 1
         case 7:
             peer.send_region_packet(region_id)
@@ -103,13 +107,17 @@ def _scribble(peer, action, index, field, number, bit, _):
                 peer.send_packet(bytes([field]) * (value % 100))
         case 11:
             peer.hang_up()
+        case 12:
+            overwrite(cell, layout.BUFFER, 4)
+        case 13:
+            overwrite(peer.buffers, field % 2 * layout.BUFFERS_BYTES // 2 + 8 * index, 8)
 
 
 def _scribble_until(peer, script, is_over):
     for scribble in itertools.cycle(script):
         if is_over():
             return
-        _scribble(peer, *scribble)
+        scribble_once(peer, *scribble)
         time.sleep(scribble[-1] * 1e-6)
 
 
@@ -129,7 +137,7 @@ def _scribbling_child(peer, script):
         os.waitpid(pid, 0)
 
 
-def _in_thread(function, *args):
+def in_thread(function, *args):
     future = Future()
 
     def run():
@@ -190,11 +198,11 @@ def scribbles(data, *, forks=False):
             groups[far].add(peer.honest_link(groups[far], near))
 
         for scribble in early:
-            _scribble(peer, *scribble)
+            scribble_once(peer, *scribble)
         if forks:
             stack.enter_context(_scribbling_child(peer, late))
         deadline_s = time.monotonic() + DEADLINE_S
-        running = [_in_thread(*call, *arrays) for call, arrays in zip(calls, parts, strict=True)]
+        running = [in_thread(*call, *arrays) for call, arrays in zip(calls, parts, strict=True)]
         if not forks:
             _scribble_until(peer, late, lambda: all(map(Future.done, running)) or time.monotonic() > deadline_s)
         assert not wait(running, max(deadline_s - time.monotonic(), 0)).not_done, "a call has outlasted its timeout"
@@ -210,7 +218,7 @@ def scribbles(data, *, forks=False):
 
 SEEDS = {
     scribbles: [
-        bytes([workload, workload % 2]) + SCRIBBLE.pack(workload, workload // 12, 10, workload, 0, 50)
+        bytes([workload, workload % 2]) + SCRIBBLE.pack(workload, workload // ACTIONS, 10, workload, 0, 50)
         for workload in range(len(WORKLOADS))
     ]
 }

@@ -1,15 +1,20 @@
 """Damaged input to the parsers that `make fuzz` exercises, including all that it has found."""
 
 import random
+import socket
 
+import numpy as np
 import pytest
 
 from fuzz import frames, scribbling, targets
 from fuzz.frames import frame
+from fuzz.rig import BUFFERS_BYTES, DEADLINE_S, RawPeer, Rig, VerdictError
 from hcomm_proto.address import Address
 from hcomm_proto.ops import LINKS
+from hcomm_proto.parts import Transfer
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.links.frames import HEADER_BYTES, Kind
+from hcomm_service.links.tcp import TcpLink
 
 MESSAGE = b"8 bytes."
 GOOD = frame(Kind.EAGER, 0, 8, MESSAGE)
@@ -45,6 +50,45 @@ def test_a_bad_frame_ends_the_link_and_delivers_nothing(receive, bad_frames, com
     received, ended = receive(GOOD, *bad_frames, GOOD)
     assert received == [MESSAGE]
     assert complaint in ended
+
+
+def receive_by_hand(rig, mailbox):
+    """The next message with tag 0, or else the complaint."""
+    receive = Transfer(False, 1, 0, "uint8", len(MESSAGE), np.zeros(len(MESSAGE), np.uint8), None)
+    mailbox.post([receive])
+    if isinstance(receive.outcome.exception(DEADLINE_S), VerdictError):
+        return rig.troubles[0].detail
+    return receive.part.tobytes()
+
+
+@pytest.mark.parametrize(("excess", "expected"), [(0, MESSAGE), (1, "it sent more than its credit")])
+def test_a_peer_may_not_send_more_than_its_credit(excess, expected):
+    # The credit is 1 MiB, and each message costs 256 bytes more than its size.
+    sizes = [(64 << 10) - 256] * 15 + [(64 << 10) - 2 * 256 - len(MESSAGE) + excess]
+    unwanted = b"".join(frame(Kind.EAGER, 0, size, bytes(size), tag=9) for size in sizes)
+    ours, theirs = socket.socketpair()
+    with theirs, Rig(2) as rig:
+        mailbox, group = rig.mailbox(0)
+        group.add(TcpLink(1, group, ours))
+        theirs.settimeout(DEADLINE_S)
+        sending = scribbling.in_thread(theirs.sendall, unwanted + GOOD)
+        assert receive_by_hand(rig, mailbox) == expected
+        sending.result(DEADLINE_S)
+
+
+@pytest.mark.parametrize(
+    ("buffer", "size_bytes", "is_good"),
+    [(1, 8, True), (2, 8, True), (3, 8, False), (2**32 - 1, 8, False), (2, BUFFERS_BYTES // 2 + 1, False)],
+)
+def test_a_payload_must_lie_within_one_of_the_rings_buffers(buffer, size_bytes, is_good):
+    with Rig(2) as rig:
+        mailbox, group = rig.mailbox(0)
+        with RawPeer(group) as peer:
+            peer.buffers[(buffer - 1) % 2 * BUFFERS_BYTES // 2 :][: len(MESSAGE)] = MESSAGE
+            peer.publish(frame(Kind.EAGER, 0, size_bytes, payload_bytes=size_bytes), buffer)
+            group.add(peer.link)
+            outcome = receive_by_hand(rig, mailbox)
+    assert outcome == (MESSAGE if is_good else "it sent a frame that does not belong on this link")
 
 
 @pytest.mark.parametrize("link", LINKS)

@@ -24,7 +24,7 @@ typedef struct {
     bool sleeps_in_poll;
 } end;
 
-static hc_side memory[2];
+static _Alignas(128) char memory[HC_RING_BYTES];
 static end first, second;
 
 // Leaves both ends as they would be after `count` cells had gone each way.
@@ -72,7 +72,7 @@ static size_t body_bytes_of(uint32_t number) { return number * 997 % (HC_CELL_BO
 static void put(end *self, uint32_t number) {
     await(self, HC_WANTS_ROOM);
     hc_cell *cell = hc_ring_reserve(&self->ring);
-    memset(cell->body, (char)number, body_bytes_of(number));
+    memset(hc_ring_body_to_write(&self->ring), (char)number, body_bytes_of(number));
     memcpy(cell->head, &number, sizeof(number));
     hc_ring_publish(&self->ring);
 }
@@ -84,7 +84,7 @@ static void take(end *self, uint32_t number, bool is_awaited) {
     hc_snapshot(&found, cell->head, sizeof(found));
     CHECK(found == number);
     for (size_t index = 0; index < body_bytes_of(number); index++) {
-        CHECK(cell->body[index] == (char)number);
+        CHECK(hc_ring_body_to_read(&self->ring)[index] == (char)number);
     }
     hc_ring_consume(&self->ring, is_awaited);
 }
