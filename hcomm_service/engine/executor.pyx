@@ -85,7 +85,9 @@ cdef class Executor(CompiledLane):
         unlock(&self._running)
 
     cdef bint execute(self, PreparedCall prepared, char** parts, int64_t timeout_ns, Gil* gil) noexcept nogil:
-        if not self.begin(<Program>prepared, timeout_ns, gil) or not self.run_span(<Program>prepared, parts, 0, SIZE_MAX):
+        if not self.begin(<Program>prepared, timeout_ns, gil):
+            return False
+        if not self.run_span(<Program>prepared, parts, 0, SIZE_MAX):
             return False
         self.end(<Program>prepared)
         return True
@@ -141,7 +143,9 @@ cdef class Executor(CompiledLane):
         self._record.end_ns = now_ns()
         unlock(&self._running)
 
-    cdef void _lay_out_round(self, Program program, char** parts, size_t offset_bytes, size_t span_bytes) noexcept nogil:
+    cdef void _lay_out_round(
+        self, Program program, char** parts, size_t offset_bytes, size_t span_bytes
+    ) noexcept nogil:
         """The round starts at `offset_bytes` of the call's parts, which is `span_bytes` into `parts`."""
         cdef Block* block
         cdef size_t index, start_bytes
@@ -333,11 +337,14 @@ cdef class Executor(CompiledLane):
 
     cdef bint _link(self, Program program) noexcept with gil:
         try:
-            for peer in [peer for peer in program.routine.peers if not self.group.link(peer)]:  # All are dialled at once.
+            # All are dialled at once.
+            for peer in [peer for peer in program.routine.peers if not self.group.link(peer)]:
                 self.awaited_peer = peer
                 self.await_link(peer)
             self.awaited_peer = -1
-            program.routine.bind({peer for peer in program.routine.peers if (<Link>self.group.links[peer]).ring != NULL})
+            program.routine.bind(
+                {peer for peer in program.routine.peers if (<Link>self.group.links[peer]).ring != NULL}
+            )
         except BaseException as error:
             self._error = error
             return False

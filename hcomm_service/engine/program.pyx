@@ -26,7 +26,9 @@ cdef class Routine:
             self.blocks[index] = Block(block.part, block.measured_part, block.piece, block.slot, NULL, 0, 0, False)
         cdef Operand* operand = self._operands
         for index, each in enumerate(instructions):
-            self.instructions[index] = Instruction(each.action, each.block, operand, len(each.operands), each.mode, False)
+            self.instructions[index] = Instruction(
+                each.action, each.block, operand, len(each.operands), each.mode, False
+            )
             for is_peer, number in each.operands:
                 operand[0] = Operand(is_peer, number)
                 operand += 1
@@ -45,7 +47,9 @@ cdef class Routine:
         for index in range(1, self.instruction_count):
             send = &self.instructions[index]
             if send.action == SEND and send[-1].action == REDUCE and send[-1].block == send.block:
-                send[-1].is_sent_next = any([send.operands[each].index in memory_peers for each in range(send.operand_count)])
+                send[-1].is_sent_next = any(
+                    [send.operands[each].index in memory_peers for each in range(send.operand_count)]
+                )
         self.is_linked = True
 
 
@@ -56,7 +60,8 @@ cdef class Program(PreparedCall):
         """A round takes `window_bytes` of every part. Only a call that reduces has a kernel."""
         PreparedCall.__init__(self, call, lane, geometry.rank, geometry.size)
         self.routine, self.algorithm, self.kernel, self.window_bytes = routine, algorithm, kernel, window_bytes
-        self.averages, self.is_uneven, self.is_preamble = call.reduction == "avg", bool(call.send_counts), bool(call.preamble_of)
+        self.averages = call.reduction == "avg"
+        self.is_uneven, self.is_preamble = bool(call.send_counts), bool(call.preamble_of)
         self.item_bytes = call.wire_dtype.itemsize
         memcpy(self.header.signature, <const char*>call.signature, sizeof(self.header.signature))
 

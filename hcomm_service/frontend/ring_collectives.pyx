@@ -158,7 +158,8 @@ cdef class RingCollectiveServer:
         """False if the call was refused."""
         self._known[slot], self._programs[slot] = NULL, None
         try:
-            call = Call.from_proto(common_pb2.Call.FromString(self._ring.note[:min(note_bytes, <uint64_t>NOTE_BYTES_MAX)]))
+            note = self._ring.note[:min(note_bytes, <uint64_t>NOTE_BYTES_MAX)]
+            call = Call.from_proto(common_pb2.Call.FromString(note))
             call.check_fits(self._size)
             program = self._programs[slot] = <Program?>self._lane.prepare(call)
             self._known[slot] = <PyObject*>program
@@ -176,7 +177,9 @@ cdef class RingCollectiveServer:
         self._lane.refuse(description.decode(errors="replace"))
 
     cdef void _refuse_unmapped(self) noexcept with gil:
-        self._refuse_call(InvalidArgumentError("the daemon could not map the client's shared memory (see `ulimit -n` there)"))
+        self._refuse_call(
+            InvalidArgumentError("the daemon could not map the client's shared memory (see `ulimit -n` there)")
+        )
 
     cdef void _refuse_call(self, error) noexcept:
         self._lane.refuse(f"refused: {error}")

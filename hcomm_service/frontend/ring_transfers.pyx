@@ -1,6 +1,7 @@
 """Runs a client's sends and receives. transfer_frames.pxd has the protocol.
 
-Its thread takes the mailbox's turn and keeps it, so a message goes from the client's link to the peer's with no hand-over.
+Its thread takes the mailbox's turn and keeps it, so a message goes from the client's link to the peer's with no
+hand-over.
 """
 
 from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
@@ -146,10 +147,11 @@ cdef class RingTransferServer(Requester):
                 self._group.arm_for(self._link, self._wants())
 
     cdef uint32_t _wants(self) noexcept nogil:
-        return (WANTS_ROOM if self._needs_room else 0) | (0 if self._is_held_up or first(&self._replies) else WANTS_CELLS)
+        cdef uint32_t cells = 0 if self._is_held_up or first(&self._replies) else WANTS_CELLS
+        return (WANTS_ROOM if self._needs_room else 0) | cells
 
     cdef Status _take(self) noexcept nogil:
-        cdef const char* payload
+        cdef const char* payload = NULL
         cdef const Header* header = &self._link.header
         cdef Status status = self._link.peek(0)
         cdef uint32_t kind = header.kind % (1 << PURPOSE_SHIFT)
@@ -191,7 +193,8 @@ cdef class RingTransferServer(Requester):
         memset(served, 0, sizeof(Served))
         cdef Request* request = &served.request
         served.number, request.requester = <uint32_t>header.sequence, <PyObject*>self
-        request.is_send, request.peer, request.purpose, request.tag = kind == SEND, <int>peer_or_any - 1, purpose, header.tag
+        request.is_send, request.peer = kind == SEND, <int>peer_or_any - 1
+        request.purpose, request.tag = purpose, header.tag
         request.size_bytes, request.timeout_ns = header.whole_bytes, options.timeout_ns
         memcpy(request.signature, header.signature, sizeof(request.signature))
         if header.whole_bytes <= EAGER_BYTES_MAX:
@@ -222,7 +225,8 @@ cdef class RingTransferServer(Requester):
     cdef Status _send(self, uint32_t kind, Served* served, const char* payload, size_t size_bytes) noexcept nogil:
         cdef Header header
         memset(&header, 0, sizeof(Header))
-        header.kind, header.sequence, header.tag, header.payload_bytes = kind, served.number, served.request.matched_peer, size_bytes
+        header.kind, header.sequence = kind, served.number
+        header.tag, header.payload_bytes = served.request.matched_peer, size_bytes
         cdef Status status = self._link.send(&header, payload, CAPTURE)
         if status == PENDING and self._is_gone:
             return CLOSED

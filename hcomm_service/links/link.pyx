@@ -99,10 +99,6 @@ cdef class Link:
 
     # The same operations for Python. They raise LinkClosedError, and give False or None where they are PENDING.
 
-    @property
-    def is_broken(self):
-        return self.send_failure != NULL
-
     def try_send(self, bytes header not None, payload, Mode mode):
         """`payload` is None, or has the buffer protocol. With LEND, the caller keeps it until `try_flush` is True."""
         cdef Header fields

@@ -23,7 +23,8 @@ cdef class ShmLink(Link):
     cdef const Cell* _peeked
     cdef const char* _viewed
     cdef bint _is_viewing_lent
-    # The ring's buffers that are ours to fill, the one last read at the end; and that of the peeked frame, as in its cell.
+    # The ring's buffers that are ours to fill, the one last read at the end; and that of the peeked frame, as in its
+    # cell.
     cdef uint32_t _buffers[BUFFERS]
     cdef uint32_t _buffer_count
     cdef uint32_t _peeked_buffer

@@ -8,7 +8,8 @@ from posix.uio cimport iovec
 from hcomm_proto.ipc.copy cimport copy
 from hcomm_proto.ipc.ring cimport WANTS_CELLS
 from hcomm_proto.ipc.sync cimport load, store
-from hcomm_proto.ipc.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, msghdr, recv, send, sendmsg
+from hcomm_proto.ipc.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, msghdr, recv, sendmsg
+from hcomm_proto.ipc.system cimport send as socket_send
 from hcomm_service.links.link cimport LEND, PENDING, READY, Mode
 
 import fcntl
@@ -107,7 +108,9 @@ cdef class TcpLink(Link):
             copy(target, self._received + self._start + sizeof(Header), buffered_bytes, False)
             self._delivered_bytes = buffered_bytes
         while self._delivered_bytes < size_bytes:
-            status = self._read(target + self._delivered_bytes, size_bytes - self._delivered_bytes, &self._delivered_bytes)
+            status = self._read(
+                target + self._delivered_bytes, size_bytes - self._delivered_bytes, &self._delivered_bytes
+            )
             if status != READY:
                 return status
         return self.release()
@@ -153,9 +156,12 @@ cdef class TcpLink(Link):
         if not sent_bytes[0] and header.payload_bytes <= JOINED_SEND_BYTES_MAX:
             memcpy(joined, header, sizeof(Header))
             copy(joined + sizeof(Header), payload, header.payload_bytes, False)
-            count_bytes = send(self.descriptor, joined, sizeof(Header) + header.payload_bytes, MSG_DONTWAIT | MSG_NOSIGNAL)
+            count_bytes = socket_send(
+                self.descriptor, joined, sizeof(Header) + header.payload_bytes, MSG_DONTWAIT | MSG_NOSIGNAL
+            )
         else:
-            pieces[0].iov_base, pieces[0].iov_len = <char*>header + header_sent_bytes, sizeof(Header) - header_sent_bytes
+            pieces[0].iov_base = <char*>header + header_sent_bytes
+            pieces[0].iov_len = sizeof(Header) - header_sent_bytes
             pieces[1].iov_base = <void*>(<size_t>payload + payload_sent_bytes)
             pieces[1].iov_len = header.payload_bytes - payload_sent_bytes
             memset(&message, 0, sizeof(message))

@@ -102,10 +102,6 @@ class Purpose(IntEnum):
     ACCESS = 3
 
 
-def match_key(purpose: int, tag: int) -> int:
-    return (purpose << 64) + tag
-
-
 @dataclass(eq=False, slots=True)
 class Transfer:
     """One send or receive. An array `part` is of bytes. `outcome` gets the other rank."""
@@ -119,15 +115,6 @@ class Transfer:
     timeout_s: float | None
     purpose: Purpose = Purpose.MESSAGE
     outcome: Future[int] = field(default_factory=Future)
-
-    @property
-    def key(self) -> int:
-        return match_key(self.purpose, self.tag)
-
-    @property
-    def is_standing(self) -> bool:
-        """It waits for requests that may never come, and holds nothing up."""
-        return self.purpose is Purpose.REQUEST and not self.sending
 
     def __str__(self) -> str:
         peer = "any rank" if self.peer is None else f"rank {self.peer}"

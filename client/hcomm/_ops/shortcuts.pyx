@@ -103,12 +103,14 @@ cdef class Shortcut:
     cdef int run(self, Runner runner, Arguments* arguments, result) except -1:
         """In the runner's turn."""
         cdef char* starts[4]
+        cdef char* start
         cdef size_t index
         starts[<int>X], starts[<int>OUT] = _address(<object>arguments.x), _address(<object>arguments.out)
         starts[<int>NEW] = _address(result)
         for index in range(self.prepared.part_count):
             if self.placements[index].source != NOWHERE:
-                self.parts.addresses[index] = starts[<int>self.placements[index].source] + self.placements[index].offset_bytes
+                start = starts[<int>self.placements[index].source]
+                self.parts.addresses[index] = start + self.placements[index].offset_bytes
         return runner._lane.execute_or_raise(self.prepared, self.parts.addresses, arguments.timeout_ns)
 
 
@@ -169,14 +171,19 @@ cdef bint _parse(operation, tuple args, dict kwargs, Arguments* arguments) excep
         elif <str>name == "op" and type(value) is str:
             arguments.key.given, arguments.reduction = arguments.key.given | 4, <PyObject*>value
         elif <str>name == "root" and type(value) is int:
-            arguments.key.given, arguments.key.root = arguments.key.given | 8, PyLong_AsLongAndOverflow(value, &overflow)
+            arguments.key.given |= 8
+            arguments.key.root = PyLong_AsLongAndOverflow(value, &overflow)
         elif <str>name == "label" and (value is None or type(value) is str):
             arguments.label = <PyObject*>value
         elif <str>name == "timeout" and (value is None or (type(value) in (int, float) and 0 < value < 1e9)):
             arguments.timeout_ns = timeout_to_ns(value)
         else:
             return False
-    if overflow or not _describe(<object>arguments.x, &arguments.key.x) or not _describe(<object>arguments.out, &arguments.key.out):
+    if (
+        overflow
+        or not _describe(<object>arguments.x, &arguments.key.x)
+        or not _describe(<object>arguments.out, &arguments.key.out)
+    ):
         return False
     if arguments.key.x.dtype and arguments.key.out.dtype:
         _describe_overlap(<cnp.ndarray>arguments.x, <cnp.ndarray>arguments.out, &arguments.key)
@@ -219,7 +226,8 @@ cdef Shortcut _learn(job, Arguments* arguments, Runner runner):
     shortcut.prepared = runner._lane.prepare(job.call)
     if shortcut.prepared is None:
         return None
-    shortcut.key, shortcut.reduction, shortcut.label = arguments.key, <object>arguments.reduction, <object>arguments.label
+    shortcut.key = arguments.key
+    shortcut.reduction, shortcut.label = <object>arguments.reduction, <object>arguments.label
     shortcut.dtypes = getattr(x, "dtype", None), getattr(out, "dtype", None)
     shortcut.result = NOWHERE if result is None else OUT if result is out else X if result is x else NEW
     if shortcut.result == NEW:
@@ -244,7 +252,11 @@ cdef Shortcut _learn(job, Arguments* arguments, Runner runner):
 
 cdef bint _place(part, array, Source source, Placement* placement) except -1:
     placement[0] = Placement(source, <size_t>_address(part) - <size_t>_address(array))
-    return array is not None and placement.offset_bytes + part.nbytes <= array.nbytes and placement.offset_bytes <= array.nbytes
+    return (
+        array is not None
+        and placement.offset_bytes + part.nbytes <= array.nbytes
+        and placement.offset_bytes <= array.nbytes
+    )
 
 
 cdef inline char* _address(array) noexcept:

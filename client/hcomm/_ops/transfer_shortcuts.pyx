@@ -110,7 +110,9 @@ cdef bint _fill(Batch batch, Request* request, bint is_send, value, peer, tag, t
         if not 0 <= rank < batch._lane.rank_count:
             return False
     request.tag = PyLong_AsLongLongAndOverflow(tag, &tag_overflows)
-    if tag_overflows or request.tag == INT64_MIN or not (timeout is None or (type(timeout) in (int, float) and 0 < timeout < 1e9)):
+    if tag_overflows or request.tag == INT64_MIN:
+        return False
+    if not (timeout is None or (type(timeout) in (int, float) and 0 < timeout < 1e9)):
         return False
     cdef KnownDtype known = last_dtype if <void*>last_dtype.dtype == PyArray_DESCR(array) else _look_up(array.dtype)
     if known is None:

@@ -20,7 +20,10 @@ cdef class PythonMailbox(Submitter):
 
 cdef void _post(mailbox, Request* request) noexcept:
     transfer = describe(request)
-    memory = PyMemoryView_FromMemory(request.data, request.size_bytes, PyBUF_WRITE) if request.size_bytes else bytearray()
+    if request.size_bytes:
+        memory = PyMemoryView_FromMemory(request.data, request.size_bytes, PyBUF_WRITE)
+    else:
+        memory = bytearray()
     transfer.part = np.frombuffer(memory, np.uint8)
     transfer.outcome.add_done_callback(partial(_end, <size_t>request))
     mailbox.post([transfer])

@@ -123,7 +123,9 @@ cdef class RingLane(CompiledLane):
         self._take(gil)
         if prepared.size_bytes > SMALL_BYTES_MAX:
             drop_gil(gil)
-        if (self._ring is None and not self._try_open()) or not self._run(<DescribedCall>prepared, parts, timeout_ns, gil):
+        if self._ring is None and not self._try_open():
+            return self._note_call(prepared)
+        if not self._run(<DescribedCall>prepared, parts, timeout_ns, gil):
             return self._note_call(prepared)
         self._release()
         return True
@@ -157,7 +159,11 @@ cdef class RingLane(CompiledLane):
         if self._known[request.call_slot] != prepared.serial:
             self._known[request.call_slot], request.note_bytes = prepared.serial, prepared.note_bytes
             memcpy(self._ring.note, prepared.note, prepared.note_bytes)
-        if parts and prepared.size_bytes > SMALL_BYTES_MAX and self._place(prepared, parts, <Place*>ring_body_to_write(&self._ring.end.ring)):
+        if (
+            parts
+            and prepared.size_bytes > SMALL_BYTES_MAX
+            and self._place(prepared, parts, <Place*>ring_body_to_write(&self._ring.end.ring))
+        ):
             request.verb = RUN_IN_PLACE
             self._ring.send(cell, request)
             return self._await_reply(request.call_slot, gil)
@@ -193,7 +199,9 @@ cdef class RingLane(CompiledLane):
             places[index] = place
         return True
 
-    cdef bint _copy(self, PreparedCall prepared, char** parts, const Layout* layout, size_t segment, bint is_outward) noexcept nogil:
+    cdef bint _copy(
+        self, PreparedCall prepared, char** parts, const Layout* layout, size_t segment, bint is_outward
+    ) noexcept nogil:
         """One segment of the inputs to the staging memory, or of the outputs from it."""
         cdef size_t index, size_bytes, offset_bytes = segment * layout.step_bytes
         cdef size_t start = prepared.input_count if is_outward else 0
@@ -244,7 +252,9 @@ cdef class RingLane(CompiledLane):
             self._error = error
         return self._error is None
 
-    cdef bint _copy_indirect(self, size_t index, size_t offset_bytes, char* staged, size_t size_bytes, bint is_outward) noexcept with gil:
+    cdef bint _copy_indirect(
+        self, size_t index, size_t offset_bytes, char* staged, size_t size_bytes, bint is_outward
+    ) noexcept with gil:
         try:
             memory = self._ring._memory
             start_bytes = <uintptr_t>staged - <uintptr_t>cnp.PyArray_BYTES(memory)
@@ -263,7 +273,8 @@ cdef class RingLane(CompiledLane):
 
     cdef bint _note_failure(self, uint64_t note_bytes) noexcept with gil:
         try:
-            raise error_from_proto(common_pb2.Error.FromString(self._ring.note[:min(note_bytes, <uint64_t>NOTE_BYTES_MAX)]))
+            note = self._ring.note[:min(note_bytes, <uint64_t>NOTE_BYTES_MAX)]
+            raise error_from_proto(common_pb2.Error.FromString(note))
         except BaseException as error:
             self._error = error
         return False

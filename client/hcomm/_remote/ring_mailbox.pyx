@@ -133,7 +133,8 @@ cdef class RingMailbox(TransferLane):
         return self._give() | (status != PENDING)
 
     cdef void arm(self, bint is_alone) noexcept nogil:
-        self.group.arm_for(self._link, WANTS_CELLS | (WANTS_ROOM if first(&self._unsent) or first(&self._outflows) else 0))
+        cdef bint needs_room = first(&self._unsent) != NULL or first(&self._outflows) != NULL
+        self.group.arm_for(self._link, WANTS_CELLS | (WANTS_ROOM if needs_room else 0))
 
     cdef bint _give(self) noexcept nogil:
         """If the link fails here, what the daemon sent before it went can still be read."""
@@ -150,7 +151,9 @@ cdef class RingMailbox(TransferLane):
         cdef size_t size_bytes = request.size_bytes if request.is_send and request.size_bytes <= EAGER_BYTES_MAX else 0
         cdef Status status = READY
         if request.size_bytes > EAGER_BYTES_MAX and not request.is_indirect:
-            if not (locate(request.data, request.size_bytes, &options.place) and self._end.export(options.place.region_id)):
+            if not (
+                locate(request.data, request.size_bytes, &options.place) and self._end.export(options.place.region_id)
+            ):
                 options.place = Place(0, 0)
         if (options.timeout_ns or options.place.region_id) and not self._are_options_sent:
             status = self._send(_header(OPTIONS, 0), <char*>&options, sizeof(Options))
@@ -194,7 +197,12 @@ cdef class RingMailbox(TransferLane):
         cdef Request* request = self._numbered[header.sequence] if header.sequence < NUMBERS_MAX else NULL
         if not request:
             return CLOSED
-        if header.kind == FETCH and request.is_send and request.moved_bytes < request.size_bytes and not request.by_stage.next:
+        if (
+            header.kind == FETCH
+            and request.is_send
+            and request.moved_bytes < request.size_bytes
+            and not request.by_stage.next
+        ):
             append(&self._outflows, &request.by_stage, request)
         elif header.kind == REFUSED:
             self._keep_refusal(request, payload, header.payload_bytes)

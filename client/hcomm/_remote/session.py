@@ -82,8 +82,9 @@ class RemoteSession:
             info: pb.CommInfo = next(self._lease)
             if connection.is_local and info.data_protocol_version != DATA_PROTOCOL_VERSION:
                 raise MismatchError(
-                    f"the daemon at {connection.address} speaks data protocol version {info.data_protocol_version or 1}, "
-                    f"and this client {DATA_PROTOCOL_VERSION}; use one release of hcomm for both"
+                    f"the daemon at {connection.address} speaks data protocol version "
+                    f"{info.data_protocol_version or 1}, and this client {DATA_PROTOCOL_VERSION}; "
+                    "use one release of hcomm for both"
                 )
             on_failure.pop_all()
         self.name, self.rank, self.size = info.name, info.rank, info.size

@@ -132,7 +132,9 @@ cdef class Runner:
 
     cdef TransferLane open_mailbox(self):
         """None unless it is compiled, the stream is open, and no event holds its transfers back."""
-        if not isinstance(self._mailbox, TransferLane) or self.closed or self.waits.holding or self.waits.failure is not None:
+        if not isinstance(self._mailbox, TransferLane) or self.closed:
+            return None
+        if self.waits.holding or self.waits.failure is not None:
             return None
         return <TransferLane>self._mailbox
 

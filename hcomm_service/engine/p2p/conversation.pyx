@@ -100,7 +100,10 @@ cdef class Conversation:
 
     cdef void deliver(self, Request* receive, const Header* header, const char* data) noexcept nogil:
         """Gives a message to the receive that it has matched."""
-        if header.whole_bytes != receive.size_bytes or memcmp(header.signature, receive.signature, sizeof(header.signature)):
+        if (
+            header.whole_bytes != receive.size_bytes
+            or memcmp(header.signature, receive.signature, sizeof(header.signature))
+        ):
             self._report_mismatch(receive, header)  # The verdict will fail every transfer.
             return
         if header.kind % (1 << PURPOSE_SHIFT) == OFFER:
@@ -299,12 +302,17 @@ cdef class Conversation:
             return self.link.fail("it sent more than it offered")
         if receive.is_indirect:
             status = self.link.view(&piece)
-            self.is_held_up = status == READY and (<Requester>receive.requester).store(receive, piece, size_bytes) != READY
+            self.is_held_up = (
+                status == READY and (<Requester>receive.requester).store(receive, piece, size_bytes) != READY
+            )
             if self.is_held_up:
                 return PENDING
             status = self.link.release() if status == READY else status
         else:
-            status = self.link.read_into(receive.data + receive.moved_bytes if size_bytes else NULL, receive.size_bytes >= STREAMED_OUTPUT_BYTES_MIN)
+            status = self.link.read_into(
+                receive.data + receive.moved_bytes if size_bytes else NULL,
+                receive.size_bytes >= STREAMED_OUTPUT_BYTES_MIN,
+            )
         if status == READY:
             receive.moved_bytes += size_bytes
             if receive.moved_bytes == receive.size_bytes:

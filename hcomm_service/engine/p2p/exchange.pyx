@@ -32,7 +32,8 @@ cdef class Exchange(TransferLane):
         self._matcher, self._conversations, self._departed, self._next_deadline_ns = Matcher(), {}, set(), INT64_MAX
         self._by_peer = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
         self._begun = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
-        self._has_departed, self._is_silent = <bint*>PyMem_Calloc(size, sizeof(bint)), <bint*>PyMem_Calloc(size, sizeof(bint))
+        self._has_departed = <bint*>PyMem_Calloc(size, sizeof(bint))
+        self._is_silent = <bint*>PyMem_Calloc(size, sizeof(bint))
         if not (self._by_peer and self._begun and self._has_departed and self._is_silent):
             raise MemoryError
         init_list(&self._open_receives)
@@ -107,7 +108,8 @@ cdef class Exchange(TransferLane):
             if (<Conversation>each).link is not None and not (<Conversation>each).has_ended:
                 self.group.watch(
                     (<Conversation>each).link,
-                    (0 if (<Conversation>each).is_held_up else WANTS_CELLS) | (WANTS_ROOM if (<Conversation>each).needs_room() else 0),
+                    (0 if (<Conversation>each).is_held_up else WANTS_CELLS)
+                    | (WANTS_ROOM if (<Conversation>each).needs_room() else 0),
                 )
         self.group.arm()
 

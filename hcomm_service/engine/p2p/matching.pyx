@@ -148,7 +148,8 @@ cdef void _clear(Line** buckets, size_t bucket_count, Node* messages) noexcept n
 
 cdef inline uint64_t _hash(Key key) noexcept nogil:
     # The finalizer of SplitMix64, so that tags in any regular pattern spread over the buckets.
-    cdef uint64_t mixed = <uint64_t>key.tag + 0x9E3779B97F4A7C15ULL * (<uint64_t>(key.peer + 1) << 32 | key.purpose << 2 | key.kind)
+    cdef uint64_t packed = <uint64_t>(key.peer + 1) << 32 | key.purpose << 2 | key.kind
+    cdef uint64_t mixed = <uint64_t>key.tag + 0x9E3779B97F4A7C15ULL * packed
     mixed = (mixed ^ mixed >> 30) * 0xBF58476D1CE4E5B9ULL
     mixed = (mixed ^ mixed >> 27) * 0x94D049BB133111EBULL
     return mixed ^ mixed >> 31

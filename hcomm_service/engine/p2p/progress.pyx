@@ -352,7 +352,9 @@ cdef class Progress(Submitter):
                     continue
             elif not self.group.is_armed():
                 may_spin = self.group.spins and (requester is not None or self.pending_count > self.standing_count)
-                if not (may_spin and self.group.spinner.spin(wait, not self.is_over() and self.awaited_ring and ring_shares_core(self.awaited_ring), gil)):
+                if not may_spin or not self.group.spinner.spin(
+                    wait, not self.is_over() and self.awaited_ring and ring_shares_core(self.awaited_ring), gil
+                ):
                     drop_gil(gil)
                     if self.is_over() or self._is_stopped:
                         self.group.arm()

@@ -11,7 +11,19 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
 from hcomm_proto.collective.lane cimport timeout_to_ns
-from hcomm_proto.ipc.sync cimport FOR_EVER_NS, Gil, add, drop_gil, futex_wait, futex_wake, load, lock, restore_gil, store, unlock
+from hcomm_proto.ipc.sync cimport (
+    FOR_EVER_NS,
+    Gil,
+    add,
+    drop_gil,
+    futex_wait,
+    futex_wake,
+    load,
+    lock,
+    restore_gil,
+    store as store_word,
+    unlock,
+)
 from hcomm_proto.ipc.system cimport PyThread_get_thread_ident
 from hcomm_service.engine.p2p.lists cimport append, init_list, pop
 from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, describe, set_dtype
@@ -32,7 +44,10 @@ cdef size_t BUFFER_BYTES = PIECE_BYTES
 
 
 cdef class TransferLane(Progress):
-    """A subclass also has `explain(outcome, transfer, peer)`, which gives the error, and `interrupted(description, error)`."""
+    """A subclass also has two methods.
+
+    They are `explain(outcome, transfer, peer)`, which gives the error, and `interrupted(description, error)`.
+    """
 
     def __init__(self, group, int rank_count):
         Progress.__init__(self, group)
@@ -239,7 +254,7 @@ cdef Batch new_batch(TransferLane lane, size_t count, list owners):
     if not batch.requests:
         raise MemoryError
     batch._lane, batch.owners, batch.count, batch._unsettled_count = lane, owners, count, count
-    store(&batch._unfinished_count, count)
+    store_word(&batch._unfinished_count, count)
     for index in range(count):
         batch.requests[index].requester = <PyObject*>batch
     return batch
@@ -259,7 +274,9 @@ cdef Batch _batch_of(TransferLane lane, transfers):
         part = transfer.part
         if not isinstance(part, np.ndarray):
             request.is_indirect = request.size_bytes != 0
-        elif part.nbytes == request.size_bytes and part.flags.c_contiguous and (request.is_send or part.flags.writeable):
+        elif (
+            part.nbytes == request.size_bytes and part.flags.c_contiguous and (request.is_send or part.flags.writeable)
+        ):
             request.data = cnp.PyArray_BYTES(part)
         else:
             raise ValueError(f"the array does not fit {transfer}")

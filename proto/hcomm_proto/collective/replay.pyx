@@ -95,7 +95,9 @@ cdef class CallList:
         cdef int64_t until_ns = now_ns() + sleep_limit_ns(FOR_EVER_NS)
         cdef size_t index
         for index in range(self._done_count, count):
-            if not self.lane.execute(<PreparedCall>self._steps[index].prepared, self._steps[index].parts, timeout_ns, gil):
+            if not self.lane.execute(
+                <PreparedCall>self._steps[index].prepared, self._steps[index].parts, timeout_ns, gil
+            ):
                 return False
             self._done_count = index + 1
             if not gil.is_held and now_ns() >= until_ns:

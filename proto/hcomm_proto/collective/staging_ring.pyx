@@ -1,7 +1,7 @@
 """The ring and the staging memory through which a client asks a daemon on its machine for one stream's collectives.
 
-The client has one call under way at a time. It names the call by a slot in a table that the daemon keeps. If the slot is
-new to the call, the *note* at the start of the staging memory holds the `Call`, encoded.
+The client has one call under way at a time. It names the call by a slot in a table that the daemon keeps. If the slot
+is new to the call, the *note* at the start of the staging memory holds the `Call`, encoded.
 
 Arrays in shared memory are used where they lie. Others pass through the staging memory in segments, which take turns in
 a few slots, so that the client copies while the daemon works. Peers on this host read the slots directly. The daemon
@@ -61,7 +61,8 @@ cdef class StagingRing:
         return layout
 
     cdef char* address(self, const Layout* layout, size_t segment, size_t part) noexcept nogil:
-        return self._staging + (segment % layout.slot_count if segment else 0) * layout.slot_bytes + part * layout.stride_bytes
+        cdef size_t slot = segment % layout.slot_count if segment else 0
+        return self._staging + slot * layout.slot_bytes + part * layout.stride_bytes
 
     cdef Cell* reserve(self, Gil* gil) noexcept nogil:
         """Waits for a free cell. NULL if the other end has gone."""

@@ -61,7 +61,7 @@ cdef class RingEnd:
         return self._exported.has(region_id) or self._export(region_id)
 
     cdef char* resolve(self, Place place, uint64_t size_bytes) noexcept nogil:
-        """The address of bytes in one of the other end's regions, or NULL. It is valid until the socket is next read."""
+        """The address of bytes in one of the other end's regions, or NULL. Valid until the socket is next read."""
         if not self.imported.has(place.region_id):
             self.read_socket()
         return self.imported.resolve(place, size_bytes)

@@ -19,7 +19,6 @@ cdef extern from "hcomm_proto/ipc/sync.h" nogil:
     bint futex_wait "hc_futex_wait"(Word* word, uint32_t value, int64_t limit_ns)
     void futex_wake "hc_futex_wake"(Word* word)
     bint try_lock "hc_try_lock"(Word* lock)
-    bint lock_within "hc_lock_within"(Word* lock, int64_t limit_ns)
     void lock "hc_lock"(Word* lock)
     void unlock "hc_unlock"(Word* lock)
 
