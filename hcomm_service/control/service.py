@@ -11,10 +11,10 @@ from functools import partial
 from typing import Any
 
 from google.protobuf.message import DecodeError
-from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
 
 from hcomm_proto import auth, monitors
 from hcomm_proto.call import Call
+from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
 from hcomm_proto.config import Settings, checked_name, checked_timeout
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError, InvalidArgumentError, MismatchError, error_to_proto
@@ -237,6 +237,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
             staging = pipe.find(pb.Placement(region_id=attachment.staging_region_id), staging_bytes) if shared else None
             with suppress(ClientGoneError):
                 if isinstance(pipe, MemoryPipe) and attachment.ring_region_id:
+                    assert staging is not None  # A memory pipe is always shared.
                     _serve_ring(engine, stream, pipe, attachment.ring_region_id, staging)
                 elif stream:
                     CollectiveServer(engine, stream, pipe, staging).serve()
@@ -246,7 +247,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
             del lease.pipes[stream]
 
 
-def _serve_ring(engine: Engine, stream: str, pipe: MemoryPipe, region_id: int, staging: Array | None) -> None:
+def _serve_ring(engine: Engine, stream: str, pipe: MemoryPipe, region_id: int, staging: Array) -> None:
     memory = pipe.find(pb.Placement(region_id=region_id), RING_MEMORY_BYTES)
     server = (
         partial(RingCollectiveServer, engine.lane(stream), engine.context.geometry, staging)

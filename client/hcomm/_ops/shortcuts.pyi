@@ -1,6 +1,7 @@
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar, final
+from typing import Concatenate, ParamSpec, TypeVar, final
 
+from hcomm._forms import Caller
 from hcomm._jobs import Job, Place
 
 _P = ParamSpec("_P")
@@ -9,4 +10,4 @@ _T = TypeVar("_T")
 @final
 class Shortcut: ...
 
-def blocking(prepare: Callable[Concatenate[Place, _P], Job[_T]]) -> Callable[Concatenate[Any, _P], _T]: ...
+def blocking(prepare: Callable[Concatenate[Place, _P], Job[_T]]) -> Callable[Concatenate[Caller, _P], _T]: ...

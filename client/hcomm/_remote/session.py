@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
-from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
 
 from hcomm._remote.connection import Connection, Pipe
 from hcomm._remote.grpc_lane import GrpcLane
@@ -20,6 +19,7 @@ from hcomm._remote.ring_lane import RingLane
 from hcomm._remote.ring_mailbox import RingMailbox
 from hcomm_proto import rpc
 from hcomm_proto.call import Call
+from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
 from hcomm_proto.config import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import ClosedError, HcommError, MismatchError, error_from_proto, printable

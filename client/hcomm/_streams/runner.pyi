@@ -1,7 +1,7 @@
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, Never, TypeVar
 
 from typing_extensions import disjoint_base
 
@@ -27,7 +27,8 @@ class Entry:
 @disjoint_base
 class Holds:
     failure: BaseException | None
-    def __init__(self) -> None: ...
+    # It takes no arguments. stubtest sees the generic signature of a compiled __init__, and asks for *args.
+    def __init__(self, *args: Never) -> None: ...
     @property
     def holding(self) -> deque[list[Callable[[], None]]]: ...
 

@@ -1,6 +1,11 @@
-from typing_extensions import disjoint_base
+from typing_extensions import CapsuleType, disjoint_base
 
 from hcomm_proto.call import Call
+from hcomm_proto.dtypes import Array
+from hcomm_proto.ops import SINGLE_PART_OPS as SINGLE_PART_OPS
+from hcomm_proto.session import Steps
+
+__pyx_capi__: dict[str, CapsuleType]
 
 @disjoint_base
 class PreparedCall:
@@ -11,6 +16,8 @@ class PreparedCall:
     def lane(self) -> object: ...
     @property
     def size_bytes(self) -> int: ...
+    @property
+    def length_bytes(self) -> int: ...
 
 @disjoint_base
 class Parts: ...
@@ -18,3 +25,5 @@ class Parts: ...
 @disjoint_base
 class CompiledLane:
     def prepare(self, call: Call) -> PreparedCall | None: ...
+    def run(self, call: Call, parts: list[Array], timeout_s: float | None) -> None: ...
+    def run_steps(self, steps: Steps, timeout_s: float | None) -> None: ...

@@ -1,4 +1,6 @@
-from typing_extensions import disjoint_base
+from typing_extensions import CapsuleType, disjoint_base
+
+__pyx_capi__: dict[str, CapsuleType]
 
 @disjoint_base
 class RegionTable:

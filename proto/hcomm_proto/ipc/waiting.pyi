@@ -1,6 +1,8 @@
-from typing_extensions import disjoint_base
+from typing_extensions import CapsuleType, disjoint_base
 
 from hcomm_proto.ipc.cores import CpuShare
+
+__pyx_capi__: dict[str, CapsuleType]
 
 @disjoint_base
 class Spinner:

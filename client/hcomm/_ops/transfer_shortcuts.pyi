@@ -1,0 +1,16 @@
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec, TypeVar
+
+from typing_extensions import disjoint_base
+
+from hcomm._forms import Caller
+from hcomm._jobs import Place
+from hcomm._transfers import Batch
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+@disjoint_base
+class KnownDtype: ...
+
+def blocking(prepare: Callable[Concatenate[Place, _P], Batch[_T]]) -> Callable[Concatenate[Caller, _P], _T]: ...

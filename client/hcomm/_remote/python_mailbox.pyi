@@ -1,0 +1,3 @@
+from hcomm_service.engine.p2p.request import Submitter
+
+class PythonMailbox(Submitter): ...
