@@ -148,7 +148,7 @@ cdef class Executor(CompiledLane):
     ) noexcept nogil:
         """The round starts at `offset_bytes` of the call's parts, which is `span_bytes` into `parts`."""
         cdef Block* block
-        cdef size_t index, start_bytes
+        cdef size_t index, start_bytes = 0
         for index in range(program.routine.block_count):
             block = &program.routine.blocks[index]
             block.size_bytes = program.measure(block, offset_bytes, &start_bytes)

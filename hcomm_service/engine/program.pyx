@@ -11,7 +11,7 @@ from libc.string cimport memcpy
 cdef class Routine:
     def __init__(self, schedule, list blocks, list instructions):
         """These are the `Location`s and `Instruction`s of compiler.py."""
-        cdef size_t operand_count = sum(len(each.operands) for each in instructions), index
+        cdef size_t operand_count = sum([len(each.operands) for each in instructions]), index
         self.instructions = <Instruction*>PyMem_Calloc(len(instructions), sizeof(Instruction))
         self.blocks = <Block*>PyMem_Calloc(len(blocks), sizeof(Block))
         self._operands = <Operand*>PyMem_Calloc(operand_count, sizeof(Operand))
@@ -67,7 +67,7 @@ cdef class Program(PreparedCall):
 
     def sent_bytes(self, size_t offset_bytes):
         """In the round that starts there."""
-        cdef size_t total_bytes = 0, start_bytes
+        cdef size_t total_bytes = 0, start_bytes = 0
         cdef Instruction instruction
         for instruction in self.routine.instructions[:self.routine.instruction_count]:
             if instruction.action == SEND and instruction.block != NO_BLOCK:

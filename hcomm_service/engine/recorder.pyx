@@ -20,7 +20,7 @@ cdef class Recorder:
         """Oldest first: the sequence number, the serial, and the monotonic start and end. A running call ends at 0."""
         cdef Record[RECORD_SLOTS] copies
         cdef Record record
-        cdef uint32_t count, age, kept = RECORDS_MAX
+        cdef uint32_t count = 0, age, kept = RECORDS_MAX
         while True:
             count = load(&self._count)
             copies = self._records

@@ -86,6 +86,7 @@ cdef class LinkGroup:
         cdef Gil gil = Gil(True, NULL)
         cdef int64_t limit_ns
         cdef Link link
+        result = None
         try:
             while (result := attempt()) is None or result is False:
                 if self.is_armed():
@@ -167,7 +168,7 @@ cdef class LinkGroup:
     cdef void sleep(self, int64_t limit_ns) noexcept nogil:
         """It may end early, and leaves the group disarmed."""
         cdef timespec limit = to_timespec(limit_ns)
-        cdef uint64_t count
+        cdef uint64_t count = 0
         cdef int index
         if self._futex_wants:
             (<Link>self._watched[0]).sleep(self._futex_wants, limit_ns)

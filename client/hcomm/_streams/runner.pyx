@@ -94,7 +94,7 @@ cdef class Runner:
 
     def run_prepared_entries(self):
         """The worker's loop. It gives the next entry that Python must run, or None when it is time to stop."""
-        cdef PyObject* entry
+        cdef PyObject* entry = NULL
         cdef bint is_held_back = self.waits.failure is not None  # Only the worker's own jobs set that.
         with nogil:
             while True:
