@@ -95,3 +95,20 @@ def test_a_client_is_judged_by_its_own_protocol_and_not_by_the_data_protocol(clu
     (outcome,) = cluster.start_each(join_as_a_later_client, [(cluster.daemon().address("unix"),)]).outcomes()
     with raises(hcomm.MismatchError, "the client speaks protocol version 2, and this daemon 1"):
         raise outcome
+
+
+def join_speaking(version, address):
+    with mock.patch("hcomm._remote.session.DATA_PROTOCOL_VERSION", version):
+        comm = hcomm.init(hcomm.Config(daemon=address))
+    with comm:
+        return comm.all_reduce(3)
+
+
+@other_versions
+def test_a_client_that_would_share_a_ring_with_its_daemon_needs_the_same_data_protocol(cluster, version):
+    address = cluster.daemon().address("unix")
+    (outcome,) = cluster.start_each(join_speaking, [(version, address)]).outcomes()
+    words = f"speaks data protocol version {DATA_PROTOCOL_VERSION}, and this client {version};"
+    with raises(hcomm.MismatchError, address.removeprefix("unix:"), words):
+        raise outcome
+    assert cluster.call(join_speaking, DATA_PROTOCOL_VERSION, address) == 3
