@@ -11,6 +11,7 @@ from hcomm_proto.errors import HcommError
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import PIECE_BYTES
+from hcomm_proto.regions import RegionImporter
 from hcomm_proto.staging import Geometry
 from hcomm_service.algorithms.choice import Layout
 from hcomm_service.engine.compiler import frame_bytes_max
@@ -58,7 +59,7 @@ class Rig:
         return self
 
     def __exit__(self, *_):
-        self._fail()
+        self.fail()
         assert all(mailbox.finished.wait(DEADLINE_S) for mailbox in self._mailboxes), "a mailbox hangs"
         assert not any(lane.is_running for lane in self._lanes), "a collective hangs"
         for group in self._groups:
@@ -92,9 +93,9 @@ class Rig:
     def _report(self, trouble):
         if trouble.symptom is not Symptom.STALL:
             self.troubles.append(trouble)
-            self._fail()
+            self.fail()
 
-    def _fail(self):
+    def fail(self):
         for each in (*self._lanes, *self._mailboxes):
             each.fail(VerdictError("the rig has failed the call"))
 
@@ -102,15 +103,19 @@ class Rig:
 class RawPeer:
     """All that the process at the far end of a shm link holds: the ring's memory and a socket. `link` leads to it."""
 
-    def __init__(self, group, rank=1):
-        """With no group there is no link, and `end` is the near end of the bare ring."""
+    def __init__(self, group, rank=1, *, is_client=False):
+        """With no group there is no link, and `end` is the near end of the bare ring.
+
+        A client's regions are mapped for writing, and a peer's only for reading.
+        """
         near, self.connection = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.connection.setblocking(False)
         self._ring = create_ring()
         assert self._ring.size_bytes == 2 * SIDE_BYTES + BUFFERS_BYTES, (
             "ring.h has changed, so the offsets in this file must too"
         )
-        self.end = RingEnd(near, self._ring.as_array(), is_first=True)
+        importer = RegionImporter(near, packet_bytes_max=64, own=is_client)
+        self.end = RingEnd(near, self._ring.as_array(), is_first=True, importer=importer)
         self.link = None if group is None else ShmLink(rank, group, self.end)
         memory = memoryview(self._ring.as_array())
         self.near_side, self.own_side = memory[:SIDE_BYTES], memory[SIDE_BYTES : 2 * SIDE_BYTES]

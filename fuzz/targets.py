@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 from google.protobuf.message import DecodeError
 
-from fuzz import frames, scribbling
+from fuzz import clients, frames, scribbling
 from fuzz.frames import INPUT_BYTES_MAX
 from hcomm_proto.address import Address
 from hcomm_proto.call import Call
@@ -121,6 +121,7 @@ _CALLS = [
 SEEDS = {
     **frames.SEEDS,
     **scribbling.SEEDS,
+    **clients.SEEDS,
     hello: [handshake.Hello("ab" * 16, 1, 0, 1, bytes(16)).pack() + bytes(32)],
     call: [each.proto.SerializeToString() for each in _CALLS],
     call_fields: [bytes(range(20))],

@@ -6,7 +6,7 @@ import socket
 import numpy as np
 import pytest
 
-from fuzz import frames, scribbling, targets
+from fuzz import clients, frames, scribbling, targets
 from fuzz.frames import frame
 from fuzz.rig import BUFFERS_BYTES, DEADLINE_S, RawPeer, Rig, VerdictError
 from hcomm_proto.address import Address
@@ -18,8 +18,8 @@ from hcomm_service.links.tcp import TcpLink
 
 MESSAGE = b"8 bytes."
 GOOD = frame(Kind.EAGER, 0, 8, MESSAGE)
-# tests/engine/test_scribbling.py has the rest.
-PARSERS = [target for target in targets.SEEDS if target not in scribbling.SEEDS]
+# tests/engine/test_scribbling.py and test_bad_clients.py have the rest.
+PARSERS = [target for target in targets.SEEDS if target not in scribbling.SEEDS | clients.SEEDS]
 
 
 @pytest.fixture(params=LINKS)
