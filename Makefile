@@ -125,7 +125,7 @@ lint-c: $(VENV)/.hcomm-dev-installed
 	$(call compile_each,aarch64-linux-gnu-gcc,$(ARM_HEADERS))
 
 lint-stubs: $(VENV)/.hcomm-dev
-	MYPYPATH=proto:client $(BIN)/python -m mypy.stubtest $(COMPILED_MODULES)
+	MYPYPATH=proto:client $(BIN)/python -m mypy.stubtest --mypy-config-file pyproject.toml $(COMPILED_MODULES)
 
 # The wheel is built from the sdist, so nothing left over in the checkout gets into it. CFLAGS and LDSHARED replace the
 # flags that this Python was built with, which may name its own CPU and its own folders.

@@ -13,6 +13,9 @@ pytest.register_assert_rewrite("harness")
 # A shell starts background jobs with SIGINT ignored, and the tests' processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Hundreds of processes are started, and each would compile all of hcomm and its test module again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 _FAILED = pytest.StashKey[bool]()
 
 

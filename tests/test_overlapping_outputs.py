@@ -7,7 +7,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 import hcomm
 from harness import Setup, assert_same, raises, reduced, setups, values
 from hcomm._outputs import is_buffered, listed_outputs
-from hcomm_proto.dtypes import BFLOAT16, BYTE
+from hcomm_proto.dtypes import BYTE, find_dtype
 
 both_hostings = setups(Setup(3), Setup(3, hosting="unix"), Setup(3, "tcp", "mixed"))
 SMALL_SEGMENTS = {"buffer_size": 64 << 10}
@@ -143,7 +143,12 @@ def test_a_plan_may_slice_an_expanded_view_among_helper_streams(cluster):
 
 def reduce_values_that_round(comm):
     rows = []
-    for dtype, tolerance in ((np.float32, 1e-5), (np.complex128, 1e-13), (np.float16, 0.02), (BFLOAT16, 0.1)):
+    for dtype, tolerance in (
+        (np.float32, 1e-5),
+        (np.complex128, 1e-13),
+        (np.float16, 0.02),
+        (find_dtype("bfloat16"), 0.1),
+    ):
         inputs = [np.random.default_rng(rank).normal(size=LENGTH).astype(dtype) for rank in range(comm.size)]
         inputs[0][:2] = np.nan, np.inf
         comm.all_reduce(VIEWS["expanded"](row := inputs[comm.rank].copy()))

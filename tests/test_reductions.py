@@ -7,7 +7,8 @@ import pytest
 
 import hcomm
 from harness import Checker, Setup, assert_same, covering_setups, each_path, raises, reduced, setups, values
-from harness.arrays import COMPLEXES, FLOATS, INTEGERS, strictly_reduced
+from harness.arrays import strictly_reduced
+from harness.dtypes import COMPLEXES, FLOATS, INTEGERS
 
 SMALLEST_BUFFER = {"buffer_size": 64 << 10}
 REDUCTIONS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")

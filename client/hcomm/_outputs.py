@@ -137,9 +137,7 @@ def rounding_tolerance(call: Call, size: int) -> float:
     """
     if size <= 2 or call.dtype not in FLOATING_DTYPES or call.reduction not in ("sum", "prod", "avg"):
         return 0
-    import ml_dtypes  # It takes a second, which most programs can do without.
-
-    epsilon = float(ml_dtypes.finfo(call.wire_dtype).eps)  # type: ignore[no-untyped-call]
+    epsilon = 2**-7 if call.dtype == "bfloat16" else float(np.finfo(call.wire_dtype).eps)
     return max(math.sqrt(epsilon), 4 * math.sqrt(size) * epsilon)
 
 

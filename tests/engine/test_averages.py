@@ -10,7 +10,8 @@ import pytest
 
 import hcomm
 from harness import TOKEN, Setup, assert_same, reduced, setups, values
-from harness.arrays import COMPLEXES, FLOATS, strictly_reduced
+from harness.arrays import strictly_reduced
+from harness.dtypes import COMPLEXES, FLOATS
 from hcomm_proto.ops import Op
 from hcomm_service.algorithms.compose import BUILDERS, STRICT_ALGORITHMS
 

@@ -2,12 +2,7 @@
 
 import functools
 
-import ml_dtypes
 import numpy as np
-
-INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
-FLOATS = [np.dtype(kind) for kind in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
-COMPLEXES = [np.dtype(np.complex64), np.dtype(np.complex128)]
 
 _UFUNCS = {
     "sum": np.add,
@@ -33,11 +28,12 @@ def values(seed, shape, dtype=np.float32, op="sum"):
     count = int(np.prod(shape))
     start = seed * 7919 % _OFFSETS
     noise = _noise((_OFFSETS + count * dtype.itemsize).bit_length())[start:]
-    if dtype in FLOATS and op == "prod":
+    is_float = dtype.name in ("float16", "bfloat16", "float32", "float64") and dtype.isnative
+    if is_float and op == "prod":
         flat = np.array([1, -1, 2, -2, 0.5, -0.5, 1, 2], dtype)[noise[:count] & 7]
-    elif dtype in FLOATS:
+    elif is_float:
         flat = (noise[:count].view(np.int8) >> 3).astype(dtype)
-    elif dtype in COMPLEXES:
+    elif dtype in (np.complex64, np.complex128):
         flat = values(seed, 2 * count, f"f{dtype.itemsize // 2}").view(dtype)
     elif dtype == np.bool_:
         flat = noise[:count] > 127

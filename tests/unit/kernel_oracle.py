@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 
-from hcomm_proto.dtypes import BFLOAT16
+from harness.dtypes import BFLOAT16
 
 INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 HALVES = [np.dtype(np.float16), BFLOAT16]
