@@ -12,7 +12,7 @@ from libc.string cimport memcpy, memset
 from hcomm_proto.ipc.copy cimport copy
 from hcomm_proto.ipc.ring cimport WANTS_CELLS, WANTS_ROOM, RingEnd, snapshot
 from hcomm_proto.ipc.sync cimport FOR_EVER_NS, Gil
-from hcomm_service.engine.p2p.lists cimport Node, append, first, init_list, pop
+from hcomm_service.engine.p2p.lists cimport Node, append, first, init_list, pop, remove
 from hcomm_service.engine.p2p.request cimport ACCESS, DONE, FAILED, Request, Requester
 from hcomm_service.engine.p2p.transfer_lane cimport TransferLane
 from hcomm_service.frontend.transfer_frames cimport (
@@ -37,6 +37,8 @@ from hcomm_service.frontend.errors import BadClientError, ClientGoneError
 from hcomm_service.links.shm import ShmLink
 
 cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
+# How far ahead of its receiver a send's pieces are asked for.
+cdef size_t WINDOW_BYTES = 1 << 20
 
 
 # The data of a small message follows it in memory.
@@ -45,7 +47,16 @@ cdef struct Served:
     uint64_t number
     PyObject* array  # The client's shared memory that it uses, if any.
     bint is_unmapped
-    bint is_fetching
+    Node by_fetch
+    # Pieces that have been put aside, and how much of the message has come with them.
+    Node spilled
+    size_t spilled_bytes
+
+
+# Its data follows it in memory.
+cdef struct Piece:
+    Node node
+    size_t size_bytes
 
 
 cdef class RingTransferServer(Requester):
@@ -56,11 +67,10 @@ cdef class RingTransferServer(Requester):
     cdef Link _link
     cdef Options _options
     cdef Node _replies
+    # Sends whose pieces have been asked for. There is at most one to each peer.
+    cdef Node _fetching
     cdef size_t _unfinished_count
     cdef bint _is_in_turn
-    cdef bint _needs_room
-    # The client's next frame is a piece that its send cannot take yet.
-    cdef bint _is_held_up
     cdef bint _is_gone
 
     def __init__(self, TransferLane mailbox not None, RingEnd end not None, share):
@@ -69,6 +79,7 @@ cdef class RingTransferServer(Requester):
         self._link = ShmLink(0, self._group, end)
         self._group.add(self._link)
         init_list(&self._replies)
+        init_list(&self._fetching)
 
     def serve(self):
         """Until the client has gone, and all its requests have ended."""
@@ -79,7 +90,8 @@ cdef class RingTransferServer(Requester):
             self._is_in_turn = True
             with nogil:
                 is_well = self._mailbox.call(self, NULL, 0, &gil)
-            self._is_in_turn = False
+            self._is_in_turn = self._mailbox.owes_replies = False
+            self._mailbox.hurry()
             if not is_well:
                 self._mailbox.interrupted("a send or receive", self._mailbox.take_error())
             if not is_well or self._mailbox.is_over():
@@ -99,6 +111,7 @@ cdef class RingTransferServer(Requester):
         # A client that takes no replies is not listened to, so they cannot pile up.
         if not first(&self._replies) and not self._is_gone and self._take() != PENDING:
             has_progressed = True
+        self._mailbox.owes_replies = first(&self._replies) != NULL and not self._is_gone
         return has_progressed
 
     cdef bint is_done(self) noexcept nogil:
@@ -106,26 +119,36 @@ cdef class RingTransferServer(Requester):
 
     cdef bint watch(self) noexcept nogil:
         if not self._is_gone:
+            self._link.unview()
             self._mailbox.group.watch(self._link, self._wants())
         return not self._is_gone
 
     cdef Status fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept nogil:
         cdef Served* served = <Served*>request
-        if not served.is_fetching:
-            served.is_fetching = self._send(FETCH, served, NULL, 0) == READY
-        cdef Status status = self._link.peek(0) if self._is_in_turn and not self._is_gone else CLOSED
+        cdef Piece* spilled = <Piece*>first(&served.spilled)
+        if not self._is_in_turn:
+            return self._stop(NULL)
+        self._grant(served)
+        if spilled:
+            piece[0], size_bytes[0] = <char*>&spilled[1], spilled.size_bytes
+            return READY
+        cdef Status status = CLOSED if self._is_gone else self._link.peek(0)
         if status == CLOSED:
             return self._stop(NULL)
         if status == PENDING or self._link.header.kind != PIECE or self._link.header.sequence != served.number:
             return PENDING
         size_bytes[0] = self._link.header.payload_bytes
-        if not 0 < size_bytes[0] <= request.size_bytes - request.moved_bytes or self._link.view(piece) != READY:
-            return self._stop("it sent a piece that does not fit")
-        return READY
+        if not self._fits(served, size_bytes[0]):
+            return CLOSED
+        return READY if self._link.view(piece) == READY else self._stop("it sent a piece that cannot be mapped")
 
     cdef void fetched(self, Request* request) noexcept nogil:
-        self._is_held_up = False
-        if self._link.release() != READY:
+        cdef Served* served = <Served*>request
+        cdef Piece* spilled = <Piece*>pop(&served.spilled)
+        if spilled:
+            served.spilled_bytes -= spilled.size_bytes
+            free(spilled)
+        elif self._link.release() != READY:
             self._stop(NULL)
 
     cdef Status store(self, Request* request, const char* piece, size_t size_bytes) noexcept nogil:
@@ -134,6 +157,8 @@ cdef class RingTransferServer(Requester):
 
     cdef void ended(self, Request* request) noexcept nogil:
         self._unfinished_count -= 1
+        self._mailbox.owes_replies = self._is_in_turn
+        remove(&(<Served*>request).by_fetch)
         append(&self._replies, &request.by_stage, request)
 
     cdef void _serve_after_the_end(self) noexcept nogil:
@@ -147,18 +172,20 @@ cdef class RingTransferServer(Requester):
                 self._group.arm_for(self._link, self._wants())
 
     cdef uint32_t _wants(self) noexcept nogil:
-        cdef uint32_t cells = 0 if self._is_held_up or first(&self._replies) else WANTS_CELLS
-        return (WANTS_ROOM if self._needs_room else 0) | cells
+        """An unfinished request may find that it needs room only after the sleep has been armed."""
+        if first(&self._replies):
+            return WANTS_ROOM
+        return WANTS_CELLS | (WANTS_ROOM if self._unfinished_count else 0)
 
     cdef Status _take(self) noexcept nogil:
         cdef const char* payload = NULL
         cdef const Header* header = &self._link.header
         cdef Status status = self._link.peek(0)
         cdef uint32_t kind = header.kind % (1 << PURPOSE_SHIFT)
-        if status == READY and header.kind == PIECE and self._is_in_turn:
-            self._is_held_up = True
-            # With no send under way, nothing would ever take it.
-            return PENDING if self._unfinished_count else self._stop("it sent a piece of no message")
+        cdef Served* send = self._find_fetching(header.sequence) if status == READY and header.kind == PIECE else NULL
+        # Putting a piece aside costs a copy, so its send has until we would go to sleep to take it.
+        if send and not self._mailbox.group.is_armed():
+            return PENDING
         status = self._link.view(&payload) if status == READY else status
         if status != READY:
             self._is_gone = status == CLOSED
@@ -168,10 +195,50 @@ cdef class RingTransferServer(Requester):
         elif kind == SEND or kind == RECEIVE or kind == SYNC:
             if not self._start(header, payload):
                 return CLOSED
-        elif header.kind != PIECE:
+        elif send:
+            if not self._spill(send, payload, header.payload_bytes):
+                return CLOSED
+        elif header.kind != PIECE:  # Pieces may still come for a send that has failed.
             return self._stop("it sent a frame of an unknown kind")
         self._is_gone = self._link.release() != READY
         return READY
+
+    cdef Served* _find_fetching(self, uint64_t number) noexcept nogil:
+        cdef Node* node = self._fetching.next
+        while node.item and (<Served*>node.item).number != number:
+            node = node.next
+        return <Served*>node.item
+
+    cdef bint _fits(self, Served* send, size_t size_bytes) noexcept nogil:
+        """Whether this can be the size of the next piece to come. If not, the client is stopped."""
+        cdef size_t offset_bytes = send.request.moved_bytes + send.spilled_bytes
+        if offset_bytes < send.request.granted_bytes and 0 < size_bytes <= send.request.size_bytes - offset_bytes:
+            return True
+        return self._stop("it sent a piece that does not fit") == READY
+
+    cdef bint _spill(self, Served* send, const char* payload, size_t size_bytes) noexcept nogil:
+        if not self._fits(send, size_bytes):
+            return False
+        cdef Piece* piece = <Piece*>malloc(sizeof(Piece) + size_bytes)
+        if not piece:
+            return self._stop("it asked for more memory than there is") == READY
+        piece.size_bytes = size_bytes
+        copy(<char*>&piece[1], payload, size_bytes, False)
+        append(&send.spilled, &piece.node, piece)
+        send.spilled_bytes += size_bytes
+        return True
+
+    cdef void _grant(self, Served* send) noexcept nogil:
+        """Asks for more pieces once half of those asked for have moved on."""
+        cdef Request* request = &send.request
+        cdef size_t before_bytes = request.granted_bytes
+        if before_bytes >= min(request.size_bytes, request.moved_bytes + WINDOW_BYTES // 2):
+            return
+        request.granted_bytes = request.moved_bytes + WINDOW_BYTES
+        if self._send(FETCH, send, NULL, 0) != READY:
+            request.granted_bytes = before_bytes
+        elif not before_bytes:
+            append(&self._fetching, &send.by_fetch, send)
 
     cdef bint _start(self, const Header* header, const char* payload) noexcept nogil:
         cdef uint32_t kind = header.kind % (1 << PURPOSE_SHIFT), purpose = header.kind >> PURPOSE_SHIFT
@@ -183,6 +250,7 @@ cdef class RingTransferServer(Requester):
             purpose > ACCESS
             or not (kind == SEND) <= peer_or_any <= <uint64_t>self._mailbox.rank_count
             or header.payload_bytes != (small_bytes if kind == SEND else 0)
+            or (kind == SYNC and header.whole_bytes)
             or not 0 <= options.timeout_ns <= FOR_EVER_NS
             or self._unfinished_count >= NUMBERS_MAX
         ):
@@ -191,6 +259,7 @@ cdef class RingTransferServer(Requester):
         if not served:
             return self._stop("it asked for more memory than there is") == READY
         memset(served, 0, sizeof(Served))
+        init_list(&served.spilled)
         cdef Request* request = &served.request
         served.number, request.requester = <uint32_t>header.sequence, <PyObject*>self
         request.is_send, request.peer = kind == SEND, <int>peer_or_any - 1
@@ -225,15 +294,14 @@ cdef class RingTransferServer(Requester):
     cdef Status _send(self, uint32_t kind, Served* served, const char* payload, size_t size_bytes) noexcept nogil:
         cdef Header header
         memset(&header, 0, sizeof(Header))
-        header.kind, header.sequence = kind, served.number
+        header.kind, header.sequence, header.whole_bytes = kind, served.number, served.request.granted_bytes
         header.tag, header.payload_bytes = served.request.matched_peer, size_bytes
         cdef Status status = self._link.send(&header, payload, CAPTURE)
-        if status == PENDING and self._is_gone:
-            return CLOSED
-        self._needs_room = status == PENDING
-        return status
+        return CLOSED if status == PENDING and self._is_gone else status
 
     cdef void _free(self, Served* served) noexcept nogil:
+        while first(&served.spilled):
+            free(pop(&served.spilled))
         if served.array:
             with gil:
                 Py_DECREF(<object>served.array)

@@ -2,7 +2,8 @@
 #
 # The client numbers each request, and a frame's `sequence` is that number. The data of a small message travels with its
 # request or its reply. That of a large one is used where it lies if that is shared memory, and otherwise follows in
-# pieces, once the message has been matched.
+# pieces, once the message has been matched. The daemon asks for only a few pieces at a time, so that it can put them
+# aside if their receiver is slow. They would otherwise hold up all that the client has sent after them.
 
 from libc.stdint cimport int64_t
 
@@ -18,7 +19,7 @@ cdef enum:
     # Both ways:
     PIECE = 5
     # From the daemon:
-    FETCH = 6  # Asks for all the pieces of a send.
+    FETCH = 6  # Asks for the pieces of a send that start before the offset in `whole_bytes`.
     ENDED = 7  # `tag` is the peer.
     REFUSED = 8  # The payload is the `Error`.
 

@@ -68,6 +68,7 @@ cdef class Link:
     cdef Status flush(self) noexcept nogil
     cdef Status peek(self, size_t expected_payload_bytes) noexcept nogil
     cdef Status view(self, const char** payload) noexcept nogil
+    cdef void unview(self) noexcept nogil
     cdef Status read_into(self, char* target, bint streams) noexcept nogil
     cdef Status release(self) noexcept nogil
     cdef short arm(self, uint32_t wants) noexcept nogil

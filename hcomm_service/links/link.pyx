@@ -47,9 +47,12 @@ cdef class Link:
     cdef Status view(self, const char** payload) noexcept nogil:
         """Finds the peeked frame's payload, once all of it has come. It has no alignment, and lasts until `release`."""
 
+    cdef void unview(self) noexcept nogil:
+        """Gives up the payload's address, but keeps the frame. Until then a sleep cannot watch the link's socket."""
+
     cdef Status read_into(self, char* target, bint streams) noexcept nogil:
         """Copies the peeked frame's payload and releases it. After PENDING, call again with the same target."""
-        cdef const char* payload
+        cdef const char* payload = NULL
         cdef Status status = self.view(&payload)
         if status != READY:
             return status
@@ -95,7 +98,7 @@ cdef class Link:
 
     def closed_error(self):
         """After CLOSED."""
-        return LinkClosedError(self.peer, self.cause or (self.last_failure.decode() if self.last_failure else ""))
+        return LinkClosedError(self.peer, self.last_failure.decode() if self.last_failure else self.cause)
 
     # The same operations for Python. They raise LinkClosedError, and give False or None where they are PENDING.
 

@@ -134,6 +134,9 @@ cdef class ShmLink(Link):
                 return self.fail("its shared memory could not be mapped (see `ulimit -n`)")
         return READY
 
+    cdef void unview(self) noexcept nogil:
+        self._viewed = NULL
+
     cdef Status release(self) noexcept nogil:
         cdef bint is_awaited = self._viewed or self._confirms_every_frame
         # A lender that fails hangs up before it lets its caller change the memory.
@@ -175,6 +178,9 @@ cdef class ShmLink(Link):
         self._peeked, self._viewed, self.descriptor = NULL, NULL, -1
 
     def closed_error(self):
+        # The pump of a grpc link knows why the socket was closed. What was wrong with a frame, only we know.
+        if self.cause and (self.last_failure == SOCKET_CLOSED or self.last_failure == self.send_failure):
+            self.last_failure = NULL
         return self._end.interruption or Link.closed_error(self)
 
     cdef bint _takes_buffer(self, const char* payload, size_t size_bytes, Mode mode) noexcept nogil:

@@ -61,9 +61,11 @@ cdef class RingLane(CompiledLane):
     cdef uint64_t _known[KNOWN_CALLS]
     cdef Word _running
     cdef bint _is_closed
-    # Of the running call: its parts if some can be reached only through Python, and why it stopped.
+    # Of the running call: its parts if some can be reached only through Python, and our reason or the daemon's for
+    # stopping it.
     cdef object _indirect_parts
     cdef object _error
+    cdef object _refusal
     cdef object _stopped_call
 
     def __init__(self, geometry, attach, why_ended, abort):
@@ -131,14 +133,14 @@ cdef class RingLane(CompiledLane):
         return True
 
     cdef int raise_error(self) except -1:
-        call, error, self._stopped_call, self._error = self._stopped_call, self._error, None, None
+        call, error, refusal = self._stopped_call, self._error, self._refusal
+        self._stopped_call = self._error = self._refusal = None
         if error is None and self._ring is not None:
             error = self._ring.end.interruption
         self._release()
         if error is None:
-            raise self._why_ended()
-        if not isinstance(error, HcommError):
-            self._abort(f"it was interrupted in {call} by {error!r}")
+            raise refusal or self._why_ended()
+        self._abort(f"it was interrupted in {call} by {error!r}")  # The daemon is still in the call.
         raise error
 
     cdef void _take(self, Gil* gil) noexcept nogil:
@@ -274,7 +276,7 @@ cdef class RingLane(CompiledLane):
     cdef bint _note_failure(self, uint64_t note_bytes) noexcept with gil:
         try:
             note = self._ring.note[:min(note_bytes, <uint64_t>NOTE_BYTES_MAX)]
-            raise error_from_proto(common_pb2.Error.FromString(note))
+            self._refusal = error_from_proto(common_pb2.Error.FromString(note))
         except BaseException as error:
             self._error = error
         return False

@@ -30,11 +30,13 @@ from hcomm_service.frontend.transfer_frames cimport (
 from hcomm_service.links.link cimport CAPTURE, CLOSED, PENDING, PURPOSE_SHIFT, READY, Header, Link, Status
 
 import copy as copying
+import threading
 
 from hcomm_proto import limits
 from hcomm_proto.errors import HcommError, InvalidArgumentError, error_from_proto
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.links.group import LinkGroup
+from hcomm_service.links.link import LinkClosedError
 from hcomm_service.links.shm import ShmLink
 
 cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
@@ -47,6 +49,8 @@ cdef class RingMailbox(TransferLane):
     cdef object _pipe
     cdef object _why_ended
     cdef object _abort
+    # Why we are aborting the communicator.
+    cdef object _interruption
     cdef RingEnd _end
     cdef Link _link
     # Requests by their number, and the numbers that are free again.
@@ -86,8 +90,11 @@ cdef class RingMailbox(TransferLane):
 
     def join(self, timeout_s):
         """Waits for the daemon to close the link."""
-        self.hurry()
-        self.finished.wait(timeout_s)
+        if self._interruption is not None:
+            self.fail(self._interruption)
+        if threading.current_thread() is not self.thread:
+            self.hurry()
+            self.finished.wait(timeout_s)
 
     def explain(self, outcome, transfer, peer):
         if outcome == TOO_MANY:
@@ -97,11 +104,16 @@ cdef class RingMailbox(TransferLane):
         return copying.copy(self.failure)
 
     def interrupted(self, description, error):
-        if isinstance(error, EOFError):
+        if isinstance(error, LinkClosedError):
             self.fail(self._why_ended())
             return
-        self.fail(error if isinstance(error, HcommError) else HcommError(f"{description} was interrupted by {error!r}"))
-        self._abort(f"it was interrupted in {description} by {error!r}")
+        # Failing closes the link, which the daemon would take for our death. So that waits until it has our reason.
+        is_ours = isinstance(error, HcommError)
+        self._interruption = error if is_ours else HcommError(f"{description} was interrupted by {error!r}")
+        try:
+            self._abort(f"it was interrupted in {description} by {error!r}")
+        finally:
+            self.fail(self._interruption)
 
     def after_failure(self):
         self.group.close()
@@ -179,7 +191,7 @@ cdef class RingMailbox(TransferLane):
         status = self._send(_header(PIECE, send.number), piece, size_bytes) if status == READY else status
         if status == READY:
             send.moved_bytes += size_bytes
-            if send.moved_bytes == send.size_bytes:
+            if send.moved_bytes >= min(send.size_bytes, send.granted_bytes):
                 pop(&self._outflows)
         return status
 
@@ -189,7 +201,7 @@ cdef class RingMailbox(TransferLane):
 
     cdef Status _take(self) noexcept nogil:
         cdef const Header* header = &self._link.header
-        cdef const char* payload
+        cdef const char* payload = NULL
         cdef Status status = self._link.peek(0)
         status = self._link.view(&payload) if status == READY else status
         if status != READY:
@@ -197,13 +209,10 @@ cdef class RingMailbox(TransferLane):
         cdef Request* request = self._numbered[header.sequence] if header.sequence < NUMBERS_MAX else NULL
         if not request:
             return CLOSED
-        if (
-            header.kind == FETCH
-            and request.is_send
-            and request.moved_bytes < request.size_bytes
-            and not request.by_stage.next
-        ):
-            append(&self._outflows, &request.by_stage, request)
+        if header.kind == FETCH and request.is_send:
+            request.granted_bytes = header.whole_bytes
+            if request.moved_bytes < min(request.size_bytes, request.granted_bytes) and not request.by_stage.next:
+                append(&self._outflows, &request.by_stage, request)
         elif header.kind == REFUSED:
             self._keep_refusal(request, payload, header.payload_bytes)
             self._finish(request, REFUSED_BY_DAEMON)
@@ -241,7 +250,7 @@ cdef class RingMailbox(TransferLane):
     cdef void _lose_link(self) noexcept with gil:
         """Finding out why may take a moment, so that is left until the turn is over."""
         if not self._has_error:
-            self.keep_error(self._end.interruption or EOFError())
+            self.keep_error(self._end.interruption or LinkClosedError(0, "the daemon has gone"))
 
 
 cdef Header _header(uint32_t kind, uint64_t number) noexcept nogil:

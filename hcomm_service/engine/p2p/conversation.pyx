@@ -276,7 +276,7 @@ cdef class Conversation:
         return self.link.release()
 
     cdef Status _take_message(self, const Header* header) noexcept nogil:
-        cdef const char* data
+        cdef const char* data = NULL
         cdef Status status = self.link.view(&data)
         if status != READY:
             return status
@@ -296,7 +296,7 @@ cdef class Conversation:
         return self.link.release()
 
     cdef Status _take_piece(self, Request* receive, size_t size_bytes) noexcept nogil:
-        cdef const char* piece
+        cdef const char* piece = NULL
         cdef Status status
         if size_bytes > receive.size_bytes - receive.moved_bytes:
             return self.link.fail("it sent more than it offered")
@@ -306,6 +306,7 @@ cdef class Conversation:
                 status == READY and (<Requester>receive.requester).store(receive, piece, size_bytes) != READY
             )
             if self.is_held_up:
+                self.link.unview()
                 return PENDING
             status = self.link.release() if status == READY else status
         else:

@@ -15,6 +15,8 @@ cdef class Progress(Submitter):
     cdef size_t pending_count
     cdef size_t standing_count
     cdef bint is_leaving
+    # A daemon's client has yet to be told of a request that has ended, so this rank cannot leave.
+    cdef bint owes_replies
     # The link whose peer is most likely to be the one that we wait for, if that is a ring.
     cdef Ring* awaited_ring
     cdef bint _is_stopped

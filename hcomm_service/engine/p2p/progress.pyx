@@ -303,7 +303,7 @@ cdef class Progress(Submitter):
     cdef bint _is_busy(self) noexcept nogil:
         if self.is_over():
             return False
-        return self.pending_count > self.standing_count or self.has_frames_to_send()
+        return self.pending_count > self.standing_count or self.owes_replies or self.has_frames_to_send()
 
     cdef bint _step(self) noexcept nogil:
         cdef bint has_progressed

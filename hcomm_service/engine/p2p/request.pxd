@@ -57,6 +57,8 @@ cdef struct Request:
     int64_t started_ns
     uint64_t number
     size_t moved_bytes
+    # Of a send from a client to its daemon: pieces that start before this offset have been asked for.
+    size_t granted_bytes
     Node by_age
     Node by_stage
     Keyed by_key

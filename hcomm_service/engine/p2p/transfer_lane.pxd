@@ -11,6 +11,7 @@ cdef class Batch
 cdef class TransferLane(Progress):
     cdef readonly int rank_count
     cdef readonly object finished
+    cdef object thread
     cdef readonly object failure
     cdef object _failed
     # Requests that nobody is blocked on, from when they end until their futures have been told.

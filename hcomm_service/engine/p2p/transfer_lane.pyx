@@ -35,6 +35,7 @@ import numpy as np
 
 from hcomm_proto.errors import NotSupportedError
 from hcomm_proto.limits import PIECE_BYTES
+from hcomm_service.links.link import LinkClosedError
 
 cnp.import_array()
 
@@ -58,7 +59,8 @@ cdef class TransferLane(Progress):
         self._failed, self._settling = threading.Event(), threading.RLock()
 
     def start_threads(self):
-        threading.Thread(target=self._serve, name="hcomm-mailbox", daemon=True).start()
+        self.thread = threading.Thread(target=self._serve, name="hcomm-mailbox", daemon=True)
+        self.thread.start()
         threading.Thread(target=self._settle_in_background, name="hcomm-settler", daemon=True).start()
 
     def post(self, transfers):
@@ -114,6 +116,8 @@ cdef class TransferLane(Progress):
         error = self.take_error()
         self.interrupted(str(describe(&batch.requests[0])), error)
         self.finished.wait()
+        if isinstance(error, LinkClosedError):  # The requests have failed, and their error says why.
+            return 0
         raise error
 
     cdef error_of(self, Request* request):
