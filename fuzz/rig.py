@@ -7,7 +7,7 @@ import socket
 import struct
 from contextlib import suppress
 
-from hcomm_proto.errors import HcommError
+from hcomm_proto.errors import PeerLostError
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import PIECE_BYTES
@@ -42,7 +42,7 @@ _memfd_create = ctypes.CDLL(None).memfd_create
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 
 
-class VerdictError(HcommError):
+class VerdictError(PeerLostError):
     """What every call ends with once some rank has reported trouble."""
 
 

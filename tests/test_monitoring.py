@@ -141,7 +141,7 @@ def test_trace_has_every_ranks_latest_calls(cluster, setup, tmp_path):
         assert all(0 <= a["ts"] < a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(calls))
         assert (calls[0]["name"], calls[0]["args"]["algorithm"], calls[0]["args"]["bytes"]) == (
             "all_reduce",
-            "recursive_doubling",
+            "flat" if setup.link == "tcp" else "one_shot",
             400,
         )
         assert calls[-1]["args"].get("waiting_for") == [[1], None, [0]][rank]  # Rank 2 goes through rank 0.

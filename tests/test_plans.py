@@ -11,6 +11,7 @@ import pytest
 
 import hcomm
 from harness import Setup, assert_same, each_hosting, each_path, raises, reduced, setups, values, wait_until
+from hcomm._plans import handoffs
 
 MIXED = Setup(5, "mixed", "mixed")
 
@@ -87,10 +88,10 @@ def fuse_and_hand_off(comm):
     for array in arrays:
         plan.all_reduce(array)
     gathered = plan.all_gather(values(comm.rank, 10))
-    lane, handoffs = comm._queue._lane, []
-    lane.run_steps = lambda *args, run=lane.run_steps: (handoffs.append(1), run(*args))
-    plan.run()
-    assert (started(comm), len(handoffs), bool(scratch.any())) == (2, 1, True)
+    with mock.patch.object(handoffs._Batch, "run", autospec=True, side_effect=handoffs._Batch.run) as hand_off:
+        plan.run()
+    assert (started(comm), hand_off.call_count, bool(scratch.any())) == (2, 1, True)
+    hand_off.reset_mock()  # It holds on to the arrays.
     for index, array in enumerate(arrays):
         assert_same(array, reduced([values(100 * rank + index, 256) for rank in range(comm.size)]))
     assert_same(gathered, np.stack([values(rank, 10) for rank in range(comm.size)]))

@@ -4,7 +4,7 @@ Its thread takes the mailbox's turn and keeps it, so a message goes from the cli
 hand-over.
 """
 
-from cpython.ref cimport Py_DECREF, Py_INCREF, PyObject
+from cpython.ref cimport PyObject
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
@@ -15,6 +15,7 @@ from hcomm_proto.ipc.sync cimport FOR_EVER_NS, Gil
 from hcomm_service.engine.p2p.lists cimport Node, append, first, init_list, pop, remove
 from hcomm_service.engine.p2p.request cimport ACCESS, DONE, FAILED, Request, Requester
 from hcomm_service.engine.p2p.transfer_lane cimport TransferLane
+from hcomm_service.frontend.held_regions cimport Held, HeldRegions
 from hcomm_service.frontend.transfer_frames cimport (
     ENDED,
     FETCH,
@@ -45,7 +46,7 @@ cdef size_t WINDOW_BYTES = 1 << 20
 cdef struct Served:
     Request request
     uint64_t number
-    PyObject* array  # The client's shared memory that it uses, if any.
+    Held* region  # The client's shared memory that it uses, if any.
     bint is_unmapped
     Node by_fetch
     # Pieces that have been put aside, and how much of the message has come with them.
@@ -63,8 +64,8 @@ cdef class RingTransferServer(Requester):
     cdef TransferLane _mailbox
     # For sleeping once the mailbox is over, and for the link's outbox.
     cdef LinkGroup _group
-    cdef RingEnd _end
     cdef Link _link
+    cdef HeldRegions _regions
     cdef Options _options
     cdef Node _replies
     # Sends whose pieces have been asked for. There is at most one to each peer.
@@ -74,7 +75,7 @@ cdef class RingTransferServer(Requester):
     cdef bint _is_gone
 
     def __init__(self, TransferLane mailbox not None, RingEnd end not None, share):
-        self._mailbox, self._end = mailbox, end
+        self._mailbox, self._regions = mailbox, HeldRegions(end)
         self._group = LinkGroup(0, 0, 1, limits.PIECE_BYTES, share=share, dial=None)
         self._link = ShmLink(0, self._group, end)
         self._group.add(self._link)
@@ -101,6 +102,7 @@ cdef class RingTransferServer(Requester):
                 self._serve_after_the_end()
         finally:
             self._group.close()
+            self._regions.tidy()
             self._mailbox.requesters.discard(self)
 
     cdef bint advance(self) noexcept nogil:
@@ -120,6 +122,7 @@ cdef class RingTransferServer(Requester):
     cdef bint watch(self) noexcept nogil:
         if not self._is_gone:
             self._link.unview()
+            self._regions.tidy()
             self._mailbox.group.watch(self._link, self._wants())
         return not self._is_gone
 
@@ -270,7 +273,9 @@ cdef class RingTransferServer(Requester):
             request.data = <char*>&served[1]
             copy(request.data, payload, header.payload_bytes, False)
         elif options.place.region_id:
-            self._hold(served, options)
+            served.region = self._regions.hold(options.place, request.size_bytes)
+            served.is_unmapped = not served.region
+            request.data = served.region.start + options.place.offset_bytes if served.region else NULL
         else:
             request.is_indirect = True
         self._unfinished_count += 1
@@ -302,20 +307,11 @@ cdef class RingTransferServer(Requester):
     cdef void _free(self, Served* served) noexcept nogil:
         while first(&served.spilled):
             free(pop(&served.spilled))
-        if served.array:
-            with gil:
-                Py_DECREF(<object>served.array)
+        if served.region:
+            served.region.user_count -= 1
         free(served)
 
-    # The rest is rare, or for large messages, and takes the GIL.
-
-    cdef void _hold(self, Served* served, Options options) noexcept with gil:
-        array = self._end.hold(options.place, served.request.size_bytes)
-        served.is_unmapped = array is None
-        if array is not None:
-            Py_INCREF(array)
-            served.array = <PyObject*>array
-            served.request.data = self._end.imported.resolve(options.place, served.request.size_bytes)
+    # The rest is rare, and takes the GIL.
 
     cdef Status _send_error(self, Served* served) noexcept with gil:
         if served.is_unmapped:

@@ -87,7 +87,7 @@ cdef class Link:
 
     cdef Status fail_sending(self, const char* reason) noexcept nogil:
         self.send_failure = reason
-        return self.fail(reason)
+        return self.fail(self.last_failure or reason)  # What was wrong with a received frame says more.
 
     cdef void set_backlogged(self, bint is_backlogged) noexcept nogil:
         cdef int change = is_backlogged - self.is_backlogged

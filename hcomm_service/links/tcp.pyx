@@ -49,7 +49,7 @@ cdef class TcpLink(Link):
         cdef Status status = self.flush() if self.is_backlogged else READY
         cdef uint32_t count = load(&self._unsent_count)
         if self.send_failure:
-            return self.fail(self.send_failure)
+            return self.fail_sending(self.send_failure)
         if count == UNSENT_FRAMES_MAX:
             return PENDING
         if status == READY:

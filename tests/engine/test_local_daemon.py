@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+import threading
 import time
 from unittest import mock
 
@@ -59,6 +60,15 @@ def exchange(comm, peer, turn, count, **keywords):
     assert_same(out, values(10 * turn + peer, count))
 
 
+def pass_shared_array(comm, turn, x):
+    x[:] = values(10 * turn + comm.rank, len(x))
+    if comm.rank == turn % 2:
+        comm.send(x, 1 - comm.rank)
+    else:
+        comm.recv(x, 1 - comm.rank)
+    assert_same(x, values(10 * turn + turn % 2, len(x)))
+
+
 def work_in_two_spells(comm, turn_count):
     """It waits for the test after each."""
     arrays = [np.empty(SMALL, np.float32), np.empty(LARGE, np.float32), comm.empty(LARGE, np.float32)]
@@ -68,6 +78,7 @@ def work_in_two_spells(comm, turn_count):
                 add_up(comm, turn, x)
             for count in (SMALL, LARGE):
                 exchange(comm, 1 - comm.rank, turn, count)
+            pass_shared_array(comm, turn, arrays[-1])
         tell()
         hear()
 
@@ -269,3 +280,23 @@ def fail_to_copy(comm, error_type, good_bytes):
 @setups(Setup(2, "shm", "unix"), Setup(2, "shm"))
 def test_an_exception_while_a_queued_send_is_copied_hangs_nothing(cluster, setup, error_type, good_bytes):
     cluster.run(fail_to_copy, setup, error_type, good_bytes)
+
+
+def destroy_once_the_daemon_has_died(comm):
+    exchange(comm, 1 - comm.rank, 0, SMALL)
+    if comm.rank:
+        return hear()
+    # The signal comes while destroy waits for the frozen daemon to confirm that it has all our transfers.
+    tell()
+    daemon_pid = hear()
+    threading.Timer(0.2, os.kill, [daemon_pid, signal.SIGKILL]).start()
+    comm.destroy()
+    return comm.status
+
+
+def test_destroy_returns_if_the_daemon_dies_meanwhile(cluster):
+    job = cluster.start(destroy_once_the_daemon_has_died, Setup(2, "shm", "unix"))
+    job.hear([0])
+    job.daemons[0].signal(signal.SIGSTOP)
+    job.tell(job.daemons[0].pid, ranks=[0])
+    assert job.results([0]) == ["closed"]

@@ -90,6 +90,8 @@ def test_signals_are_not_taken_for_a_peer_that_hung_up(cluster):
 
 
 def press_ctrl_c_in(comm, method):
+    """The arrays are too large for the buffers of the ring, so each rank passes its outbox to the other."""
+
     def press(frame, event, _):
         if event == "call" and frame.f_code is method.__code__:
             signal.raise_signal(signal.SIGINT)
@@ -98,12 +100,12 @@ def press_ctrl_c_in(comm, method):
     if comm.rank:
         with raises(hcomm.PeerLostError, "KeyboardInterrupt", ranks=[0]):
             for _ in range(2):
-                comm.all_reduce(values(1, COUNT).copy())
+                comm.all_reduce(values(1, 10 * COUNT).copy())
         return
     sys.setprofile(press)
     try:
         with raises(KeyboardInterrupt):
-            comm.all_reduce(values(0, COUNT).copy())
+            comm.all_reduce(values(0, 10 * COUNT).copy())
     finally:
         sys.setprofile(None)
 

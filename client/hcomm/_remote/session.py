@@ -117,7 +117,8 @@ class RemoteSession:
     def mailbox(self) -> Mailbox:
         with self._lock:
             if not self._mailbox and self._connection.is_local:
-                pipe, end = self._attach_ring("")
+                pipe = self._open_pipe("")
+                end = self._attach_ring(pipe, "")
                 self._mailbox = RingMailbox(pipe, end, self.size, self._share, self._why_ended, self.abort)
             self._mailbox = self._mailbox or GrpcMailbox(self._attach(""), self._why_ended, self.abort)
             return self._mailbox
@@ -216,15 +217,16 @@ class RemoteSession:
         return self._introduce(self._open_pipe(stream), pb.Attachment(stream=stream))
 
     def _attach_staging_ring(self, stream: str) -> tuple[Pipe, StagingRing]:
+        pipe = self._open_pipe(stream)
         staging = Region.create(NOTE_BYTES_MAX + self._geometry.staging_bytes)
-        pipe, end = self._attach_ring(stream, staging)
+        end = self._attach_ring(pipe, stream, staging)
         return pipe, StagingRing(end, staging.as_array(), self._geometry, self._share)
 
-    def _attach_ring(self, stream: str, staging: Region | None = None) -> tuple[Pipe, RingEnd]:
-        ring, pipe = create_ring(), self._open_pipe(stream)
+    def _attach_ring(self, pipe: Pipe, stream: str, staging: Region | None = None) -> RingEnd:
         assert isinstance(pipe, PacketSocket)
         with ExitStack() as on_failure:
             on_failure.callback(pipe.close)
+            ring = create_ring()
             for region in filter(None, (ring, staging)):
                 pipe.share(region)
             staging_id = staging.id if staging else 0
@@ -236,7 +238,7 @@ class RemoteSession:
                 raise error_from_proto(reply.error)
             end = pipe.switch_to_ring(mapped_only(ring).as_array(), is_first=True)
             on_failure.pop_all()
-        return pipe, end
+        return end
 
     def _open_pipe(self, stream: str) -> Pipe:
         with self._lock:

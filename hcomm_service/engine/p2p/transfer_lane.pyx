@@ -114,7 +114,7 @@ cdef class TransferLane(Progress):
             return 0
         self.requesters.add(batch)  # A second Ctrl-C could get us out of here while the lane still has its requests.
         error = self.take_error()
-        self.interrupted(str(describe(&batch.requests[0])), error)
+        self.interrupted(str(describe(batch.requests)) if batch.owners else "a wait for the daemon", error)
         self.finished.wait()
         if isinstance(error, LinkClosedError):  # The requests have failed, and their error says why.
             return 0
@@ -138,7 +138,7 @@ cdef class TransferLane(Progress):
     def _serve(self):
         try:
             self.run_thread()
-        except Exception as error:
+        except BaseException as error:
             self.interrupted("a send or receive", error)
         else:
             if self.failure is None:
