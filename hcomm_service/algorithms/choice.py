@@ -43,6 +43,7 @@ class Layout:
     algorithm: str | None  # The user's override. An op that lacks that form chooses for itself.
     strict: bool
     hosts: Hosts = ()  # The ranks of each. Empty if they are all on one.
+    small_frames: bool = False  # Reductions are faster in frames that fit the buffers of a `shm` link.
 
 
 def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool, averages: bool = False) -> str:

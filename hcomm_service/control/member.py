@@ -195,6 +195,9 @@ class Member:
             None if settings.algorithm == "auto" else settings.algorithm,
             settings.strict,
             hosts,
+            # A separate daemon lends its client's staging memory to peers, and so does not use the link's buffers.
+            shared_memory
+            and all(card.cores.has_slow_shared_cache and not card.cores.has_local_client for card in cards),
         )
         geometry = Geometry.for_buffer(peers.rank, peers.size, settings.buffer_size)
         context = Context(

@@ -27,6 +27,9 @@ from hcomm_service.engine.kernel import Kernel
 from hcomm_service.engine.program import Action, Program, Routine
 from hcomm_service.links.link import Mode
 
+# The size of a buffer in ring.h. A round of such frames stays in a core's own cache.
+SMALL_FRAME_BYTES = 128 << 10
+
 _ROUTINES_MAX = 256
 _UNKNOWN_PART_BYTES = 1 << 62
 # As in program.pxd.
@@ -85,6 +88,10 @@ class Compiler:
                 del self._routines[next(iter(self._routines))]
             self._routines[key] = self._translate(*key)
         routine = self._routines[key]
+        frame_bytes = frame_bytes_max(geometry)
+        # In these algorithms, the order of a sum does not depend on where a call is cut.
+        if layout.small_frames and (algorithm == "two_shot" or (call.op, algorithm) == (Op.REDUCE_SCATTER, "mesh")):
+            frame_bytes = min(frame_bytes, SMALL_FRAME_BYTES)
         return Program(
             call,
             lane,
@@ -92,9 +99,7 @@ class Compiler:
             routine,
             algorithm=algorithm,
             kernel=_kernel_for(call.wire_dtype.name, call.reduction) if call.op in REDUCING_OPS else None,
-            window_bytes=min(
-                floor_power_of_two(frame_bytes_max(geometry) * routine.schedule.pieces), geometry.segment_bytes
-            ),
+            window_bytes=min(floor_power_of_two(frame_bytes * routine.schedule.pieces), geometry.segment_bytes),
         )
 
     def explain(self, call: Call) -> Explanation:

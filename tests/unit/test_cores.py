@@ -2,15 +2,21 @@
 
 import os
 
+import numpy as np
 import pytest
 
 import hcomm
 from harness import Setup
 from harness.cluster import Job
+from hcomm._jobs import make_call
 from hcomm_proto.config import Settings
 from hcomm_proto.ipc.cores import CpuShare, Quota, describe_cores, find_quota, share_of
+from hcomm_proto.ops import Op
+from hcomm_proto.staging import Geometry
 from hcomm_proto.v1.rendezvous_pb2 import Card, Cores, Membership
+from hcomm_service.algorithms.choice import Layout
 from hcomm_service.control.peers import Peers
+from hcomm_service.engine.compiler import Compiler
 
 V2_MOUNT = "30 24 0:26 {} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"
 V1_MOUNTS = """\
@@ -128,7 +134,7 @@ def test_only_ranks_on_one_kernel_compete():
 
 
 def test_a_description_takes_a_bit_for_each_cpu_and_little_else():
-    assert describe_cores(has_local_client=True).ByteSize() <= max(os.sched_getaffinity(0)) // 8 + 26
+    assert describe_cores(has_local_client=True).ByteSize() <= max(os.sched_getaffinity(0)) // 8 + 28
 
 
 def processes_per_core(comm):
@@ -171,3 +177,13 @@ def test_a_rank_with_a_separate_daemon_counts_twice(cluster):
     one_cpu = [min(os.sched_getaffinity(0))]
     shares = shares_when_pinned(cluster, [one_cpu] * 3, cluster.configs(Setup(3, hosting="mixed")))
     assert shares == [None, (5, 5), None]
+
+
+@pytest.mark.parametrize(
+    ("op", "algorithm", "rounds"),
+    [("all_reduce", None, (16, 64)), ("all_reduce", "ring", (16, 16)), ("reduce_scatter", None, (32, 128))],
+)
+def test_small_frames_cut_only_calls_whose_sums_do_not_depend_on_it(op, algorithm, rounds):
+    call, geometry = make_call(Op(op), np.dtype(np.float32), 4 << 20, None, "sum"), Geometry.for_buffer(0, 2, 128 << 20)
+    layouts = [Layout(2, True, algorithm, False, small_frames=is_small) for is_small in (False, True)]
+    assert tuple(Compiler(layout, geometry).explain(call).rounds for layout in layouts) == rounds

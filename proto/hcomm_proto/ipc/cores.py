@@ -8,8 +8,9 @@ rendezvous, and then works out its share from the descriptions of all the ranks 
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import cache, reduce
 from operator import or_
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -37,9 +38,18 @@ def describe_cores(*, has_local_client: bool) -> Cores:
     # The main thread's CPUs, since a program that pins itself leaves the threads that it already has as they were.
     mask = sum(1 << cpu for cpu in os.sched_getaffinity(os.getpid()))
     cores = Cores(cpu_mask=mask.to_bytes((mask.bit_length() + 7) // 8, "little"), has_local_client=has_local_client)
+    cores.has_slow_shared_cache = _is_intel()
     if quota := find_quota():
         cores.quota_cores, cores.quota_cgroup_id = quota
     return cores
+
+
+@cache
+def _is_intel() -> bool:
+    """The level 3 cache of Intel's servers is hardly faster than memory. The kernel reports sizes, but not speeds."""
+    with suppress(OSError), open("/proc/cpuinfo", "rb") as description:
+        return b"GenuineIntel" in description.read(256)
+    return False
 
 
 def share_of(own: Cores, on_kernel: Sequence[Cores]) -> CpuShare:

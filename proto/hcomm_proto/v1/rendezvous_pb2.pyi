@@ -41,16 +41,18 @@ class Card(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., lineage_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ..., cores: _Optional[_Union[Cores, _Mapping]] = ...) -> None: ...
 
 class Cores(_message.Message):
-    __slots__ = ("cpu_mask", "quota_cores", "quota_cgroup_id", "has_local_client")
+    __slots__ = ("cpu_mask", "quota_cores", "quota_cgroup_id", "has_local_client", "has_slow_shared_cache")
     CPU_MASK_FIELD_NUMBER: _ClassVar[int]
     QUOTA_CORES_FIELD_NUMBER: _ClassVar[int]
     QUOTA_CGROUP_ID_FIELD_NUMBER: _ClassVar[int]
     HAS_LOCAL_CLIENT_FIELD_NUMBER: _ClassVar[int]
+    HAS_SLOW_SHARED_CACHE_FIELD_NUMBER: _ClassVar[int]
     cpu_mask: bytes
     quota_cores: float
     quota_cgroup_id: int
     has_local_client: bool
-    def __init__(self, cpu_mask: _Optional[bytes] = ..., quota_cores: _Optional[float] = ..., quota_cgroup_id: _Optional[int] = ..., has_local_client: _Optional[bool] = ...) -> None: ...
+    has_slow_shared_cache: bool
+    def __init__(self, cpu_mask: _Optional[bytes] = ..., quota_cores: _Optional[float] = ..., quota_cgroup_id: _Optional[int] = ..., has_local_client: _Optional[bool] = ..., has_slow_shared_cache: _Optional[bool] = ...) -> None: ...
 
 class Past(_message.Message):
     __slots__ = ("rank", "epoch", "completed", "step", "subs")
