@@ -12,8 +12,8 @@ from dataclasses import dataclass
 import hcomm
 from benchmarks.timing import cpu_s_of
 from hcomm.cli.launcher import HCOMM_COMMAND
-from hcomm_proto import routes
-from hcomm_proto.config import Settings
+from hcomm_proto.config import routes
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import PROTOCOL_VERSION
 from hcomm_proto.root_info import Root, find_root
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest

@@ -22,9 +22,9 @@ from fuzz.raw_client import (
 )
 from fuzz.rig import RawPeer, Rig
 from fuzz.scribbling import ACTIONS, scribble_once
+from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.limits import EAGER_BYTES_MAX, PIECE_BYTES
 from hcomm_proto.ops import Op
-from hcomm_proto.parts import Transfer
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.engine.context import Symptom
 from hcomm_service.frontend.errors import BadClientError, ClientGoneError

@@ -7,10 +7,10 @@ import socket
 import numpy as np
 
 from fuzz.rig import CELLS, DEADLINE_S, LANE_ID, REFERENCE, RawPeer, Rig, VerdictError
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ops import Op
-from hcomm_proto.parts import Transfer
 from hcomm_service.engine.context import Symptom
 from hcomm_service.links.frames import HEADER, HEADER_BYTES, Kind
 from hcomm_service.links.grpc_link import GrpcLink, encode_chunk

@@ -17,12 +17,12 @@ from fuzz import rig as layout
 from fuzz.frames import frame
 from fuzz.rig import DEADLINE_S, REFERENCE, RawPeer
 from fuzz.scribbling import in_thread
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ipc.cores import CpuShare
+from hcomm_proto.ipc.regions import Region
 from hcomm_proto.ipc.ring import RingEnd
-from hcomm_proto.regions import Region
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.frontend.ring_collectives import RingCollectiveServer
 from hcomm_service.frontend.ring_transfers import RingTransferServer

@@ -7,12 +7,12 @@ import socket
 import struct
 from contextlib import suppress
 
+from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.errors import PeerLostError
 from hcomm_proto.ipc.cores import CpuShare
+from hcomm_proto.ipc.regions import RegionImporter
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import PIECE_BYTES
-from hcomm_proto.regions import RegionImporter
-from hcomm_proto.staging import Geometry
 from hcomm_service.algorithms.choice import Layout
 from hcomm_service.engine.compiler import frame_bytes_max
 from hcomm_service.engine.context import Context, Symptom

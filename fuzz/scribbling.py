@@ -19,11 +19,11 @@ import numpy as np
 
 from fuzz import rig as layout
 from fuzz.rig import DEADLINE_S, RawPeer, Rig
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.errors import HcommError
+from hcomm_proto.ipc.regions import Region
 from hcomm_proto.ops import Op
-from hcomm_proto.parts import Transfer
-from hcomm_proto.regions import Region
 from hcomm_service.engine.context import Symptom
 
 SIZE = 3

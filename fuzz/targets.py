@@ -14,12 +14,12 @@ from google.protobuf.message import DecodeError
 
 from fuzz import clients, frames, scribbling
 from fuzz.frames import INPUT_BYTES_MAX
-from hcomm_proto.address import Address
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.staging import Geometry, StagedCall
 from hcomm_proto.errors import HcommError, InvalidArgumentError
+from hcomm_proto.net.address import Address
 from hcomm_proto.ops import Op
 from hcomm_proto.root_info import Root, RootInfo, encode, find_root
-from hcomm_proto.staging import Geometry, StagedCall
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.algorithms.choice import Layout
 from hcomm_service.control import handshake

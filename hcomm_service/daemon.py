@@ -14,9 +14,8 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from typing import NamedTuple
 
-from hcomm_proto import auth, monitors, routes
-from hcomm_proto.address import LINK_SOCKET_SUFFIX, Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config import routes
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import (
     ConnectError,
     HcommError,
@@ -28,6 +27,8 @@ from hcomm_proto.errors import (
 )
 from hcomm_proto.ipc.cores import CpuShare, describe_cores
 from hcomm_proto.limits import check_place
+from hcomm_proto.net import auth, monitors
+from hcomm_proto.net.address import LINK_SOCKET_SUFFIX, Address
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Past, TableClaim
 from hcomm_service.control import monitor, placement

@@ -15,10 +15,10 @@ import prometheus_client
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from hcomm_proto.address import Address
 from hcomm_proto.errors import ConnectError
 from hcomm_proto.limits import HANDSHAKE_S
-from hcomm_proto.tls import Tls, ssl_context
+from hcomm_proto.net.address import Address
+from hcomm_proto.net.tls import Tls, ssl_context
 from hcomm_service.control.dialing import reason_of
 from hcomm_service.daemon import Daemon
 

@@ -13,10 +13,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from hcomm_proto import routes, rpc
-from hcomm_proto.address import CLIENT_SOCKET_SUFFIX, LINK_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
-from hcomm_proto.config import Settings
+from hcomm_proto.config import routes
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError
+from hcomm_proto.net import rpc
+from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, LINK_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
 from hcomm_proto.v1 import daemon_pb2, daemon_pb2_grpc, link_pb2, peer_pb2, rendezvous_pb2
 from hcomm_service.control.dialing import reason_of
 from hcomm_service.control.endpoint import STOP_GRACE_S

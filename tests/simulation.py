@@ -11,7 +11,7 @@ import random
 import selectors
 from contextlib import aclosing
 
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.v1.peer_pb2 import Notice, RankReport, WatchRequest
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership

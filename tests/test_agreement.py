@@ -6,7 +6,7 @@ import copy
 
 import pytest
 
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import HcommError, NotFoundError, PeerLostError
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership, Regrouping
 from hcomm_service.control import ballots

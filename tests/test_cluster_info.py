@@ -12,8 +12,8 @@ import pytest
 
 import hcomm
 from harness import TOKEN, Setup, assert_same, each_hosting, raises, reduced, setups, values
-from hcomm_proto.address import Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
+from hcomm_proto.net.address import Address
 from hcomm_proto.ops import Op
 from hcomm_proto.topology import document
 from hcomm_service.algorithms.compose import BUILDERS

@@ -14,8 +14,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 import hcomm
 from harness import TOKEN, Checker, Setup, hear, raises, setups, tell, wait_until
-from hcomm_proto import rpc
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
+from hcomm_proto.net import rpc
 from hcomm_proto.root_info import find_root
 from hcomm_proto.v1 import daemon_pb2, link_pb2, peer_pb2, rendezvous_pb2, rendezvous_pb2_grpc
 from hcomm_service.control.envoy import JOIN_METHOD

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 import pytest
 
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import BYTE
+from hcomm_proto.ipc.regions import Region
 from hcomm_proto.ops import LINKS
-from hcomm_proto.regions import Region
 from hcomm_proto.v1.link_pb2 import Chunk
 from hcomm_service.algorithms.schedule import LINK_WINDOW_FRAMES
 from hcomm_service.daemon import Client

@@ -9,9 +9,9 @@ import pytest
 from fuzz import clients, frames, scribbling, targets
 from fuzz.frames import frame
 from fuzz.rig import BUFFERS_BYTES, DEADLINE_S, RawPeer, Rig, VerdictError
-from hcomm_proto.address import Address
+from hcomm_proto.collective.parts import Transfer
+from hcomm_proto.net.address import Address
 from hcomm_proto.ops import LINKS
-from hcomm_proto.parts import Transfer
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.links.frames import HEADER_BYTES, Kind
 from hcomm_service.links.tcp import TcpLink

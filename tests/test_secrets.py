@@ -17,10 +17,11 @@ from google.protobuf.message_factory import GetMessageClass
 import hcomm
 from harness import TOKEN, Checker, Setup, assert_same, hear, raises, setups, tell, values
 from hcomm._remote.connection import Connection
-from hcomm_proto import auth, rpc, v1
-from hcomm_proto.address import socket_address
-from hcomm_proto.config import Settings
-from hcomm_proto.regions import Region, locate
+from hcomm_proto import v1
+from hcomm_proto.config.settings import Settings
+from hcomm_proto.ipc.regions import Region, locate
+from hcomm_proto.net import auth, rpc
+from hcomm_proto.net.address import socket_address
 from hcomm_proto.root_info import find_root
 from hcomm_proto.v1 import common_pb2, daemon_pb2, rendezvous_pb2
 from hcomm_service.control import gate, handshake

@@ -21,9 +21,9 @@ import hcomm
 from harness import TOKEN, hear, raises, tell, wait_until
 from harness.cluster import Job
 from harness.relay import HOST, Relay
-from hcomm_proto import rpc
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.net import rpc
 from hcomm_proto.root_info import find_root
 from hcomm_service.control.listener import UNPROVEN_CONNECTIONS_MAX
 from hcomm_service.metrics import SCRAPES_MAX
@@ -118,7 +118,7 @@ def test_no_secret_shows_in_any_output_or_on_the_wire(cluster, fixed):
 
 RANK = """
 import hcomm, os, sys, time
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 with hcomm.init() as comm:
     print("token", Settings.resolve(None).token, flush=True)
     while not os.path.exists(sys.argv[1]):

@@ -17,8 +17,8 @@ import psutil
 import pytest
 
 from harness import Checker, Setup, hear, setups, tell, wait_until
-from hcomm_proto.address import CLIENT_SOCKET_SUFFIX, socket_address
 from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, socket_address
 from hcomm_service.control import listener, monitor
 from hcomm_service.control.handshake import Hello
 from hcomm_service.control.listener import UNPROVEN_CONNECTIONS_MAX

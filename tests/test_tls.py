@@ -23,8 +23,8 @@ import hcomm
 from harness import TOKEN, Checker, Setup, hear, raises, setups, tell
 from harness.cluster import Job
 from harness.relay import HOST, Relay
-from hcomm_proto import rpc
 from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.net import rpc
 
 MANUAL = Path(__file__).parents[1] / "docs" / "security.md"
 CA, OTHER_CA = trustme.CA(), trustme.CA()

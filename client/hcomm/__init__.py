@@ -25,7 +25,7 @@ from hcomm._stream import Event, Stream
 from hcomm._tiling import Tiling, TilingContext
 from hcomm._transfers import Recv, Send
 from hcomm._work import Work
-from hcomm_proto.config import Config
+from hcomm_proto.config.settings import Config
 from hcomm_proto.errors import (
     AuthError,
     ClosedError,

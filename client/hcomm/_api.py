@@ -12,7 +12,7 @@ from hcomm._origin import Origin
 from hcomm._stream import Stream
 from hcomm._tiling import Tiling, TilingContext
 from hcomm_proto import root_info as roots
-from hcomm_proto.config import Config, Settings
+from hcomm_proto.config.settings import Config, Settings
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import check_place
 from hcomm_proto.root_info import Root, RootInfo

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from hcomm_proto.collective.parts import Part, StridedPart
 from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name, find_dtype
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
-from hcomm_proto.parts import Part, StridedPart
 
 SCALAR_TYPES = (int, float, complex, np.generic)
 

@@ -26,13 +26,13 @@ from hcomm._queue import CallQueue, is_on_stack
 from hcomm._recovery import snapshots, succession, suspending
 from hcomm._stream import Stream
 from hcomm._tiling import Tiling, TilingContext
-from hcomm_proto.call import find_op
-from hcomm_proto.config import Config, Settings, checked_name
+from hcomm_proto.collective.call import find_op
+from hcomm_proto.config.settings import Config, Settings, checked_name
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError
+from hcomm_proto.ipc.regions import Region
 from hcomm_proto.limits import STREAMS_MAX
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op
-from hcomm_proto.regions import Region
 from hcomm_proto.root_info import RootInfo, encode
 from hcomm_proto.session import Explanation, Reach, Session
 from hcomm_proto.topology.graph import Topology

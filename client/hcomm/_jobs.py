@@ -7,11 +7,11 @@ from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.parts import Part
 from hcomm_proto.dtypes import Array, DType, dtype_name
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ops import Op
-from hcomm_proto.parts import Part
 from hcomm_proto.session import Lane, Steps
 
 T = TypeVar("T")

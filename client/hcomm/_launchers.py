@@ -6,8 +6,8 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hcomm_proto.address import Address
 from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import RootInfo
 from hcomm_proto.topology.table import RankTable
 

@@ -16,10 +16,10 @@ from numpy.lib.array_utils import byte_bounds
 
 from hcomm._arrays import cut, whole
 from hcomm._jobs import Job, Place, Recorder, job
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.parts import Part, StridedPart
 from hcomm_proto.dtypes import BYTE, FLOATING_DTYPES, Array, DType
 from hcomm_proto.errors import InvalidArgumentError
-from hcomm_proto.parts import Part, StridedPart
 from hcomm_proto.session import Lane
 
 T = TypeVar("T")

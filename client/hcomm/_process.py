@@ -9,7 +9,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from hcomm._remote import RemoteDaemon
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotFoundError
 from hcomm_proto.session import Backend
 from hcomm_service.embedded import EmbeddedDaemon

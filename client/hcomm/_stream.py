@@ -5,7 +5,7 @@ from hcomm._forms import queued, queued_batch
 from hcomm._jobs import Place
 from hcomm._queue import CallQueue
 from hcomm._work import Work
-from hcomm_proto.config import checked_timeout
+from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.errors import InvalidArgumentError
 
 

@@ -6,9 +6,9 @@ import os
 import time
 from typing import Any
 
-from hcomm_proto.address import Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, InvalidArgumentError
+from hcomm_proto.net.address import Address
 from hcomm_proto.topology import document
 from hcomm_proto.topology.model import Entry, host_of
 from hcomm_proto.topology.table import RankTable, entries_of, is_completed, read_document

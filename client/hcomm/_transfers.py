@@ -8,11 +8,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from hcomm._arrays import as_array, as_bytes, as_output, checked_integer, checked_rank
 from hcomm._jobs import Place
 from hcomm._outputs import BufferedPart, run_all, store, whole_output
-from hcomm_proto.config import checked_timeout
+from hcomm_proto.collective.parts import Transfer
+from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, dtype_name
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import TAG_MAX
-from hcomm_proto.parts import Transfer
 
 T = TypeVar("T")
 

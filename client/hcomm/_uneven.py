@@ -15,11 +15,11 @@ import numpy as np
 from hcomm._arrays import as_array, as_output, checked_integer, checked_output, checked_rank, cut, whole
 from hcomm._jobs import Job, Place, apart, job, make_call, or_refuse
 from hcomm._outputs import cut_output, listed_outputs, whole_output, writing_job
-from hcomm_proto.config import checked_timeout
+from hcomm_proto.collective.parts import Part
+from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ops import Op
-from hcomm_proto.parts import Part
 from hcomm_proto.session import Lane
 
 T = TypeVar("T")

@@ -15,7 +15,7 @@ from hcomm._plans.plan import Plan
 from hcomm._recovery import entries
 from hcomm._stream import QueuedOperations, Stream
 from hcomm._work import Work, in_thread
-from hcomm_proto.config import Config
+from hcomm_proto.config.settings import Config
 from hcomm_proto.dtypes import Array
 from hcomm_proto.root_info import RootInfo
 from hcomm_proto.session import Explanation

@@ -8,14 +8,14 @@ from functools import lru_cache, partial
 
 import numpy as np
 
-from hcomm_proto.call import Call
-from hcomm_proto.config import checked_timeout
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.parts import Part, Purpose, Transfer
+from hcomm_proto.collective.staging import Segment, StagedCall
+from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, InvalidArgumentError, error_to_proto
 from hcomm_proto.limits import EAGER_BYTES_MAX
-from hcomm_proto.parts import Part, Purpose, Transfer
 from hcomm_proto.session import Steps
-from hcomm_proto.staging import Segment, StagedCall
 from hcomm_proto.v1 import common_pb2, daemon_pb2
 from hcomm_proto.v1.daemon_pb2 import (
     CollectiveReply,

@@ -8,13 +8,15 @@ from contextlib import ExitStack, suppress
 
 import grpc
 
-from hcomm_proto import forks, routes, rpc
-from hcomm_proto.address import Address, socket_address
+from hcomm_proto.config import routes
 from hcomm_proto.errors import HcommError
+from hcomm_proto.ipc import forks
+from hcomm_proto.ipc.regions import Region
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.net import rpc
+from hcomm_proto.net.address import Address, socket_address
 from hcomm_proto.ops import LINKS
-from hcomm_proto.regions import Region
 from hcomm_service.control import gate, handshake
 from hcomm_service.control.dialing import CALL_FAILURES, reason_of
 from hcomm_service.control.peers import Peers

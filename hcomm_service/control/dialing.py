@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from hcomm_proto import forks, routes, rpc
-from hcomm_proto.address import Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config import routes
+from hcomm_proto.config.settings import Settings
+from hcomm_proto.ipc import forks
 from hcomm_proto.limits import HANDSHAKE_S
-from hcomm_proto.tls import CERTIFIED_NAME, ssl_context
+from hcomm_proto.net import rpc
+from hcomm_proto.net.address import Address
+from hcomm_proto.net.tls import CERTIFIED_NAME, ssl_context
 
 # How a call can fail when the callee is not there.
 CALL_FAILURES = (grpc.aio.AioRpcError, OSError)

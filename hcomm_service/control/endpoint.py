@@ -9,11 +9,13 @@ from typing import Any
 
 import grpc
 
-from hcomm_proto import forks, routes, rpc
-from hcomm_proto.address import Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config import routes
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import ConnectError, NotFoundError
-from hcomm_proto.tls import Tls
+from hcomm_proto.ipc import forks
+from hcomm_proto.net import rpc
+from hcomm_proto.net.address import Address
+from hcomm_proto.net.tls import Tls
 from hcomm_proto.v1 import peer_pb2_grpc, rendezvous_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport, WatchRequest
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, VoteReply, VoteRequest

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 
 import grpc
 
-from hcomm_proto import auth, rpc
 from hcomm_proto.errors import AuthError, NotFoundError
+from hcomm_proto.net import auth, rpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership, VoteReply, VoteRequest
 from hcomm_proto.v1.rendezvous_pb2_grpc import RendezvousStub
 from hcomm_service.control.dialing import CALL_FAILURES, Callee, reason_of

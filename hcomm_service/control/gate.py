@@ -13,9 +13,9 @@ from typing import Any, NoReturn, TypeVar
 import grpc
 from grpc_health.v1 import health_pb2
 
-from hcomm_proto import auth, rpc
 from hcomm_proto.errors import AuthError, HcommError, error_to_proto
 from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.net import auth, rpc
 
 _REFLECTION_PREFIX = "/grpc.reflection."
 _REFLECTIONS_MAX = 2

@@ -13,8 +13,8 @@ import socket
 import struct
 from typing import NamedTuple, Self
 
-from hcomm_proto import auth
-from hcomm_proto.regions import Region, mapped_only
+from hcomm_proto.ipc.regions import Region, mapped_only
+from hcomm_proto.net import auth
 
 _MAGIC = b"hcomm\x00\x00\x01"
 _NONCE_BYTES = 16

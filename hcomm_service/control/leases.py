@@ -5,8 +5,8 @@ import secrets
 from dataclasses import asdict, dataclass, field, replace
 
 from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, NotFoundError, name_ranks
+from hcomm_proto.ipc.regions import Region
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
-from hcomm_proto.regions import Region
 from hcomm_proto.v1.daemon_pb2 import ClientState, CommInfo
 from hcomm_service.control import gate
 from hcomm_service.control.member import Member

@@ -5,9 +5,9 @@ import itertools
 import math
 import secrets
 
-from hcomm_proto.address import Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, HcommError, InvalidArgumentError, NotFoundError, PeerLostError
+from hcomm_proto.net.address import Address
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Membership, Regrouping, VoteReply, VoteRequest
 from hcomm_service.control.ballots import Proposer, Voter
 from hcomm_service.control.dialing import Callee

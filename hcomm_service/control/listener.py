@@ -8,9 +8,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 
-from hcomm_proto import forks
-from hcomm_proto.address import CLIENT_SOCKET_SUFFIX, socket_address
 from hcomm_proto.errors import ConnectError, HcommError
+from hcomm_proto.ipc import forks
+from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, socket_address
 from hcomm_service.control.handshake import readable
 from hcomm_service.control.tasks import Tasks
 

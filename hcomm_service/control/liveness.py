@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
 
 from hcomm_proto.errors import ConnectError, NotFoundError, error_to_proto
-from hcomm_proto.rpc import is_silence
+from hcomm_proto.net.rpc import is_silence
 from hcomm_proto.v1 import peer_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import Loss, News, Notice, WatchRequest
 from hcomm_service.control import gate

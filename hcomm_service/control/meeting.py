@@ -7,9 +7,9 @@ from collections.abc import AsyncGenerator, Callable
 
 import grpc
 
-from hcomm_proto import rpc
 from hcomm_proto.errors import AuthError, CommTimeoutError, ConnectError, HcommError, NotFoundError, PeerLostError
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
+from hcomm_proto.net import rpc
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import rendezvous_pb2_grpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.errors import (
     ClosedError,
     ConnectError,
@@ -17,7 +18,6 @@ from hcomm_proto.errors import (
     printable,
 )
 from hcomm_proto.limits import REASON_CHARS_MAX
-from hcomm_proto.staging import Geometry
 from hcomm_proto.v1.peer_pb2 import InspectRequest, Loss, Notice, RankReport
 from hcomm_proto.v1.rendezvous_pb2 import Past
 from hcomm_service.algorithms.choice import Layout

@@ -9,8 +9,8 @@ from collections.abc import AsyncIterator, Sequence
 from google.protobuf import proto
 from google.protobuf.message import DecodeError
 
-from hcomm_proto import monitors
 from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.net import monitors
 from hcomm_proto.v1.peer_pb2 import InspectRequest
 from hcomm_proto.v1.status_pb2 import RankStatus, StatusRequest
 from hcomm_service.control import listener

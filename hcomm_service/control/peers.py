@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from hcomm_proto.address import Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.ipc.cores import CpuShare, share_of
+from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import LISTED_MEMBERS_MAX, Root
 from hcomm_proto.topology.table import group_by
 from hcomm_proto.v1.rendezvous_pb2 import Card, Membership

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import InvalidArgumentError
-from hcomm_proto.packets import PacketSocket
+from hcomm_proto.ipc.packets import PacketSocket
 from hcomm_proto.v1.daemon_pb2 import Placement
 from hcomm_service.control.gate import RpcContext
 

@@ -2,11 +2,11 @@
 
 import dataclasses
 
-from hcomm_proto import routes
-from hcomm_proto.address import Address, ip_of
-from hcomm_proto.config import Settings
+from hcomm_proto.config import routes
+from hcomm_proto.config.hccl_variables import BASE_PORT_COUNT
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import AuthError, ConnectError
-from hcomm_proto.hccl_variables import BASE_PORT_COUNT
+from hcomm_proto.net.address import Address, ip_of
 from hcomm_proto.root_info import Root
 from hcomm_service.control.dialing import reason_of
 from hcomm_service.control.endpoint import Endpoint, Endpoints

@@ -4,8 +4,7 @@ import copy
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 
-from hcomm_proto.address import Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import (
     CommTimeoutError,
     HcommError,
@@ -16,6 +15,7 @@ from hcomm_proto.errors import (
     printable,
 )
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION, check_place
+from hcomm_proto.net.address import Address
 from hcomm_proto.v1 import common_pb2
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership
 

@@ -12,15 +12,15 @@ from typing import Any
 
 from google.protobuf.message import DecodeError
 
-from hcomm_proto import auth, monitors
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
-from hcomm_proto.config import Settings, checked_name, checked_timeout
+from hcomm_proto.config.settings import Settings, checked_name, checked_timeout
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError, InvalidArgumentError, MismatchError, error_to_proto
+from hcomm_proto.ipc.regions import Region
 from hcomm_proto.ipc.ring import RING_MEMORY_BYTES
 from hcomm_proto.limits import PIECE_BYTES, PROTOCOL_VERSION
-from hcomm_proto.regions import Region
+from hcomm_proto.net import auth, monitors
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1 import daemon_pb2_grpc

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.staging import Geometry, floor_power_of_two
 from hcomm_proto.dtypes import FLOATING_DTYPES
 from hcomm_proto.limits import FRAME_BYTES_MAX
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_proto.session import Explanation
-from hcomm_proto.staging import Geometry, floor_power_of_two
 from hcomm_service.algorithms.choice import Layout, build_schedule, choose_algorithm
 from hcomm_service.algorithms.schedule import (
     SLOTS_PER_RANK,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from hcomm_proto.staging import Geometry
+from hcomm_proto.collective.staging import Geometry
 from hcomm_service.algorithms.choice import Layout
 
 FIRST_STALL_REPORT_S = 0.5

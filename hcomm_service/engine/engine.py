@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.errors import HcommError, InvalidArgumentError
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.limits import PIECE_BYTES, STREAMS_MAX

@@ -2,7 +2,7 @@ from collections.abc import Iterable
 
 from typing_extensions import disjoint_base
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.lane import CompiledLane
 from hcomm_proto.dtypes import Array
 from hcomm_service.engine.recorder import Recorder

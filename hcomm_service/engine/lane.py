@@ -10,12 +10,12 @@ from typing import NamedTuple, NoReturn
 
 import numpy as np
 
-from hcomm_proto.call import SIGNATURE_BYTES, Call
+from hcomm_proto.collective.call import SIGNATURE_BYTES, Call
+from hcomm_proto.collective.parts import Part
+from hcomm_proto.collective.staging import StagedCall
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, printable
 from hcomm_proto.limits import PLAN_CALLS_MAX
-from hcomm_proto.parts import Part
-from hcomm_proto.staging import StagedCall
 from hcomm_proto.v1 import peer_pb2
 from hcomm_service.engine.compiler import Compiler, scratch_bytes
 from hcomm_service.engine.context import Context, Symptom, Trouble

@@ -2,9 +2,9 @@ from enum import IntFlag
 
 from typing_extensions import disjoint_base
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.lane import PreparedCall
-from hcomm_proto.staging import Geometry
+from hcomm_proto.collective.staging import Geometry
 from hcomm_service.algorithms.schedule import Schedule
 from hcomm_service.engine.compiler import Instruction, Location
 from hcomm_service.engine.kernel import Kernel

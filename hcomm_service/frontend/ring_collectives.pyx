@@ -26,7 +26,7 @@ from hcomm_service.engine.program cimport Program
 
 from google.protobuf.message import DecodeError
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
 from hcomm_proto.errors import HcommError, InvalidArgumentError, error_to_proto
 from hcomm_proto.v1 import common_pb2

@@ -13,10 +13,10 @@ from typing import Any, Protocol, TypeVar
 
 import grpc
 
-from hcomm_proto import forks
+from hcomm_proto.ipc import forks
 from hcomm_proto.ipc.cores import CpuShare
+from hcomm_proto.ipc.regions import mapped_only
 from hcomm_proto.ipc.ring import RingEnd, create_ring
-from hcomm_proto.regions import mapped_only
 from hcomm_service.links.frames import HEADER_BYTES, Header
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.link import LinkClosedError, Mode

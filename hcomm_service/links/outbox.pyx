@@ -12,7 +12,7 @@ from libc.stdint cimport int64_t, uintptr_t
 from hcomm_proto.ipc.copy cimport copy, prefetch
 from hcomm_proto.ipc.sync cimport fence, now_ns
 
-from hcomm_proto.regions import Region
+from hcomm_proto.ipc.regions import Region
 
 cdef size_t PROBE_BYTES = 8 << 10, BYTES_BETWEEN_PROBES = 1 << 20
 # How many times as slow plain stores must be. Non-temporal ones also cost their reader more.

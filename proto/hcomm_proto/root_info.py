@@ -10,9 +10,9 @@ import zlib
 from dataclasses import dataclass, field
 from typing import Self
 
-from hcomm_proto import auth
-from hcomm_proto.address import Address
 from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.net import auth
+from hcomm_proto.net.address import Address
 from hcomm_proto.v1 import daemon_pb2
 
 _PREFIX = "hcomm1-"

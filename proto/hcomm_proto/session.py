@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, Protocol
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.lane import CompiledLane
+from hcomm_proto.collective.parts import Part, Transfer
 from hcomm_proto.collective.replay import CallList
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
-from hcomm_proto.parts import Part, Transfer
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
 from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim

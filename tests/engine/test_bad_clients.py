@@ -24,10 +24,10 @@ from fuzz.scribbling import in_thread
 from harness import Checker, Setup, hear, tell, wait_until
 from harness.faults import LARGE, SMALL, assert_others_lose, await_random_moment, work_until_stopped
 from hcomm._remote import session
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.limits import EAGER_BYTES_MAX
 from hcomm_proto.ops import Op
-from hcomm_proto.parts import Transfer
 from hcomm_service.frontend.errors import BadClientError, ClientGoneError
 
 GONE = repr(ClientGoneError())

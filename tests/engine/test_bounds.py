@@ -11,7 +11,7 @@ import psutil
 
 import hcomm
 from harness import Setup, assert_same, raises, setups
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.limits import RECORDS_MAX
 from hcomm_service.engine.lane import PROGRAMS_MAX
 from hcomm_service.engine.program import Program

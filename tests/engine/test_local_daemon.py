@@ -14,7 +14,7 @@ import pytest
 import hcomm
 from engine.test_signals import alarms
 from harness import Setup, assert_same, hear, raises, reduced, setups, tell, values, wait_until
-from hcomm_proto.parts import StridedPart
+from hcomm_proto.collective.parts import StridedPart
 
 SMALL, LARGE = 100, 300_000  # Elements of float32. A large message waits for its receive, and moves in pieces.
 HUGE = 8_000_000  # More than all the rings and socket buffers between two clients hold.

@@ -12,7 +12,7 @@ import pytest
 from fuzz.rig import LANE_ID, REFERENCE, RawPeer, Rig, VerdictError
 from fuzz.scribbling import SCRIBBLE, SIZE, WORKLOADS, scribbles
 from harness import assert_same, raises, wait_until
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.ops import Op
 from hcomm_service.engine.context import Symptom
 from hcomm_service.links.frames import HEADER

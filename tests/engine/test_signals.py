@@ -9,7 +9,7 @@ import pytest
 
 import hcomm
 from harness import Setup, assert_same, hear, raises, reduced, setups, tell, values
-from hcomm_proto.regions import RegionExporter, RegionImporter
+from hcomm_proto.ipc.regions import RegionExporter, RegionImporter
 
 COUNT = 50_000
 

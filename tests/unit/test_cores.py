@@ -9,10 +9,10 @@ import hcomm
 from harness import Setup
 from harness.cluster import Job
 from hcomm._jobs import make_call
-from hcomm_proto.config import Settings
+from hcomm_proto.collective.staging import Geometry
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.ipc.cores import CpuShare, Quota, describe_cores, find_quota, share_of
 from hcomm_proto.ops import Op
-from hcomm_proto.staging import Geometry
 from hcomm_proto.v1.rendezvous_pb2 import Card, Cores, Membership
 from hcomm_service.algorithms.choice import Layout
 from hcomm_service.control.peers import Peers

@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
-from hcomm_proto import routes
+from hcomm_proto.config import routes
 from hcomm_proto.dtypes import Array
-from hcomm_proto.regions import Region, locate
+from hcomm_proto.ipc.regions import Region, locate
 
 _POLL_S = 0.001
 

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hcomm_proto.collective.parts import Part, Purpose, Transfer
 from hcomm_proto.dtypes import BYTE, Array
-from hcomm_proto.parts import Part, Purpose, Transfer
 
 _REQUEST = struct.Struct("<?QQQQ")
 REQUEST_BYTES = _REQUEST.size

@@ -19,7 +19,8 @@ from hcomm._one_sided.windows import Window
 from hcomm._outputs import run_all, store, whole_output
 from hcomm._queue import CallQueue
 from hcomm._transfers import Batch
-from hcomm_proto.config import Settings, checked_timeout
+from hcomm_proto.collective.parts import Part, Purpose, Transfer, read_part, write_part
+from hcomm_proto.config.settings import Settings, checked_timeout
 from hcomm_proto.dtypes import BYTE, Array, dtype_name
 from hcomm_proto.errors import (
     ClosedError,
@@ -32,9 +33,8 @@ from hcomm_proto.errors import (
     PeerLostError,
     SuspendedError,
 )
+from hcomm_proto.ipc.regions import locate
 from hcomm_proto.limits import NOTIFY_MAX
-from hcomm_proto.parts import Part, Purpose, Transfer, read_part, write_part
-from hcomm_proto.regions import locate
 
 # A longer batch goes in turns, or it could pass the limit on unfinished transfers, here or on its target.
 _ACCESSES_AT_ONCE_MAX = 256

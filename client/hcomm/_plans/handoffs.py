@@ -12,12 +12,12 @@ from hcomm._jobs import job
 from hcomm._outputs import is_buffered, rounding_tolerance, store
 from hcomm._plans.steps import Footprint, Step, aligned, helper_streams_for
 from hcomm._queue import CallQueue
+from hcomm_proto.collective.parts import Part, StridedPart, read_part, write_part
 from hcomm_proto.collective.replay import CopyList
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError, InvalidArgumentError
+from hcomm_proto.ipc.regions import locate
 from hcomm_proto.ops import SINGLE_PART_OPS
-from hcomm_proto.parts import Part, StridedPart, read_part, write_part
-from hcomm_proto.regions import locate
 from hcomm_proto.session import Lane, Reach, Session, Steps
 
 # One that stores a result may give a refusal. The plan raises it at its end, since peers wait for the later steps.

@@ -15,11 +15,11 @@ from hcomm._plans.claims import Claim
 from hcomm._queue import CallQueue
 from hcomm._stream import Stream
 from hcomm._work import Work
-from hcomm_proto.config import checked_timeout
+from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError
+from hcomm_proto.ipc.regions import Region, locate
 from hcomm_proto.limits import PLAN_CALLS_MAX
-from hcomm_proto.regions import Region, locate
 from hcomm_proto.session import Lane, Reach, Session
 
 P = ParamSpec("P")

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.parts import Part, StridedPart
 from hcomm_proto.dtypes import Array
 from hcomm_proto.ops import Op
-from hcomm_proto.parts import Part, StridedPart
 
 SMALL_BYTES_MAX = 64 << 10
 FUSED_BYTES_MAX = 256 << 10

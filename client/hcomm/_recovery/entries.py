@@ -14,7 +14,7 @@ from hcomm._recovery import snapshots
 from hcomm._remote import RemoteDaemon
 from hcomm._work import in_thread
 from hcomm_proto import root_info as roots
-from hcomm_proto.config import Config, Settings, checked_name, config_from_proto
+from hcomm_proto.config.settings import Config, Settings, checked_name, config_from_proto
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import RANKS_MAX
 from hcomm_proto.root_info import RootInfo

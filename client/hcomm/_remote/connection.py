@@ -11,11 +11,12 @@ from typing import Any, Protocol, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from hcomm_proto import forks, rpc
-from hcomm_proto.address import CLIENT_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError, HcommError
-from hcomm_proto.packets import PacketSocket
+from hcomm_proto.ipc import forks
+from hcomm_proto.ipc.packets import PacketSocket
+from hcomm_proto.net import rpc
+from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
 from hcomm_proto.v1 import daemon_pb2_grpc
 
 M = TypeVar("M", bound=Message)

@@ -9,13 +9,13 @@ from typing import TypeVar
 import numpy as np
 
 from hcomm._remote.connection import Pipe
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.lane import CompiledLane
+from hcomm_proto.collective.parts import Part
+from hcomm_proto.collective.staging import Geometry, StagedCall
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, error_from_proto, printable
-from hcomm_proto.parts import Part
 from hcomm_proto.session import Steps
-from hcomm_proto.staging import Geometry, StagedCall
 from hcomm_proto.v1.daemon_pb2 import CollectiveReply, CollectiveRequest, Placement, Step
 
 T = TypeVar("T")

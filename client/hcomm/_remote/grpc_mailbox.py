@@ -10,10 +10,10 @@ import numpy as np
 
 from hcomm._remote.connection import Pipe
 from hcomm._remote.python_mailbox import PythonMailbox
+from hcomm_proto.collective.parts import Transfer, read_part, write_part
 from hcomm_proto.dtypes import BYTE
 from hcomm_proto.errors import HcommError, error_from_proto
 from hcomm_proto.limits import EAGER_BYTES_MAX
-from hcomm_proto.parts import Transfer, read_part, write_part
 from hcomm_proto.v1 import daemon_pb2 as pb
 
 

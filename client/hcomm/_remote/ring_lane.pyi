@@ -3,13 +3,13 @@ from collections.abc import Callable, Sequence
 from typing_extensions import disjoint_base
 
 from hcomm._remote.connection import Pipe
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.lane import CompiledLane, PreparedCall
+from hcomm_proto.collective.parts import Part
+from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX as NOTE_BYTES_MAX
 from hcomm_proto.collective.staging_ring import StagingRing
 from hcomm_proto.errors import HcommError
-from hcomm_proto.parts import Part
-from hcomm_proto.staging import Geometry
 
 @disjoint_base
 class DescribedCall(PreparedCall): ...

@@ -31,7 +31,7 @@ import itertools
 
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
 from hcomm_proto.errors import HcommError, error_from_proto, printable
-from hcomm_proto.parts import read_part, write_part
+from hcomm_proto.collective.parts import read_part, write_part
 from hcomm_proto.v1 import common_pb2
 
 cnp.import_array()

@@ -3,10 +3,10 @@ from collections.abc import Callable
 from typing_extensions import disjoint_base
 
 from hcomm._remote.connection import Pipe
+from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.ipc.ring import RingEnd
-from hcomm_proto.parts import Transfer
 from hcomm_service.engine.p2p.request import Outcome
 from hcomm_service.engine.p2p.transfer_lane import TransferLane
 

@@ -17,20 +17,20 @@ from hcomm._remote.grpc_lane import GrpcLane
 from hcomm._remote.grpc_mailbox import GrpcMailbox
 from hcomm._remote.ring_lane import RingLane
 from hcomm._remote.ring_mailbox import RingMailbox
-from hcomm_proto import rpc
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import ClosedError, HcommError, MismatchError, error_from_proto, printable
 from hcomm_proto.ipc.cores import CpuShare
+from hcomm_proto.ipc.packets import PacketSocket
+from hcomm_proto.ipc.regions import Region, mapped_only
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION, PROTOCOL_VERSION, REASON_CHARS_MAX
-from hcomm_proto.packets import PacketSocket
-from hcomm_proto.regions import Region, mapped_only
+from hcomm_proto.net import rpc
 from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
-from hcomm_proto.staging import Geometry
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
 

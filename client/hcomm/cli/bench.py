@@ -15,7 +15,7 @@ import numpy as np
 import hcomm
 from hcomm.cli.launcher import HCOMM_COMMAND, RANKS_MAX, launch
 from hcomm.cli.workload import DTYPES, OPERATIONS, REDUCTIONS, SEND_RECV, Workload
-from hcomm_proto.config import parse_size
+from hcomm_proto.config.settings import parse_size
 from hcomm_proto.dtypes import find_dtype
 from hcomm_proto.ops import ALGORITHMS, LINKS, REDUCING_OPS, ROOTED_OPS, Op
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from hcomm_proto.address import UNIX_SCHEME, Address
-from hcomm_proto.config import Config, Settings, read_token
+from hcomm_proto.config.settings import Config, Settings, read_token
+from hcomm_proto.net.address import UNIX_SCHEME, Address
 from hcomm_service import server
 
 

@@ -3,7 +3,7 @@
 import click
 
 from hcomm._remote.connection import Connection
-from hcomm_proto.config import Config, Settings
+from hcomm_proto.config.settings import Config, Settings
 
 
 @click.command()

@@ -13,10 +13,10 @@ import click
 from google.protobuf import proto
 
 from hcomm._remote.connection import Connection
-from hcomm_proto import monitors
-from hcomm_proto.address import socket_address
-from hcomm_proto.config import Config, Settings
+from hcomm_proto.config.settings import Config, Settings
 from hcomm_proto.errors import ConnectError, NotFoundError
+from hcomm_proto.net import monitors
+from hcomm_proto.net.address import socket_address
 from hcomm_proto.v1.status_pb2 import RankStatus, StatusRequest
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -14,7 +14,7 @@ from hcomm._jobs import Job, Place
 from hcomm.torch import _jobs, _store
 from hcomm.torch._tensors import plain_address, reduction, view, view_at
 from hcomm.torch._work import Work
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import HcommError, InvalidArgumentError
 from hcomm_proto.ops import Op
 

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch.distributed
 
 from hcomm._process import backend
-from hcomm_proto import routes
-from hcomm_proto.address import Address
-from hcomm_proto.config import Settings
+from hcomm_proto.config import routes
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, ConnectError
+from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import daemon_pb2
 

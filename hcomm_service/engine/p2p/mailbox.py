@@ -2,9 +2,9 @@
 
 import time
 
+from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.errors import ClosedError, CommTimeoutError, HcommError, InvalidArgumentError, PeerLostError
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX
-from hcomm_proto.parts import Transfer
 from hcomm_proto.v1.peer_pb2 import TransferReport
 from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.p2p.exchange import Exchange

@@ -1,6 +1,6 @@
 from typing_extensions import disjoint_base
 
-from hcomm_proto.parts import Transfer
+from hcomm_proto.collective.parts import Transfer
 from hcomm_service.engine.p2p.request import Submitter
 from hcomm_service.links.group import LinkGroup
 

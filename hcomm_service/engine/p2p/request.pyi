@@ -2,7 +2,7 @@ from enum import IntFlag
 
 from typing_extensions import CapsuleType, disjoint_base
 
-from hcomm_proto.call import SIGNATURE_BYTES as SIGNATURE_BYTES
+from hcomm_proto.collective.call import SIGNATURE_BYTES as SIGNATURE_BYTES
 
 __pyx_capi__: dict[str, CapsuleType]
 

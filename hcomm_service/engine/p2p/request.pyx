@@ -5,9 +5,9 @@ from libc.string cimport memcpy
 import hashlib
 from functools import lru_cache
 
-from hcomm_proto.call import SIGNATURE_BYTES
+from hcomm_proto.collective.call import SIGNATURE_BYTES
 from hcomm_proto.errors import printable
-from hcomm_proto.parts import Purpose, Transfer
+from hcomm_proto.collective.parts import Purpose, Transfer
 
 
 cdef class Requester:

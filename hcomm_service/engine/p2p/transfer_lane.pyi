@@ -3,9 +3,9 @@ from collections.abc import Sequence
 
 from typing_extensions import CapsuleType, disjoint_base
 
+from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.errors import HcommError
 from hcomm_proto.limits import PIECE_BYTES as PIECE_BYTES
-from hcomm_proto.parts import Transfer
 from hcomm_service.engine.p2p.progress import Progress
 from hcomm_service.engine.p2p.request import Requester
 from hcomm_service.links.group import LinkGroup

@@ -1,6 +1,6 @@
 from typing_extensions import CapsuleType, disjoint_base
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
 from hcomm_proto.dtypes import Array
 from hcomm_proto.ops import SINGLE_PART_OPS as SINGLE_PART_OPS
 from hcomm_proto.session import Steps

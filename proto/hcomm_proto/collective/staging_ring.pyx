@@ -25,7 +25,7 @@ from hcomm_proto.ipc.ring cimport (
 from hcomm_proto.ipc.sync cimport FOR_EVER_NS, drop_gil
 
 from hcomm_proto.limits import FRAME_BYTES_MAX
-from hcomm_proto.staging import floor_power_of_two
+from hcomm_proto.collective.staging import floor_power_of_two
 
 # Enough for two counts for each of 4,096 ranks.
 NOTE_BYTES_MAX = 128 << 10

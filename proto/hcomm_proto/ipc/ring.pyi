@@ -3,7 +3,7 @@ import socket
 from typing_extensions import disjoint_base
 
 from hcomm_proto.dtypes import Array
-from hcomm_proto.regions import Region, RegionExporter, RegionImporter
+from hcomm_proto.ipc.regions import Region, RegionExporter, RegionImporter
 
 RING_MEMORY_BYTES: int
 

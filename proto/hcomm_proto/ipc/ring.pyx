@@ -12,7 +12,7 @@ from hcomm_proto.ipc.system cimport MSG_DONTWAIT, MSG_PEEK, POLLRDHUP, poll, pol
 
 import socket
 
-from hcomm_proto.regions import Region, RegionExporter, RegionImporter, lendable_region
+from hcomm_proto.ipc.regions import Region, RegionExporter, RegionImporter, lendable_region
 
 RING_MEMORY_BYTES = RING_BYTES
 

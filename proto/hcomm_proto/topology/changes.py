@@ -4,8 +4,8 @@ import numbers
 import os
 from collections.abc import Mapping
 
-from hcomm_proto.address import Address
 from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.net.address import Address
 from hcomm_proto.topology import document, rank_lists
 from hcomm_proto.topology.model import Entry
 from hcomm_proto.topology.table import RankTable, edges_of, entries_of

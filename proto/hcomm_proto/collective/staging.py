@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Self
 
-from hcomm_proto.call import Call
+from hcomm_proto.collective.call import Call
+from hcomm_proto.collective.parts import Part, read_part, write_part
 from hcomm_proto.dtypes import Array
 from hcomm_proto.limits import SEGMENT_BYTES_MAX
 from hcomm_proto.ops import SINGLE_PART_OPS
-from hcomm_proto.parts import Part, read_part, write_part
 
 _SPLIT_SEGMENT_BYTES_MIN = 64
 # A stream's memory, in segments: four for frames in flight, two for scratch, two for staging.

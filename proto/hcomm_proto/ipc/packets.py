@@ -6,10 +6,10 @@ from typing import TypeVar
 
 from google.protobuf.message import Message
 
-from hcomm_proto import forks
 from hcomm_proto.dtypes import Array
+from hcomm_proto.ipc import forks
+from hcomm_proto.ipc.regions import Region, RegionExporter, RegionImporter
 from hcomm_proto.ipc.ring import RingEnd
-from hcomm_proto.regions import Region, RegionExporter, RegionImporter
 
 M = TypeVar("M", bound=Message)
 

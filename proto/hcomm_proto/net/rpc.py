@@ -6,7 +6,6 @@ from typing import Any
 
 import grpc
 
-from hcomm_proto import auth
 from hcomm_proto.errors import (
     AuthError,
     CommTimeoutError,
@@ -18,7 +17,8 @@ from hcomm_proto.errors import (
     printable,
 )
 from hcomm_proto.limits import CONNECTIONS_MAX, GRPC_MESSAGE_BYTES_MAX, HANDSHAKE_S, STREAMS_MAX
-from hcomm_proto.tls import CERTIFIED_NAME
+from hcomm_proto.net import auth
+from hcomm_proto.net.tls import CERTIFIED_NAME
 from hcomm_proto.v1 import common_pb2
 
 ERROR_KEY = "hcomm-error-bin"

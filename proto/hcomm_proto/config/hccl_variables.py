@@ -9,8 +9,8 @@ from typing import Any
 
 import psutil
 
-from hcomm_proto.address import Address, ip_of
 from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.net.address import Address, ip_of
 from hcomm_proto.ops import Op
 
 BASE_PORT_COUNT = 32

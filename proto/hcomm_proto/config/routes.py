@@ -8,8 +8,8 @@ from pathlib import Path
 
 import psutil
 
-from hcomm_proto.address import ip_of
-from hcomm_proto.config import Settings
+from hcomm_proto.config.settings import Settings
+from hcomm_proto.net.address import ip_of
 
 LOOPBACK = "127.0.0.1"
 

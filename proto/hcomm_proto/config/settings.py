@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from hcomm_proto import hccl_variables
-from hcomm_proto.address import UNIX_SCHEME, Address
+from hcomm_proto.config import hccl_variables
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import BUFFER_BYTES_MIN, NAME_CHARS_MAX
+from hcomm_proto.net.address import UNIX_SCHEME, Address
+from hcomm_proto.net.tls import Tls
 from hcomm_proto.ops import ALGORITHMS, LINKS, Op
-from hcomm_proto.tls import Tls
 from hcomm_proto.v1 import common_pb2
 
 _TOKEN_CHARS_MAX = 4096

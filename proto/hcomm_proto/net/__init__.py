@@ -1,0 +1,1 @@
+"""Addresses, and how hcomm uses gRPC and TLS."""
