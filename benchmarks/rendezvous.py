@@ -17,8 +17,8 @@ from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import PROTOCOL_VERSION
 from hcomm_proto.root_info import Root, find_root
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest
-from hcomm_service.control.dialing import Callee
-from hcomm_service.control.meeting import Retries, join_meeting
+from hcomm_service.bootstrap.first_join import Retries, join_meeting
+from hcomm_service.net.dialing import Callee
 
 
 @dataclass(frozen=True)

@@ -22,8 +22,8 @@ from hcomm_proto.ops import Op
 from hcomm_proto.root_info import Root, RootInfo, encode, find_root
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.algorithms.choice import Layout
-from hcomm_service.control import handshake
 from hcomm_service.engine.compiler import Compiler
+from hcomm_service.net import handshake
 
 
 @functools.cache

@@ -31,20 +31,21 @@ from hcomm_proto.net import auth, monitors
 from hcomm_proto.net.address import LINK_SOCKET_SUFFIX, Address
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Past, TableClaim
-from hcomm_service.control import monitor, placement
-from hcomm_service.control.dialing import Callee, reason_of
-from hcomm_service.control.endpoint import Endpoint, Endpoints
-from hcomm_service.control.envoy import Envoy
-from hcomm_service.control.homes import Home, Homes
-from hcomm_service.control.lineage import Lineage
-from hcomm_service.control.listener import Listener, listen_unix
-from hcomm_service.control.lobby import await_admission
-from hcomm_service.control.meeting import Meeting, Retries, join_meeting, unreachable_root
-from hcomm_service.control.member import Member
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.rendezvous import Outcome
-from hcomm_service.control.seats import Seats
-from hcomm_service.control.tasks import Tasks
+from hcomm_service.bootstrap.client import Envoy
+from hcomm_service.bootstrap.first_join import Meeting, Retries, join_meeting, unreachable_root
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.bootstrap.rendezvous import Outcome
+from hcomm_service.endpoints import placement
+from hcomm_service.endpoints.endpoint import Endpoint, Endpoints
+from hcomm_service.epochs import Home, Homes
+from hcomm_service.membership.member import Member
+from hcomm_service.membership.registry import Seats
+from hcomm_service.net.dialing import Callee, reason_of
+from hcomm_service.net.listener import Listener, listen_unix
+from hcomm_service.observability import monitor
+from hcomm_service.reconfiguration.admission import await_admission
+from hcomm_service.reconfiguration.participant import Lineage
+from hcomm_service.tasks import Tasks
 
 # Ranks that come just after a rendezvous has failed should hear why, not that their root info is used up.
 _MISMATCH_LINGER_S = 2.0

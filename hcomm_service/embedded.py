@@ -12,9 +12,9 @@ from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
 from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
-from hcomm_service.control.member import Member
-from hcomm_service.control.tasks import at_most
 from hcomm_service.daemon import Client, Daemon
+from hcomm_service.membership.member import Member
+from hcomm_service.tasks import at_most
 
 T = TypeVar("T")
 

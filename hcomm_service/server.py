@@ -19,12 +19,12 @@ from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, LINK_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
 from hcomm_proto.v1 import daemon_pb2, daemon_pb2_grpc, link_pb2, peer_pb2, rendezvous_pb2
-from hcomm_service.control.dialing import reason_of
-from hcomm_service.control.endpoint import STOP_GRACE_S
-from hcomm_service.control.leases import Leases
-from hcomm_service.control.listener import Listener, claimed_socket_path, listen_unix
-from hcomm_service.control.service import DaemonService
 from hcomm_service.daemon import Daemon
+from hcomm_service.endpoints.endpoint import STOP_GRACE_S
+from hcomm_service.frontend.leases import Leases
+from hcomm_service.frontend.service import DaemonService
+from hcomm_service.net.dialing import reason_of
+from hcomm_service.net.listener import Listener, claimed_socket_path, listen_unix
 
 _OWN_USER_ONLY_UMASK = 0o077
 
@@ -51,7 +51,7 @@ async def serve(
         except OSError as error:
             raise ConnectError(f"cannot listen on {socket_path or settings.listen}: {reason_of(error)}") from None
         if metrics_address:
-            from hcomm_service import metrics  # Ranks and other daemons need not load an HTTP server.
+            from hcomm_service.observability import metrics  # Ranks and other daemons need not load an HTTP server.
 
             addresses.append(held.enter_context(metrics.serving(daemon, metrics_address, settings.tls)))
         ready(addresses)

@@ -15,9 +15,9 @@ from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.v1.peer_pb2 import Notice, RankReport, WatchRequest
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership
-from hcomm_service.control.liveness import Liveness
-from hcomm_service.control.meeting import Meeting
-from hcomm_service.control.peers import Peers
+from hcomm_service.bootstrap.first_join import Meeting
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.health.liveness import Liveness
 
 LIVENESS_TIMEOUT_S = 10.0
 CONNECT_TIMEOUT_S = 120.0

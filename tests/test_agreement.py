@@ -9,10 +9,10 @@ import pytest
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import HcommError, NotFoundError, PeerLostError
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership, Regrouping
-from hcomm_service.control import ballots
-from hcomm_service.control.envoy import AbsentError
-from hcomm_service.control.lineage import Lineage
-from hcomm_service.control.peers import Peers
+from hcomm_service.bootstrap.client import AbsentError
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.reconfiguration import paxos
+from hcomm_service.reconfiguration.participant import Lineage
 from simulation import LIVENESS_TIMEOUT_S, simulate
 
 TIMEOUT_S = 300.0
@@ -179,7 +179,7 @@ def test_without_the_vote_some_epoch_would(monkeypatch):
     async def decree(self, proposal, *rest):
         return proposal
 
-    monkeypatch.setattr(ballots.Proposer, "propose", decree)
+    monkeypatch.setattr(paxos.Proposer, "propose", decree)
     with pytest.raises(AssertionError, match="two memberships"):
         for seed in range(200):
             simulate(anything, 5, seed)

@@ -15,7 +15,7 @@ import pytest
 import hcomm
 from harness import Setup, each_hosting, raises, setups, wait_until
 from hcomm_proto.limits import QUEUED_CALLS_MAX
-from hcomm_service.control import handshake
+from hcomm_service.net import handshake
 
 
 def fail_before_the_call(comm, how):

@@ -18,7 +18,7 @@ from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.net import rpc
 from hcomm_proto.root_info import find_root
 from hcomm_proto.v1 import daemon_pb2, link_pb2, peer_pb2, rendezvous_pb2, rendezvous_pb2_grpc
-from hcomm_service.control.envoy import JOIN_METHOD
+from hcomm_service.bootstrap.client import JOIN_METHOD
 
 
 def connect(address):

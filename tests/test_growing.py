@@ -136,7 +136,7 @@ def test_a_newcomer_that_fails_while_it_waits_is_passed_over(cluster, fault):
 
 
 def die_on_admission(root_info):
-    from hcomm_service.control.lineage import Lineage
+    from hcomm_service.reconfiguration.participant import Lineage
 
     Lineage.install = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     hcomm.join(root_info)

@@ -24,8 +24,8 @@ from hcomm_proto.net import auth, rpc
 from hcomm_proto.net.address import socket_address
 from hcomm_proto.root_info import find_root
 from hcomm_proto.v1 import common_pb2, daemon_pb2, rendezvous_pb2
-from hcomm_service.control import gate, handshake
-from hcomm_service.control.envoy import VOTE_METHOD
+from hcomm_service.bootstrap.client import VOTE_METHOD
+from hcomm_service.net import handshake, interceptor
 
 SERVICES = {
     name: service
@@ -232,11 +232,11 @@ def test_a_rank_table_that_is_forged_or_played_back_is_refused(cluster):
 
 
 def test_a_challenge_stays_used_after_it_is_forgotten():
-    challenges = gate.Challenges()
+    challenges = interceptor.Challenges()
     issued = [challenges.issue() for _ in range(40_000)]
     assert all(map(challenges.redeem, issued))
     assert not any(map(challenges.redeem, issued))
-    assert not challenges.redeem(gate.Challenges().issue())
+    assert not challenges.redeem(interceptor.Challenges().issue())
 
 
 def guess_handles(address):

@@ -25,8 +25,8 @@ from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
 from hcomm_proto.root_info import find_root
-from hcomm_service.control.listener import UNPROVEN_CONNECTIONS_MAX
-from hcomm_service.metrics import SCRAPES_MAX
+from hcomm_service.net.listener import UNPROVEN_CONNECTIONS_MAX
+from hcomm_service.observability.metrics import SCRAPES_MAX
 
 NAME = "a-job-with-secrets"
 REFLECTION_METHOD = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"

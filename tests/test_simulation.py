@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from hcomm_proto.errors import CommTimeoutError, PeerLostError
-from hcomm_service.control.roster import Roster
+from hcomm_service.health.view import Roster
 from simulation import CONNECT_TIMEOUT_S, LIVENESS_TIMEOUT_S, simulate
 
 NEWS_S = 0.25

@@ -19,10 +19,11 @@ import pytest
 from harness import Checker, Setup, hear, setups, tell, wait_until
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, socket_address
-from hcomm_service.control import listener, monitor
-from hcomm_service.control.handshake import Hello
-from hcomm_service.control.listener import UNPROVEN_CONNECTIONS_MAX
-from hcomm_service.control.seats import Seats
+from hcomm_service.membership.registry import Seats
+from hcomm_service.net import listener
+from hcomm_service.net.handshake import Hello
+from hcomm_service.net.listener import UNPROVEN_CONNECTIONS_MAX
+from hcomm_service.observability import monitor
 
 DROPPED_WITHIN_S = 2 * HANDSHAKE_S + 4
 SPARE_MEMORY_BYTES = 512 << 20  # Mostly for the stacks of new threads.

@@ -18,8 +18,8 @@ other_versions = pytest.mark.parametrize("version", [DATA_PROTOCOL_VERSION - 1, 
 def speaking(version):
     """Makes this process's embedded daemon join as another release's would."""
     with (
-        mock.patch("hcomm_service.control.meeting.DATA_PROTOCOL_VERSION", version),
-        mock.patch("hcomm_service.control.lobby.DATA_PROTOCOL_VERSION", version),
+        mock.patch("hcomm_service.bootstrap.first_join.DATA_PROTOCOL_VERSION", version),
+        mock.patch("hcomm_service.reconfiguration.admission.DATA_PROTOCOL_VERSION", version),
     ):
         yield
 

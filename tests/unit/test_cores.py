@@ -15,7 +15,7 @@ from hcomm_proto.ipc.cores import CpuShare, Quota, describe_cores, find_quota, s
 from hcomm_proto.ops import Op
 from hcomm_proto.v1.rendezvous_pb2 import Card, Cores, Membership
 from hcomm_service.algorithms.choice import Layout
-from hcomm_service.control.peers import Peers
+from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.engine.compiler import Compiler
 
 V2_MOUNT = "30 24 0:26 {} /sys/fs/cgroup rw,nosuid shared:4 - cgroup2 cgroup2 rw,nsdelegate"

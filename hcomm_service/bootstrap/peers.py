@@ -12,8 +12,8 @@ from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import LISTED_MEMBERS_MAX, Root
 from hcomm_proto.topology.table import group_by
 from hcomm_proto.v1.rendezvous_pb2 import Card, Membership
-from hcomm_service.control.dialing import Callee
-from hcomm_service.control.rendezvous import name_member
+from hcomm_service.bootstrap.rendezvous import name_member
+from hcomm_service.net.dialing import Callee
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,9 @@ from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import monitors
 from hcomm_proto.v1.peer_pb2 import InspectRequest
 from hcomm_proto.v1.status_pb2 import RankStatus, StatusRequest
-from hcomm_service.control import listener
-from hcomm_service.control.member import Member
-from hcomm_service.control.seats import Seats
+from hcomm_service.membership.member import Member
+from hcomm_service.membership.registry import Seats
+from hcomm_service.net import listener
 
 _RANKS_AT_ONCE = 64
 _REQUEST_BYTES_MAX = 1 << 20

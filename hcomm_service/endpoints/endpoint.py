@@ -19,12 +19,12 @@ from hcomm_proto.net.tls import Tls
 from hcomm_proto.v1 import peer_pb2_grpc, rendezvous_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport, WatchRequest
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, VoteReply, VoteRequest
-from hcomm_service.control import gate
-from hcomm_service.control.envoy import JOIN_METHOD, VOTE_METHOD
-from hcomm_service.control.listener import BACKLOG, Listener, listen_unix
-from hcomm_service.control.meeting import Meeting
-from hcomm_service.control.seats import Seats
-from hcomm_service.control.tasks import first_result
+from hcomm_service.bootstrap.client import JOIN_METHOD, VOTE_METHOD
+from hcomm_service.bootstrap.first_join import Meeting
+from hcomm_service.membership.registry import Seats
+from hcomm_service.net import interceptor
+from hcomm_service.net.listener import BACKLOG, Listener, listen_unix
+from hcomm_service.tasks import first_result
 
 STOP_GRACE_S = 0.5
 _DAEMON_SERVICE_PREFIX = "/hcomm.v1.Daemon/"
@@ -55,7 +55,7 @@ class Endpoint:
     ) -> None:
         """`address` has an IP address, and perhaps port 0."""
         server = grpc.aio.server(
-            interceptors=[gate.Gate(self._find_secret)], options=rpc.server_options(client_liveness_s)
+            interceptors=[interceptor.Gate(self._find_secret)], options=rpc.server_options(client_liveness_s)
         )
         rendezvous_pb2_grpc.add_RendezvousServicer_to_server(_RendezvousService(self.meetings, self._seats), server)
         service = _MemberService(self._seats)
@@ -108,9 +108,9 @@ class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
         self._meetings = meetings
         self._seats = seats
 
-    @gate.carrying_errors
-    async def Join(self, request: JoinRequest, context: gate.RpcContext) -> None:
-        if meeting := self._meetings.get(scope := gate.scope_of(context)):
+    @interceptor.carrying_errors
+    async def Join(self, request: JoinRequest, context: interceptor.RpcContext) -> None:
+        if meeting := self._meetings.get(scope := interceptor.scope_of(context)):
             async with aclosing(meeting.attend(request)) as replies:
                 async for reply in replies:
                     await context.write(reply)
@@ -118,26 +118,26 @@ class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
             hosting = [lineage.host(request) for lineage in self._seats.lineages_for(scope)]
             await context.write(await first_result(hosting, despite=NotFoundError))
 
-    @gate.carrying_errors
-    async def Vote(self, request: VoteRequest, context: gate.RpcContext) -> VoteReply:
-        return self._seats.lineages_for(gate.scope_of(context))[0].vote(request)
+    @interceptor.carrying_errors
+    async def Vote(self, request: VoteRequest, context: interceptor.RpcContext) -> VoteReply:
+        return self._seats.lineages_for(interceptor.scope_of(context))[0].vote(request)
 
 
 class _MemberService(peer_pb2_grpc.PeerServicer):
     def __init__(self, seats: Seats) -> None:
         self._seats = seats
 
-    @gate.carrying_errors
-    async def Watch(self, request: WatchRequest, context: gate.RpcContext) -> None:
-        await (await self._seats.member(gate.scope_of(context))).liveness.serve(request, context)
+    @interceptor.carrying_errors
+    async def Watch(self, request: WatchRequest, context: interceptor.RpcContext) -> None:
+        await (await self._seats.member(interceptor.scope_of(context))).liveness.serve(request, context)
 
-    @gate.carrying_errors
-    async def Inspect(self, request: InspectRequest, context: gate.RpcContext) -> RankReport:
-        return (await self._seats.member(gate.scope_of(context))).inspect(request)
+    @interceptor.carrying_errors
+    async def Inspect(self, request: InspectRequest, context: interceptor.RpcContext) -> RankReport:
+        return (await self._seats.member(interceptor.scope_of(context))).inspect(request)
 
-    @gate.carrying_errors
-    async def Stream(self, requests: Any, context: gate.RpcContext) -> None:
-        await (await self._seats.member(gate.scope_of(context))).broker.accept_stream(context)
+    @interceptor.carrying_errors
+    async def Stream(self, requests: Any, context: interceptor.RpcContext) -> None:
+        await (await self._seats.member(interceptor.scope_of(context))).broker.accept_stream(context)
 
 
 def _listen_tcp(address: Address) -> socket.socket:

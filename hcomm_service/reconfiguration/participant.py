@@ -9,13 +9,13 @@ from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, HcommError, InvalidArgumentError, NotFoundError, PeerLostError
 from hcomm_proto.net.address import Address
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Membership, Regrouping, VoteReply, VoteRequest
-from hcomm_service.control.ballots import Proposer, Voter
-from hcomm_service.control.dialing import Callee
-from hcomm_service.control.envoy import AbsentError, Envoy, seal
-from hcomm_service.control.lobby import Lobby
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.reunion import PATIENCE_S, Reunion
-from hcomm_service.control.roll_call import verb_of
+from hcomm_service.bootstrap.client import AbsentError, Envoy, seal
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.net.dialing import Callee
+from hcomm_service.reconfiguration.admission import Lobby
+from hcomm_service.reconfiguration.coordinator import PATIENCE_S, Reunion
+from hcomm_service.reconfiguration.paxos import Proposer, Voter
+from hcomm_service.reconfiguration.quorum import verb_of
 
 # The host knows who is missing, so it calls the time. It may then still have a vote to hold.
 _HOST_GRACE_S = 2.0

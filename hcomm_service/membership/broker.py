@@ -17,14 +17,14 @@ from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address, socket_address
 from hcomm_proto.ops import LINKS
-from hcomm_service.control import gate, handshake
-from hcomm_service.control.dialing import CALL_FAILURES, reason_of
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.tasks import Tasks
+from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.grpc_link import EMPTY_CHUNK, GrpcLink
 from hcomm_service.links.shm import ShmLink
 from hcomm_service.links.tcp import TcpLink
+from hcomm_service.net import handshake, interceptor
+from hcomm_service.net.dialing import CALL_FAILURES, reason_of
+from hcomm_service.tasks import Tasks
 
 STREAM_METHOD = "/hcomm.v1.Link/Stream"
 RANK_KEY, LANE_KEY, STAMP_KEY = "hcomm-rank", "hcomm-lane", "hcomm-stamp"
@@ -71,7 +71,7 @@ class Broker:
         self._add_socket_link(group, hello.rank, connection, ring, dialled=False)
         return True
 
-    async def accept_stream(self, context: gate.RpcContext) -> None:
+    async def accept_stream(self, context: interceptor.RpcContext) -> None:
         numbers = [rpc.metadata_value(context.invocation_metadata(), key) for key in (LANE_KEY, RANK_KEY)]
         numbers.append(rpc.metadata_value(context.invocation_metadata(), STAMP_KEY) or "0")
         group = self._welcoming_group(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None

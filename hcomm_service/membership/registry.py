@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 from hcomm_proto.errors import InvalidArgumentError, NotFoundError
 from hcomm_proto.limits import HANDSHAKE_S
-from hcomm_service.control import handshake
-from hcomm_service.control.lineage import Lineage
-from hcomm_service.control.member import Member
+from hcomm_service.membership.member import Member
+from hcomm_service.net import handshake
+from hcomm_service.reconfiguration.participant import Lineage
 
 
 @dataclass

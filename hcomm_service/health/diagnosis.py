@@ -17,11 +17,11 @@ from hcomm_proto.errors import (
 )
 from hcomm_proto.v1 import peer_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import CallRecord, InspectRequest, RankReport, StreamReport
-from hcomm_service.control.dialing import CALL_FAILURES
-from hcomm_service.control.liveness import Liveness
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.rendezvous import group_ranks, odd_ones_out
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.bootstrap.rendezvous import group_ranks, odd_ones_out
 from hcomm_service.engine.context import Symptom, Trouble
+from hcomm_service.health.liveness import Liveness
+from hcomm_service.net.dialing import CALL_FAILURES
 
 INSPECT_METHOD = "/hcomm.v1.Peer/Inspect"
 _ANSWER_S = 0.5

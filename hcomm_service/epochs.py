@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 from hcomm_proto.errors import HcommError, InvalidArgumentError, NotFoundError, PeerLostError
 from hcomm_proto.v1.daemon_pb2 import Standing
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Regrouping
-from hcomm_service.control.endpoint import Endpoint, Endpoints
-from hcomm_service.control.lineage import Lineage
-from hcomm_service.control.member import Member
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.rendezvous import shared_settings
-from hcomm_service.control.seats import Seats
-from hcomm_service.control.tasks import Tasks
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.bootstrap.rendezvous import shared_settings
+from hcomm_service.endpoints.endpoint import Endpoint, Endpoints
+from hcomm_service.membership.member import Member
+from hcomm_service.membership.registry import Seats
+from hcomm_service.reconfiguration.participant import Lineage
+from hcomm_service.tasks import Tasks
 
 _Group = tuple[tuple[int, ...], str]  # Ranks, and a name.
 

@@ -8,10 +8,10 @@ from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, No
 from hcomm_proto.ipc.regions import Region
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.v1.daemon_pb2 import ClientState, CommInfo
-from hcomm_service.control import gate
-from hcomm_service.control.member import Member
-from hcomm_service.control.pipes import Pipe
-from hcomm_service.control.tasks import at_most, poll_until
+from hcomm_service.frontend.pipes import Pipe
+from hcomm_service.membership.member import Member
+from hcomm_service.net import interceptor
+from hcomm_service.tasks import at_most, poll_until
 
 _HANDLE_BYTES = 16
 # The threads that serve a client end at once when it goes, unless they are in a call.
@@ -57,7 +57,7 @@ class Leases:
         for lease in self._held.values():
             lease.abort(reason, error)
 
-    async def hold(self, lease: Lease, context: gate.RpcContext) -> None:
+    async def hold(self, lease: Lease, context: interceptor.RpcContext) -> None:
         """For as long as the client's call lasts."""
         member, handle = lease.member, secrets.token_bytes(_HANDLE_BYTES)
         self._held[handle] = lease

@@ -25,15 +25,16 @@ from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1 import daemon_pb2_grpc
 from hcomm_proto.v1.status_pb2 import StatusRequest
-from hcomm_service.control import gate, monitor
-from hcomm_service.control.attachments import CollectiveServer, TransferServer
-from hcomm_service.control.leases import Lease, Leases
-from hcomm_service.control.pipes import MemoryPipe, Pipe, StreamPipe
 from hcomm_service.daemon import Client, Daemon
 from hcomm_service.engine.engine import Engine
+from hcomm_service.frontend.attachments import CollectiveServer, TransferServer
 from hcomm_service.frontend.errors import ClientGoneError
+from hcomm_service.frontend.leases import Lease, Leases
+from hcomm_service.frontend.pipes import MemoryPipe, Pipe, StreamPipe
 from hcomm_service.frontend.ring_collectives import RingCollectiveServer
 from hcomm_service.frontend.ring_transfers import RingTransferServer
+from hcomm_service.net import interceptor
+from hcomm_service.observability import monitor
 
 
 class DaemonService(daemon_pb2_grpc.DaemonServicer):
@@ -44,32 +45,32 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         self._leases = leases
         self._mask_key = mask_key
 
-    @gate.carrying_errors
-    async def GetRootInfo(self, request: pb.GetRootInfoRequest, context: gate.RpcContext) -> pb.RootInfo:
+    @interceptor.carrying_errors
+    async def GetRootInfo(self, request: pb.GetRootInfoRequest, context: interceptor.RpcContext) -> pb.RootInfo:
         root = await self._daemon.get_root_info(self.settings.updated_from_proto(request.config), request.root_host)
         return root.to_proto(self._mask_key)
 
-    @gate.carrying_errors
-    async def CommInitRootInfo(self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext) -> None:
+    @interceptor.carrying_errors
+    async def CommInitRootInfo(self, request: pb.CommInitRootInfoRequest, context: interceptor.RpcContext) -> None:
         root, settings, client = self._read_joining(request, context)
         past = request.past if request.HasField("past") else None
         member = await self._daemon.join(root, request.rank, request.n_ranks, settings, client, past)
         await self._leases.hold(Lease(member), context)
 
-    @gate.carrying_errors
-    async def CommJoin(self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext) -> None:
+    @interceptor.carrying_errors
+    async def CommJoin(self, request: pb.CommInitRootInfoRequest, context: interceptor.RpcContext) -> None:
         member = await self._daemon.join_running(*self._read_joining(request, context))
         await self._leases.hold(Lease(member), context)
 
-    @gate.carrying_errors
-    async def CreateSubComm(self, request: pb.CreateSubCommRequest, context: gate.RpcContext) -> None:
+    @interceptor.carrying_errors
+    async def CreateSubComm(self, request: pb.CreateSubCommRequest, context: interceptor.RpcContext) -> None:
         parent, past = self._leases[request.handle].member, request.past if request.HasField("past") else None
         settings = dataclasses.replace(parent.peers.settings, name="").updated_from_proto(request.config)
         member = await self._daemon.create_sub(parent, list(request.ranks), settings, past)
         await self._leases.hold(Lease(member), context)
 
-    @gate.carrying_errors
-    async def CommRegroup(self, request: pb.CommRegroupRequest, context: gate.RpcContext) -> None:
+    @interceptor.carrying_errors
+    async def CommRegroup(self, request: pb.CommRegroupRequest, context: interceptor.RpcContext) -> None:
         old = self._leases[request.handle]
         timeout_s = checked_timeout(request.timeout or None) or old.member.peers.settings.timeout
         was_well, old.ended_well = old.ended_well, True  # Its member may end before the successor has started.
@@ -81,21 +82,21 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         old.stop_pipes()
         await self._leases.hold(Lease(member, workspaces=old.workspaces), context)
 
-    @gate.carrying_errors
-    async def CommAttach(self, request: pb.CommAttachRequest, context: gate.RpcContext) -> None:
+    @interceptor.carrying_errors
+    async def CommAttach(self, request: pb.CommAttachRequest, context: interceptor.RpcContext) -> None:
         _check_client_protocol(request.protocol_version)
         lease = await self._leases.take_over(request.name, request.rank if request.HasField("rank") else None)
         card = self._daemon.homes[lease.member].card
         card.host_name, card.pid = request.host_name[:255], request.pid
         await self._leases.hold(lease, context)
 
-    async def CommDestroy(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Empty:
+    async def CommDestroy(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Empty:
         if lease := self._leases.get(request.handle):
             lease.ended_well = True
             await lease.member.leave()
         return pb.Empty()
 
-    async def CommAbort(self, request: pb.CommAbortRequest, context: gate.RpcContext) -> pb.Empty:
+    async def CommAbort(self, request: pb.CommAbortRequest, context: interceptor.RpcContext) -> pb.Empty:
         if lease := self._leases.get(request.handle):
             if request.may_return:
                 self._leases.let_go(lease, request.reason)
@@ -107,50 +108,50 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
                 await lease.member.ended.wait()
         return pb.Empty()
 
-    @gate.carrying_errors
-    async def CommSuspend(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Empty:
+    @interceptor.carrying_errors
+    async def CommSuspend(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Empty:
         self._leases[request.handle].member.suspend()
         return pb.Empty()
 
-    @gate.carrying_errors
-    async def CommClean(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Empty:
+    @interceptor.carrying_errors
+    async def CommClean(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Empty:
         await self._leases[request.handle].member.clean()
         return pb.Empty()
 
-    @gate.carrying_errors
-    async def GetCommRootInfo(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.RootInfo:
+    @interceptor.carrying_errors
+    async def GetCommRootInfo(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.RootInfo:
         return self._leases[request.handle].member.peers.root().to_proto(self._mask_key)
 
-    @gate.carrying_errors
-    async def GetStanding(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Standing:
+    @interceptor.carrying_errors
+    async def GetStanding(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Standing:
         return self._daemon.homes.standing(self._leases[request.handle].member)
 
-    @gate.carrying_errors
-    async def SetClientState(self, request: pb.SetClientStateRequest, context: gate.RpcContext) -> pb.Empty:
+    @interceptor.carrying_errors
+    async def SetClientState(self, request: pb.SetClientStateRequest, context: interceptor.RpcContext) -> pb.Empty:
         self._leases[request.handle].state = request.state
         return pb.Empty()
 
-    @gate.carrying_errors
-    async def Describe(self, request: pb.CommRequest, context: gate.RpcContext) -> pb.Description:
+    @interceptor.carrying_errors
+    async def Describe(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Description:
         return pb.Description(json=json.dumps(self._leases[request.handle].member.describe()))
 
-    async def Status(self, request: StatusRequest, context: gate.RpcContext) -> None:
+    async def Status(self, request: StatusRequest, context: interceptor.RpcContext) -> None:
         async for status in monitor.survey(self._daemon.seats.members, request):
             await context.write(status)
 
-    @gate.carrying_errors
-    async def Explain(self, request: pb.ExplainRequest, context: gate.RpcContext) -> pb.Explanation:
+    @interceptor.carrying_errors
+    async def Explain(self, request: pb.ExplainRequest, context: interceptor.RpcContext) -> pb.Explanation:
         member, call = self._leases[request.handle].member, Call.from_proto(request.call)
         call.check_fits(member.peers.size)
         explanation = member.engine.explain(call)
         return pb.Explanation(**{name: getattr(explanation, name) for name in pb.Explanation.DESCRIPTOR.fields_by_name})
 
-    @gate.carrying_errors
-    async def Collectives(self, requests: Any, context: gate.RpcContext) -> None:
+    @interceptor.carrying_errors
+    async def Collectives(self, requests: Any, context: interceptor.RpcContext) -> None:
         await self._serve_stream(context, collectives=True)
 
-    @gate.carrying_errors
-    async def Transfers(self, requests: Any, context: gate.RpcContext) -> None:
+    @interceptor.carrying_errors
+    async def Transfers(self, requests: Any, context: interceptor.RpcContext) -> None:
         await self._serve_stream(context, collectives=False)
 
     async def adopt_memory_socket(self, connection: socket.socket) -> bool:
@@ -160,7 +161,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         return True
 
     def _read_joining(
-        self, request: pb.CommInitRootInfoRequest, context: gate.RpcContext
+        self, request: pb.CommInitRootInfoRequest, context: interceptor.RpcContext
     ) -> tuple[Root, Settings, Client]:
         _check_client_protocol(request.protocol_version)
         root = Root.from_proto(request.root_info, self._mask_key)
@@ -172,7 +173,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         client = Client(request.host_name[:255], request.pid, table, is_local)
         return root, self.settings.updated_from_proto(request.config), client
 
-    async def _serve_stream(self, context: gate.RpcContext, *, collectives: bool) -> None:
+    async def _serve_stream(self, context: interceptor.RpcContext, *, collectives: bool) -> None:
         first = await context.read()
         attachment = getattr(first, "attachment", pb.Attachment())
         if bool(attachment.stream) != collectives:

@@ -7,11 +7,11 @@ from typing import Any
 from hcomm_proto.errors import CommTimeoutError, ConnectError, MismatchError, NotFoundError, printable
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION, RANKS_MAX
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Membership
-from hcomm_service.control.dialing import Callee
-from hcomm_service.control.envoy import AbsentError, Envoy
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.rendezvous import SHARED_SETTINGS, data_protocol_mismatch
-from hcomm_service.control.tasks import first_result
+from hcomm_service.bootstrap.client import AbsentError, Envoy
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.bootstrap.rendezvous import SHARED_SETTINGS, data_protocol_mismatch
+from hcomm_service.net.dialing import Callee
+from hcomm_service.tasks import first_result
 
 _PROBE_PAUSE_S = 1.0
 

@@ -10,7 +10,7 @@ from hcomm_proto.errors import AuthError, NotFoundError
 from hcomm_proto.net import auth, rpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership, VoteReply, VoteRequest
 from hcomm_proto.v1.rendezvous_pb2_grpc import RendezvousStub
-from hcomm_service.control.dialing import CALL_FAILURES, Callee, reason_of
+from hcomm_service.net.dialing import CALL_FAILURES, Callee, reason_of
 
 JOIN_METHOD = "/hcomm.v1.Rendezvous/Join"
 VOTE_METHOD = "/hcomm.v1.Rendezvous/Vote"

@@ -19,8 +19,8 @@ from hcomm_proto.errors import ConnectError
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import Tls, ssl_context
-from hcomm_service.control.dialing import reason_of
 from hcomm_service.daemon import Daemon
+from hcomm_service.net.dialing import reason_of
 
 SCRAPES_MAX = 16  # At once. The oldest makes way.
 _RANK_LABELS = ["communicator", "rank"]

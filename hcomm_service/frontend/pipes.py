@@ -14,7 +14,7 @@ from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ipc.packets import PacketSocket
 from hcomm_proto.v1.daemon_pb2 import Placement
-from hcomm_service.control.gate import RpcContext
+from hcomm_service.net.interceptor import RpcContext
 
 M = TypeVar("M", bound=Message)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 
 from hcomm_proto.errors import CommTimeoutError, HcommError, PeerLostError, name_ranks
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership, Regrouping
-from hcomm_service.control.rendezvous import name_member
+from hcomm_service.bootstrap.rendezvous import name_member
 
 
 def verb_of(purpose: Regrouping.Purpose) -> str:

@@ -13,9 +13,9 @@ from hcomm_proto.net import rpc
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import rendezvous_pb2_grpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership
-from hcomm_service.control.dialing import CALL_FAILURES, Callee, reason_of
-from hcomm_service.control.envoy import JOIN_METHOD, is_sealed, seal
-from hcomm_service.control.rendezvous import Outcome, Rendezvous
+from hcomm_service.bootstrap.client import JOIN_METHOD, is_sealed, seal
+from hcomm_service.bootstrap.rendezvous import Outcome, Rendezvous
+from hcomm_service.net.dialing import CALL_FAILURES, Callee, reason_of
 
 _FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
 # The host knows who is missing, so a joiner that has reached it lets it call the time.

@@ -8,8 +8,8 @@ from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import AuthError, ConnectError
 from hcomm_proto.net.address import Address, ip_of
 from hcomm_proto.root_info import Root
-from hcomm_service.control.dialing import reason_of
-from hcomm_service.control.endpoint import Endpoint, Endpoints
+from hcomm_service.endpoints.endpoint import Endpoint, Endpoints
+from hcomm_service.net.dialing import reason_of
 
 
 def with_interface(settings: Settings, root: Address | None) -> Settings:

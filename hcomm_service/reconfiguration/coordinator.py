@@ -9,11 +9,11 @@ from contextlib import suppress
 from hcomm_proto.errors import HcommError, NotFoundError, PeerLostError
 from hcomm_proto.limits import RANKS_MAX
 from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Regrouping, VoteReply, VoteRequest
-from hcomm_service.control.ballots import Proposer
-from hcomm_service.control.envoy import AbsentError, seal
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.roll_call import RollCall, verb_of
-from hcomm_service.control.tasks import Tasks
+from hcomm_service.bootstrap.client import AbsentError, seal
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.reconfiguration.paxos import Proposer
+from hcomm_service.reconfiguration.quorum import RollCall, verb_of
+from hcomm_service.tasks import Tasks
 
 # How long a rank that was reported lost has to show that it is not.
 PATIENCE_S = 0.3

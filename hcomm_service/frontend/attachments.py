@@ -25,10 +25,10 @@ from hcomm_proto.v1.daemon_pb2 import (
     TransferReply,
     TransferRequest,
 )
-from hcomm_service.control.pipes import Pipe
 from hcomm_service.engine.engine import Engine
 from hcomm_service.engine.lane import PROGRAMS_MAX, Segments
 from hcomm_service.frontend.errors import ClientGoneError
+from hcomm_service.frontend.pipes import Pipe
 
 _DONE = CollectiveReply()
 _KNOWN_STEPS_MAX = 32

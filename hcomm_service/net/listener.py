@@ -11,8 +11,8 @@ from functools import partial
 from hcomm_proto.errors import ConnectError, HcommError
 from hcomm_proto.ipc import forks
 from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, socket_address
-from hcomm_service.control.handshake import readable
-from hcomm_service.control.tasks import Tasks
+from hcomm_service.net.handshake import readable
+from hcomm_service.tasks import Tasks
 
 BACKLOG = 4096
 UNPROVEN_CONNECTIONS_MAX = 128

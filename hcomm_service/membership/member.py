@@ -21,13 +21,13 @@ from hcomm_proto.limits import REASON_CHARS_MAX
 from hcomm_proto.v1.peer_pb2 import InspectRequest, Loss, Notice, RankReport
 from hcomm_proto.v1.rendezvous_pb2 import Past
 from hcomm_service.algorithms.choice import Layout
-from hcomm_service.control.broker import Broker, link_kinds
-from hcomm_service.control.diagnosis import Diagnosis
-from hcomm_service.control.liveness import Liveness
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.tasks import Tasks, at_most, poll_until
+from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.engine import Engine
+from hcomm_service.health.diagnosis import Diagnosis
+from hcomm_service.health.liveness import Liveness
+from hcomm_service.membership.broker import Broker, link_kinds
+from hcomm_service.tasks import Tasks, at_most, poll_until
 
 # Ranks that die together are named together, if we hear of them this close.
 LOSS_SETTLE_S = 0.03

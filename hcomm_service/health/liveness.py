@@ -8,10 +8,10 @@ from hcomm_proto.errors import ConnectError, NotFoundError, error_to_proto
 from hcomm_proto.net.rpc import is_silence
 from hcomm_proto.v1 import peer_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import Loss, News, Notice, WatchRequest
-from hcomm_service.control import gate
-from hcomm_service.control.dialing import CALL_FAILURES, reason_of
-from hcomm_service.control.peers import Peers
-from hcomm_service.control.roster import Roster
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.health.view import Roster
+from hcomm_service.net import interceptor
+from hcomm_service.net.dialing import CALL_FAILURES, reason_of
 
 WATCH_METHOD = "/hcomm.v1.Peer/Watch"
 # A rank that does not answer may have left in good order. This is how long its goodbye has to reach us.
@@ -85,7 +85,7 @@ class Liveness:
                     await self._changed.wait()
         return condition()
 
-    async def serve(self, request: WatchRequest, context: gate.RpcContext) -> None:
+    async def serve(self, request: WatchRequest, context: interceptor.RpcContext) -> None:
         if request.stamp != self._peers.membership.stamp:
             raise NotFoundError("that rank went on with others")
         self._note_neighbour(self._not_yet_watching, request.rank)
