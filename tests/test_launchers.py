@@ -12,7 +12,7 @@ import yaml
 
 import hcomm
 from harness import TOKEN, wait_until
-from hcomm import _launchers
+from hcomm._init import launchers
 
 CHECKOUT = Path(__file__).parents[1]
 EXAMPLE = CHECKOUT / "examples" / "all_reduce.py"
@@ -201,8 +201,8 @@ def test_the_first_source_of_a_rank_wins(environment, first):
     variables = {name: value for source in BY_PRECEDENCE[first:] for name, value in source.items()}
     rank = first + 1
     environment(variables | {"HCOMM_ROOT": "node1:7"} | ({"HCOMM_SIZE": str(10 + rank)} if rank in (1, 6) else {}))
-    assert _launchers.find(None, None, None)[:3] == (rank, 10 + rank, "node1:7")
-    assert _launchers.find(0, 3, "node2:8")[:3] == (0, 3, "node2:8")
+    assert launchers.find(None, None, None)[:3] == (rank, 10 + rank, "node1:7")
+    assert launchers.find(0, 3, "node2:8")[:3] == (0, 3, "node2:8")
 
 
 @pytest.mark.parametrize(
@@ -211,25 +211,25 @@ def test_the_first_source_of_a_rank_wins(environment, first):
 )
 def test_a_slurm_step_meets_on_its_first_node(environment, nodes, first):
     environment(slurm_task(1, 2, nodes, 2))
-    assert _launchers.find(None, None, None).root.partition(":")[0] == first
+    assert launchers.find(None, None, None).root.partition(":")[0] == first
 
 
 def test_each_slurm_step_and_restart_is_a_run_of_its_own(environment):
     run_ids = set()
     for change in ({}, {"SLURM_JOB_ID": "4712"}, {"SLURM_STEP_ID": "1"}, {"SLURM_RESTART_COUNT": "1"}):
         environment(slurm_task(1, 2) | change)
-        run_ids.add(_launchers.find(None, None, None).run_id)
+        run_ids.add(launchers.find(None, None, None).run_id)
     assert len(run_ids) == 4
 
 
 def test_a_slurm_step_that_offers_pmi_still_knows_its_root(environment):
     environment(slurm_task(1, 2, "node[1-2]", 2) | {"PMI_RANK": "1", "PMI_SIZE": "2"})
-    assert _launchers.find(None, None, None).root.startswith("node1:")
+    assert launchers.find(None, None, None).root.startswith("node1:")
 
 
 def test_a_batch_script_outside_srun_is_one_rank(environment):
     environment({"SLURM_JOB_ID": "4711", "SLURM_PROCID": "0", "SLURM_NTASKS": "4"})
-    assert _launchers.find(None, None, None)[:3] == (0, 1, None)
+    assert launchers.find(None, None, None)[:3] == (0, 1, None)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 import hcomm
 from harness import Setup, assert_same, raises, reduced, setups, values
-from hcomm._outputs import is_buffered, listed_outputs
+from hcomm._ops.outputs import is_buffered, listed_outputs
 from hcomm_proto.dtypes import BYTE, find_dtype
 
 both_hostings = setups(Setup(3), Setup(3, hosting="unix"), Setup(3, "tcp", "mixed"))

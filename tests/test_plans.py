@@ -346,7 +346,10 @@ def hold_too_many(comm):
     (stream := comm.stream()).wait(gate_after_recv(comm))
     for _ in range(100):
         stream.send(b"", 0)
-    with mock.patch("hcomm._queue.PENDING_TRANSFERS_MAX", 100), raises(hcomm.InvalidArgumentError, "100 sends and"):
+    with (
+        mock.patch("hcomm._streams.queue.PENDING_TRANSFERS_MAX", 100),
+        raises(hcomm.InvalidArgumentError, "100 sends and"),
+    ):
         stream.send(b"", 0)
     comm.abort()
 

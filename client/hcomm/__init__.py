@@ -3,7 +3,8 @@
 import logging
 
 from hcomm import aio
-from hcomm._api import (
+from hcomm._communicator import Communicator
+from hcomm._init.api import (
     alloc_com_resource_by_tiling,
     comm_destroy,
     comm_init_all,
@@ -15,16 +16,15 @@ from hcomm._api import (
     get_root_info,
     init,
 )
-from hcomm._communicator import Communicator
+from hcomm._init.rejoining import attach, join, recover
 from hcomm._one_sided.service import Get, OneSided, Put
+from hcomm._one_sided.tiling import Tiling, TilingContext
 from hcomm._one_sided.windows import Window
+from hcomm._ops.transfers import Recv, Send
 from hcomm._plans.plan import Plan
-from hcomm._recovery.entries import attach, join, recover
 from hcomm._recovery.suspending import suspend_all
-from hcomm._stream import Event, Stream
-from hcomm._tiling import Tiling, TilingContext
-from hcomm._transfers import Recv, Send
-from hcomm._work import Work
+from hcomm._streams.stream import Event, Stream
+from hcomm._streams.work import Work
 from hcomm_proto.config.settings import Config
 from hcomm_proto.errors import (
     AuthError,

@@ -13,19 +13,20 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hcomm import _collectives, _process, _tables, _transfers, _uneven
-from hcomm._arrays import checked_dtype, checked_integer, checked_rank, checked_shape
-from hcomm._forms import blocking, blocking_batch
-from hcomm._jobs import Place, make_call
 from hcomm._one_sided.service import OneSided
 from hcomm._one_sided.target import Target
-from hcomm._origin import Origin
+from hcomm._one_sided.tiling import Tiling, TilingContext
+from hcomm._ops import collectives, transfers, uneven
+from hcomm._ops.arrays import checked_dtype, checked_integer, checked_rank, checked_shape
+from hcomm._ops.jobs import Place, make_call
 from hcomm._plans import steps
 from hcomm._plans.plan import Plan
-from hcomm._queue import CallQueue, is_on_stack
-from hcomm._recovery import snapshots, succession, suspending
-from hcomm._stream import Stream
-from hcomm._tiling import Tiling, TilingContext
+from hcomm._recovery import reconfiguration, snapshots, suspending
+from hcomm._state import process, tables
+from hcomm._state.origin import Origin
+from hcomm._streams.forms import blocking, blocking_batch
+from hcomm._streams.queue import CallQueue, is_on_stack
+from hcomm._streams.stream import Stream
 from hcomm_proto.collective.call import find_op
 from hcomm_proto.config.settings import Config, Settings, checked_name
 from hcomm_proto.dtypes import Array
@@ -62,26 +63,26 @@ class Communicator:
         self._tilings: dict[tuple[Tiling, str], TilingContext] = {}
         self._tiling_locks: dict[tuple[Tiling, str], threading.Lock] = {}
         self._ended = False
-        _process.register(self)
+        process.register(self)
         self._leave_note()
 
-    all_reduce = blocking(_collectives.all_reduce)
-    reduce = blocking(_collectives.reduce)
-    broadcast = blocking(_collectives.broadcast)
-    all_gather = blocking(_collectives.all_gather)
-    gather = blocking(_collectives.gather)
-    scatter = blocking(_collectives.scatter)
-    reduce_scatter = blocking(_collectives.reduce_scatter)
-    all_to_all = blocking(_collectives.all_to_all)
-    barrier = blocking(_collectives.barrier)
-    all_gather_v = blocking(_uneven.all_gather_v)
-    all_to_all_v = blocking(_uneven.all_to_all_v)
-    reduce_scatter_v = blocking(_uneven.reduce_scatter_v)
-    broadcast_object = blocking(_uneven.broadcast_object)
-    all_gather_object = blocking(_uneven.all_gather_object)
-    send = blocking_batch(_transfers.send)
-    recv = blocking_batch(_transfers.recv)
-    batch_send_recv = blocking_batch(_transfers.batch_send_recv)
+    all_reduce = blocking(collectives.all_reduce)
+    reduce = blocking(collectives.reduce)
+    broadcast = blocking(collectives.broadcast)
+    all_gather = blocking(collectives.all_gather)
+    gather = blocking(collectives.gather)
+    scatter = blocking(collectives.scatter)
+    reduce_scatter = blocking(collectives.reduce_scatter)
+    all_to_all = blocking(collectives.all_to_all)
+    barrier = blocking(collectives.barrier)
+    all_gather_v = blocking(uneven.all_gather_v)
+    all_to_all_v = blocking(uneven.all_to_all_v)
+    reduce_scatter_v = blocking(uneven.reduce_scatter_v)
+    broadcast_object = blocking(uneven.broadcast_object)
+    all_gather_object = blocking(uneven.all_gather_object)
+    send = blocking_batch(transfers.send)
+    recv = blocking_batch(transfers.recv)
+    batch_send_recv = blocking_batch(transfers.batch_send_recv)
 
     @property
     def rank(self) -> int:
@@ -107,7 +108,7 @@ class Communicator:
     @cached_property
     def rank_table(self) -> RankTable:
         """The one it was made from, or else what was found at the rendezvous."""
-        return self._origin.table or _tables.discovered(self.describe()["ranks"])
+        return self._origin.table or tables.discovered(self.describe()["ranks"])
 
     @cached_property
     def topology(self) -> Topology:
@@ -181,12 +182,12 @@ class Communicator:
         members = [checked_rank(rank, "ranks entry", self.size) for rank in ranks]
         settings = self._sub_settings(config).updated(Config(name=name))
         origin = self._origin.of_sub(members, self.rank_table, self.rank)
-        for sub in _process.relatives(self):
+        for sub in process.relatives(self):
             if settings.name in sub._recovered_as and sub._origin.members == origin.members:
                 sub._recovered_as = ()
                 return sub
         if self.rank in members:
-            _process.check_name_is_free(settings.name, members.index(self.rank))
+            process.check_name_is_free(settings.name, members.index(self.rank))
         return Communicator(self._session.create_sub(members, settings), settings, origin)
 
     def split(
@@ -236,7 +237,7 @@ class Communicator:
     @property
     def previous_ranks(self) -> list[int | None]:
         """Each rank's number before the last shrink, grow, resume or recover; None for one that is new."""
-        return succession.previous_ranks(self._session)
+        return reconfiguration.previous_ranks(self._session)
 
     @property
     def previous_completed(self) -> list[dict[str, int] | None]:
@@ -258,15 +259,15 @@ class Communicator:
 
     def resume(self, *, timeout: float | None = None) -> None:
         """Every rank calls it, to meet again after a suspension, a mismatch, a timeout or a cut link."""
-        succession.resume(self, timeout)
+        reconfiguration.resume(self, timeout)
 
     def shrink(self, *, exclude: Iterable[int] = (), timeout: float | None = None) -> "Communicator":
         """Every survivor calls it, and gets a communicator of the survivors in place of this one."""
-        return succession.shrink(self, exclude, timeout)
+        return reconfiguration.shrink(self, exclude, timeout)
 
     def grow(self, count: int | None = None, *, timeout: float | None = None) -> "Communicator":
         """Every rank calls it, to admit `count` newcomers, or whoever waits. If nobody does, it gives this one back."""
-        return succession.grow(self, count, timeout)
+        return reconfiguration.grow(self, count, timeout)
 
     def snapshot(self, step: int) -> bytes:
         """What `hcomm.recover` needs to rebuild this rank, and its sub-communicators. It has no data and no secret."""
@@ -302,7 +303,7 @@ class Communicator:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        _process.end(self, error)
+        process.end(self, error)
 
     def __reduce__(self) -> Any:
         raise TypeError("a communicator belongs to its process; pass root info to the other one, and join there")
@@ -360,7 +361,7 @@ class Communicator:
             self._queue.refuse("split", error)
             raise
         choice = [color is not None, numbers[0], self.rank if key is None else numbers[1]]
-        return _collectives.all_gather(self._place, np.array(choice, np.int64), label="split")
+        return collectives.all_gather(self._place, np.array(choice, np.int64), label="split")
 
     def _split_by(self, choices: Array, config: Config | None) -> "Communicator | None":
         own = choices[self.rank]
@@ -377,7 +378,7 @@ class Communicator:
 
     def _end(self) -> None:
         self._ended = True
-        _process.unregister(self)
+        process.unregister(self)
         for plan in list(self._plans.values()):
             plan.close()
         self._workspaces, self._tilings = {}, {}

@@ -9,12 +9,13 @@ from typing import Any, Generic, Self, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hcomm import _api, _communicator, _process
+from hcomm import _communicator
+from hcomm._init import api, rejoining
 from hcomm._one_sided.service import OneSided
 from hcomm._plans.plan import Plan
-from hcomm._recovery import entries
-from hcomm._stream import QueuedOperations, Stream
-from hcomm._work import Work, in_thread
+from hcomm._state import process
+from hcomm._streams.stream import QueuedOperations, Stream
+from hcomm._streams.work import Work, in_thread
 from hcomm_proto.config.settings import Config
 from hcomm_proto.dtypes import Array
 from hcomm_proto.root_info import RootInfo
@@ -171,7 +172,7 @@ class Communicator(QueuedOperations):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await Work(in_thread(lambda: _process.end(self._blocking, error)))
+        await Work(in_thread(lambda: process.end(self._blocking, error)))
 
     def __repr__(self) -> str:
         return repr(self._blocking).replace("hcomm.", "hcomm.aio.", 1)
@@ -217,23 +218,23 @@ class _Joining(Generic[_C]):
 
 
 def get_root_info(config: Config | None = None) -> Work[RootInfo]:
-    return Work(in_thread(lambda: _api.get_root_info(config)))
+    return Work(in_thread(lambda: api.get_root_info(config)))
 
 
 def comm_init_root_info(
     n_ranks: int, root_info: RootInfo | str, rank: int, config: Config | None = None
 ) -> _Joining[Communicator]:
-    return _Joining(lambda: _api.comm_init_root_info(n_ranks, root_info, rank, config))
+    return _Joining(lambda: api.comm_init_root_info(n_ranks, root_info, rank, config))
 
 
 def comm_init_cluster_info(
     table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
 ) -> _Joining[Communicator]:
-    return _Joining(lambda: _api.comm_init_cluster_info(table, rank, config))
+    return _Joining(lambda: api.comm_init_cluster_info(table, rank, config))
 
 
 def comm_init_all(n_ranks: int, config: Config | None = None) -> Work[list[Communicator]]:
-    return Work(in_thread(lambda: [Communicator(each) for each in _api.comm_init_all(n_ranks, config)]))
+    return Work(in_thread(lambda: [Communicator(each) for each in api.comm_init_all(n_ranks, config)]))
 
 
 def init(
@@ -243,15 +244,15 @@ def init(
     size: int | None = None,
     root: RootInfo | str | None = None,
 ) -> _Joining[Communicator]:
-    return _Joining(lambda: _api.init(config, rank=rank, size=size, root=root))
+    return _Joining(lambda: api.init(config, rank=rank, size=size, root=root))
 
 
 def join(root_info: RootInfo | str, config: Config | None = None) -> _Joining[Communicator]:
-    return _Joining(lambda: entries.join(root_info, config))
+    return _Joining(lambda: rejoining.join(root_info, config))
 
 
 def attach(name: str, config: Config | None = None, *, rank: int | None = None) -> _Joining[Communicator]:
-    return _Joining(lambda: entries.attach(name, config, rank=rank))
+    return _Joining(lambda: rejoining.attach(name, config, rank=rank))
 
 
 def recover(
@@ -262,7 +263,7 @@ def recover(
     changes: Mapping[int, str] | str | os.PathLike[str] | None = None,
 ) -> Work[tuple[Communicator, int]]:
     def recover_and_wrap() -> tuple[Communicator, int]:
-        comm, step = entries.recover(snapshot, config, root=root, changes=changes)
+        comm, step = rejoining.recover(snapshot, config, root=root, changes=changes)
         return Communicator(comm), step
 
     return Work(in_thread(recover_and_wrap))

@@ -12,7 +12,7 @@ import pytest
 
 import hcomm
 from harness import Setup, assert_same, hear, raises, reduced, setups, tell, values, wait_until
-from hcomm import _collectives
+from hcomm._ops import collectives
 
 SHAPE = (4, 6)
 COUNT = 24

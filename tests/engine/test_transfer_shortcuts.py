@@ -13,7 +13,7 @@ import hcomm
 from engine.test_shortcuts import VIEWS, functions_entered_by
 from harness import Setup, assert_same, setups, values
 from harness.arrays import LAYOUTS, Framed
-from hcomm import _transfers
+from hcomm._ops import transfers
 
 # `peer` makes the argument from the other rank's number.
 USUAL = {"peer": int, "tag": 0, "timeout": None, "shape": (4, 6), "dtype": "f4", "layout": "plain", "view": None}
@@ -92,7 +92,7 @@ def compare_with_the_general_way(comm, way):
             assert first == repeated == expected, change
             outcome(comm, comm, way, next(turns), {}, True)  # This would get a message that a refused call had sent.
     entered = functions_entered_by(outcome, comm, comm, way, next(turns), {}, True)
-    general_step = _transfers._sending if way.startswith("send") else _transfers._receiving
+    general_step = transfers._sending if way.startswith("send") else transfers._receiving
     assert general_step.__code__ not in entered, f"{way} takes no shortcut, so none was tested"
 
 

@@ -8,7 +8,7 @@ import pytest
 import hcomm
 from harness import Setup
 from harness.cluster import Job
-from hcomm._jobs import make_call
+from hcomm._ops.jobs import make_call
 from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.ipc.cores import CpuShare, Quota, describe_cores, find_quota, share_of

@@ -8,17 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hcomm import _uneven
-from hcomm._arrays import as_array, as_bytes, as_output, checked_integer, checked_rank, whole
-from hcomm._jobs import Place
 from hcomm._one_sided import windows
 from hcomm._one_sided.mapping import Gate, SharedPlace, entering
 from hcomm._one_sided.protocol import NOTHING, REQUEST_BYTES, Answer, Request, judge, message
 from hcomm._one_sided.target import Target
 from hcomm._one_sided.windows import Window
-from hcomm._outputs import run_all, store, whole_output
-from hcomm._queue import CallQueue
-from hcomm._transfers import Batch
+from hcomm._ops import uneven
+from hcomm._ops.arrays import as_array, as_bytes, as_output, checked_integer, checked_rank, whole
+from hcomm._ops.jobs import Place
+from hcomm._ops.outputs import run_all, store, whole_output
+from hcomm._ops.transfers import Batch
+from hcomm._streams.queue import CallQueue
 from hcomm_proto.collective.parts import Part, Purpose, Transfer, read_part, write_part
 from hcomm_proto.config.settings import Settings, checked_timeout
 from hcomm_proto.dtypes import BYTE, Array, dtype_name
@@ -141,7 +141,7 @@ class OneSided:
     ) -> list[Window | None]:
         try:
             own = b"" if window is None else windows.encode(self._checked_own(window))
-            job = _uneven.all_gather_v(self._place, np.frombuffer(own, BYTE), timeout=timeout, label=label)
+            job = uneven.all_gather_v(self._place, np.frombuffer(own, BYTE), timeout=timeout, label=label)
         except Exception as error:
             queue.refuse(label, error)
             raise

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hcomm._queue import CallQueue
+from hcomm._streams.queue import CallQueue
 from hcomm_proto.dtypes import Array
 
 _lock = threading.Lock()

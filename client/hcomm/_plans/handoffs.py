@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from hcomm._jobs import job
-from hcomm._outputs import is_buffered, rounding_tolerance, store
+from hcomm._ops.jobs import job
+from hcomm._ops.outputs import is_buffered, rounding_tolerance, store
 from hcomm._plans.steps import Footprint, Step, aligned, helper_streams_for
-from hcomm._queue import CallQueue
+from hcomm._streams.queue import CallQueue
 from hcomm_proto.collective.parts import Part, StridedPart, read_part, write_part
 from hcomm_proto.collective.replay import CopyList
 from hcomm_proto.dtypes import Array

@@ -6,15 +6,15 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, overload
 
 import numpy as np
 
-from hcomm import _collectives, _uneven
-from hcomm._arrays import SCALAR_TYPES, as_output
-from hcomm._forms import named_after
-from hcomm._jobs import Job, Place, Recorder
+from hcomm._ops import collectives, uneven
+from hcomm._ops.arrays import SCALAR_TYPES, as_output
+from hcomm._ops.jobs import Job, Place, Recorder
 from hcomm._plans import handoffs, steps
 from hcomm._plans.claims import Claim
-from hcomm._queue import CallQueue
-from hcomm._stream import Stream
-from hcomm._work import Work
+from hcomm._streams.forms import named_after
+from hcomm._streams.queue import CallQueue
+from hcomm._streams.stream import Stream
+from hcomm._streams.work import Work
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError
@@ -63,18 +63,18 @@ class Plan:
         self._closed = False
         self._lock = threading.Lock()
 
-    all_reduce = _recorded(_collectives.all_reduce)
-    reduce = _recorded(_collectives.reduce)
-    broadcast = _recorded(_collectives.broadcast)
-    all_gather = _recorded(_collectives.all_gather)
-    gather = _recorded(_collectives.gather)
-    scatter = _recorded(_collectives.scatter)
-    reduce_scatter = _recorded(_collectives.reduce_scatter)
-    all_to_all = _recorded(_collectives.all_to_all)
-    barrier = _recorded(_collectives.barrier)
-    all_gather_v = _recorded(_uneven.all_gather_v)
-    all_to_all_v = _recorded(_uneven.all_to_all_v)
-    reduce_scatter_v = _recorded(_uneven.reduce_scatter_v)
+    all_reduce = _recorded(collectives.all_reduce)
+    reduce = _recorded(collectives.reduce)
+    broadcast = _recorded(collectives.broadcast)
+    all_gather = _recorded(collectives.all_gather)
+    gather = _recorded(collectives.gather)
+    scatter = _recorded(collectives.scatter)
+    reduce_scatter = _recorded(collectives.reduce_scatter)
+    all_to_all = _recorded(collectives.all_to_all)
+    barrier = _recorded(collectives.barrier)
+    all_gather_v = _recorded(uneven.all_gather_v)
+    all_to_all_v = _recorded(uneven.all_to_all_v)
+    reduce_scatter_v = _recorded(uneven.reduce_scatter_v)
 
     @property
     def tag(self) -> str:

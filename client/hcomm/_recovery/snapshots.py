@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 from google.protobuf.message import DecodeError
 
-from hcomm import _process
-from hcomm._arrays import checked_integer
+from hcomm._ops.arrays import checked_integer
+from hcomm._state import process
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 from hcomm_proto.topology.model import TABLE_BYTES_MAX
 from hcomm_proto.v1.snapshot_pb2 import SavedCommunicator, Snapshot, SnapshotBody
@@ -29,7 +29,7 @@ def take(world: "Communicator", step: Any) -> bytes:
         step=int(step), rank_table=world.rank_table.to_json(), table_is_given=bool(origin.table), world=_saved(world)
     )
     world_ranks = {member: rank for rank, member in enumerate(origin.members)}
-    for sub in _process.relatives(world):
+    for sub in process.relatives(world):
         # One that lost a member, or has one of its own, could not be made again from the world.
         if not sub.is_world and world_ranks.keys() >= set(sub._origin.members):
             body.subs.append(_saved(sub))

@@ -8,8 +8,8 @@ import concurrent.futures
 from collections.abc import Callable
 from contextlib import suppress
 
-from hcomm import _process
-from hcomm._work import in_thread, running_future
+from hcomm._state import process
+from hcomm._streams.work import in_thread, running_future
 from hcomm_proto.errors import HcommError
 
 _WAIT_S = 5.0
@@ -22,7 +22,7 @@ def without_blocking_for_ever(work: Callable[[], None]) -> None:
 
 def suspend_all() -> None:
     """Suspends and cleans every communicator of this process. Safe from any thread, and from a signal handler."""
-    comms = _process.communicators()
+    comms = process.communicators()
     for comm in comms:
         comm._is_asked_to_suspend = True
     sessions, suspended = [comm._session for comm in comms], running_future()

@@ -5,7 +5,7 @@ from typing import Any, Never, TypeVar
 
 from typing_extensions import disjoint_base
 
-from hcomm._events import Waits
+from hcomm._streams.events import Waits
 from hcomm_proto.collective.call import Call
 from hcomm_proto.dtypes import Array
 from hcomm_proto.session import Lane, Mailbox

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from hcomm import _api, _collectives, _transfers
 from hcomm._communicator import Communicator
-from hcomm._jobs import Job, Place
-from hcomm.torch import _jobs, _store
+from hcomm._init import api, torch_store
+from hcomm._ops import collectives, transfers
+from hcomm._ops.jobs import Job, Place
+from hcomm.torch import _jobs
 from hcomm.torch._tensors import plain_address, reduction, view, view_at
 from hcomm.torch._work import Work
 from hcomm_proto.config.settings import Settings
@@ -30,9 +31,9 @@ def create(options: Any, config: Any) -> "ProcessGroup":
     settings = dataclasses.replace(
         settings, name=f"torch-{options.group_id}"[:100], connect_timeout=timeout_s, timeout=timeout_s
     ).updated(config)
-    root_host = _store.root_host(options.store, rank, size, settings)
-    comm = _store.meet(
-        options.store, "root", rank, root_host, settings, lambda root: _api.join(root, rank, size, settings)
+    root_host = torch_store.root_host(options.store, rank, size, settings)
+    comm = torch_store.meet(
+        options.store, "root", rank, root_host, settings, lambda root: api.join(root, rank, size, settings)
     )
     return ProcessGroup(comm)
 
@@ -83,27 +84,27 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
         def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
             if tensor.is_sparse:
                 return _jobs.sparse_all_reduce(self._place, tensor, reduction(opts, tensor), timeout_s)
-            return _collectives.all_reduce(self._place, view(tensor), op=reduction(opts, tensor), timeout=timeout_s)
+            return collectives.all_reduce(self._place, view(tensor), op=reduction(opts, tensor), timeout=timeout_s)
 
         return self._start(opts, tensors, prepare, tensors)
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
             op = reduction(opts, tensor)
-            return _collectives.reduce(self._place, view(tensor), root=opts.rootRank, op=op, timeout=timeout_s)
+            return collectives.reduce(self._place, view(tensor), root=opts.rootRank, op=op, timeout=timeout_s)
 
         return self._start(opts, tensors, prepare, tensors)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
-            return _collectives.broadcast(
+            return collectives.broadcast(
                 self._place, view(tensor), root=opts.rootRank if opts else 0, timeout=timeout_s
             )
 
         return self._start(opts, tensors, prepare, tensors)
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._start(opts, [], lambda timeout_s, _: _collectives.barrier(self._place, timeout=timeout_s), [None])
+        return self._start(opts, [], lambda timeout_s, _: collectives.barrier(self._place, timeout=timeout_s), [None])
 
     def allgather(self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
         def prepare(timeout_s: float | None, outputs: Tensors, tensor: Any) -> Job[Any]:
@@ -116,7 +117,7 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
 
     def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
         def prepare(timeout_s: float | None, output: Any, tensor: Any) -> Job[Any]:
-            return _collectives.all_gather(self._place, view(tensor), out=view(output), timeout=timeout_s)
+            return collectives.all_gather(self._place, view(tensor), out=view(output), timeout=timeout_s)
 
         return self._start(opts, outputs, prepare, outputs, tensors)
 
@@ -144,7 +145,7 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
     def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
         def prepare(timeout_s: float | None, output: Any, tensor: Any) -> Job[Any]:
             op = reduction(opts, tensor)
-            return _collectives.reduce_scatter(self._place, view(tensor), op=op, out=view(output), timeout=timeout_s)
+            return collectives.reduce_scatter(self._place, view(tensor), op=op, out=view(output), timeout=timeout_s)
 
         return self._start(opts, outputs, prepare, outputs, tensors)
 
@@ -166,10 +167,10 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
         return self._start(opts, [output], prepare, [tensor])
 
     def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
-        return Work(self._queue.post(_transfers.send(self._place, view(_only(tensors)), dst, tag=tag)), tensors)
+        return Work(self._queue.post(transfers.send(self._place, view(_only(tensors)), dst, tag=tag)), tensors)
 
     def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
-        return Work(self._queue.post(_transfers.recv(self._place, view(_only(tensors)), src, tag=tag)), tensors)
+        return Work(self._queue.post(transfers.recv(self._place, view(_only(tensors)), src, tag=tag)), tensors)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
@@ -197,7 +198,7 @@ def _all_reduce_at(
     place: Place, address: int, dtype: Any, count: int, op: str, timeout: datetime.timedelta
 ) -> Job[Any]:
     """Programs reduce the same tensors again and again, and preparing a small call costs more than running it."""
-    return _collectives.all_reduce(place, view_at(address, dtype, count), op=op, timeout=_seconds(timeout))
+    return collectives.all_reduce(place, view_at(address, dtype, count), op=op, timeout=_seconds(timeout))
 
 
 def _seconds(timeout: datetime.timedelta) -> float | None:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from hcomm import _uneven
-from hcomm._arrays import checked_rank, cut, whole
-from hcomm._jobs import Job, Place, apart, make_call, or_refuse
-from hcomm._outputs import cut_output, listed_outputs, run_all, writing_job
+from hcomm._ops import uneven
+from hcomm._ops.arrays import checked_rank, cut, whole
+from hcomm._ops.jobs import Job, Place, apart, make_call, or_refuse
+from hcomm._ops.outputs import cut_output, listed_outputs, run_all, writing_job
 from hcomm.torch._tensors import view
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
@@ -113,7 +113,7 @@ def sparse_all_reduce(place: Place, tensor: Any, reduction: str, timeout_s: floa
         own = tensor.detach().coalesce()
         gathered = []
         for rows in (own.indices().T, own.values()):
-            arrays = _uneven.all_gather_v(place, view(rows), timeout=timeout_s, label=label)(lane)
+            arrays = uneven.all_gather_v(place, view(rows), timeout=timeout_s, label=label)(lane)
             gathered.append(rows.new_empty((sum(map(len, arrays)), *rows.shape[1:])))
             np.concatenate(arrays, out=view(gathered[-1]))
         with torch.no_grad():

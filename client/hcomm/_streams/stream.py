@@ -1,10 +1,10 @@
 """Streams: the operations, in the background."""
 
-from hcomm import _collectives, _transfers, _uneven
-from hcomm._forms import queued, queued_batch
-from hcomm._jobs import Place
-from hcomm._queue import CallQueue
-from hcomm._work import Work
+from hcomm._ops import collectives, transfers, uneven
+from hcomm._ops.jobs import Place
+from hcomm._streams.forms import queued, queued_batch
+from hcomm._streams.queue import CallQueue
+from hcomm._streams.work import Work
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.errors import InvalidArgumentError
 
@@ -20,23 +20,23 @@ class QueuedOperations:
         self._place = place
         self._queue = queue
 
-    all_reduce = queued(_collectives.all_reduce)
-    reduce = queued(_collectives.reduce)
-    broadcast = queued(_collectives.broadcast)
-    all_gather = queued(_collectives.all_gather)
-    gather = queued(_collectives.gather)
-    scatter = queued(_collectives.scatter)
-    reduce_scatter = queued(_collectives.reduce_scatter)
-    all_to_all = queued(_collectives.all_to_all)
-    barrier = queued(_collectives.barrier)
-    all_gather_v = queued(_uneven.all_gather_v)
-    all_to_all_v = queued(_uneven.all_to_all_v)
-    reduce_scatter_v = queued(_uneven.reduce_scatter_v)
-    broadcast_object = queued(_uneven.broadcast_object)
-    all_gather_object = queued(_uneven.all_gather_object)
-    send = queued_batch(_transfers.send)
-    recv = queued_batch(_transfers.recv)
-    batch_send_recv = queued_batch(_transfers.batch_send_recv)
+    all_reduce = queued(collectives.all_reduce)
+    reduce = queued(collectives.reduce)
+    broadcast = queued(collectives.broadcast)
+    all_gather = queued(collectives.all_gather)
+    gather = queued(collectives.gather)
+    scatter = queued(collectives.scatter)
+    reduce_scatter = queued(collectives.reduce_scatter)
+    all_to_all = queued(collectives.all_to_all)
+    barrier = queued(collectives.barrier)
+    all_gather_v = queued(uneven.all_gather_v)
+    all_to_all_v = queued(uneven.all_to_all_v)
+    reduce_scatter_v = queued(uneven.reduce_scatter_v)
+    broadcast_object = queued(uneven.broadcast_object)
+    all_gather_object = queued(uneven.all_gather_object)
+    send = queued_batch(transfers.send)
+    recv = queued_batch(transfers.recv)
+    batch_send_recv = queued_batch(transfers.batch_send_recv)
 
 
 class Stream(QueuedOperations):

@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from hcomm._arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, cut, same_elements, whole
-from hcomm._jobs import Job, Place, apart, job, make_call
-from hcomm._outputs import cut_output, whole_output, writing_job
+from hcomm._ops.arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, cut, same_elements, whole
+from hcomm._ops.jobs import Job, Place, apart, job, make_call
+from hcomm._ops.outputs import cut_output, whole_output, writing_job
 from hcomm_proto.collective.call import Call
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import Array

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hcomm._arrays import checked_integer, checked_rank
+from hcomm._ops.arrays import checked_integer, checked_rank
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE
 from hcomm_proto.errors import (

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from hcomm._arrays import as_array, as_bytes, as_output, checked_integer, checked_rank
-from hcomm._jobs import Place
-from hcomm._outputs import BufferedPart, run_all, store, whole_output
+from hcomm._ops.arrays import as_array, as_bytes, as_output, checked_integer, checked_rank
+from hcomm._ops.jobs import Place
+from hcomm._ops.outputs import BufferedPart, run_all, store, whole_output
 from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, dtype_name

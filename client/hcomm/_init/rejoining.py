@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from hcomm import _api, _launchers, _process, _tables
-from hcomm._arrays import checked_rank
 from hcomm._communicator import Communicator
-from hcomm._origin import Origin
+from hcomm._init import api, launchers
+from hcomm._ops.arrays import checked_rank
 from hcomm._recovery import snapshots
 from hcomm._remote import RemoteDaemon
-from hcomm._work import in_thread
+from hcomm._state import process, tables
+from hcomm._state.origin import Origin
+from hcomm._streams.work import in_thread
 from hcomm_proto import root_info as roots
 from hcomm_proto.config.settings import Config, Settings, checked_name, config_from_proto
 from hcomm_proto.errors import InvalidArgumentError
@@ -29,7 +30,7 @@ _GENERATED_NAME = re.compile("comm-[0-9a-f]{8}")
 def join(root_info: RootInfo | str, config: Config | None = None) -> Communicator:
     """Waits until the members of a running communicator admit this process with `grow`. Pass its `root_info`."""
     settings = Settings.resolve(config)
-    session = _process.backend(settings).join_running(roots.find_root(root_info, settings.token, ""), settings)
+    session = process.backend(settings).join_running(roots.find_root(root_info, settings.token, ""), settings)
     return Communicator(session, settings, Origin.of_world(session.size, None))
 
 
@@ -40,7 +41,7 @@ def attach(name: str, config: Config | None = None, *, rank: int | None = None) 
         raise InvalidArgumentError(
             "attach needs the separate daemon that the last client used; set HCOMM_DAEMON, or Config(daemon=...)"
         )
-    daemon = _process.backend(settings)
+    daemon = process.backend(settings)
     assert isinstance(daemon, RemoteDaemon)
     session = daemon.attach(checked_name(name, "name"), None if rank is None else checked_rank(rank, "rank", RANKS_MAX))
     origin = Origin.from_proto(session.client_state, session.size)
@@ -59,10 +60,10 @@ def recover(
     settings = Settings.resolve(config, saved=config_from_proto(body.world.config))
     table = changed(RankTable.parse(body.rank_table), {} if changes is None else changes)
     for saved in body.subs:
-        _process.check_name_is_free(saved.config.name, saved.rank)
-    where = root or _launchers.own_root() or _tables.root_address(table, settings)
-    world = _api.join(
-        roots.find_root(where, settings.token, _launchers.own_run_id()),
+        process.check_name_is_free(saved.config.name, saved.rank)
+    where = root or launchers.own_root() or tables.root_address(table, settings)
+    world = api.join(
+        roots.find_root(where, settings.token, launchers.own_run_id()),
         body.world.rank,
         table.size,
         settings,
@@ -75,7 +76,7 @@ def recover(
     try:
         _recover_subs(world, subs, body)
     except BaseException as error:
-        for comm in _process.relatives(world):
+        for comm in process.relatives(world):
             comm.abort(f"it could not recover a sub-communicator: {error!r}")
         raise
     return world, body.step

@@ -1,8 +1,8 @@
 from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar, final
 
-from hcomm._forms import Caller
-from hcomm._jobs import Job, Place
+from hcomm._ops.jobs import Job, Place
+from hcomm._streams.forms import Caller
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

@@ -3,9 +3,9 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from typing_extensions import disjoint_base
 
-from hcomm._forms import Caller
-from hcomm._jobs import Place
-from hcomm._transfers import Batch
+from hcomm._ops.jobs import Place
+from hcomm._ops.transfers import Batch
+from hcomm._streams.forms import Caller
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")

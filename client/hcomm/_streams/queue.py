@@ -8,11 +8,11 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
-from hcomm._events import Waits, event_after, when_all_end
-from hcomm._jobs import DirectJob, Job
+from hcomm._ops.jobs import DirectJob, Job
+from hcomm._ops.transfers import Batch
+from hcomm._streams.events import Waits, event_after, when_all_end
 from hcomm._streams.runner import Entry, Runner
-from hcomm._transfers import Batch
-from hcomm._work import running_future
+from hcomm._streams.work import running_future
 from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotSupportedError
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX, QUEUED_CALLS_MAX
 from hcomm_proto.session import Lane, Session

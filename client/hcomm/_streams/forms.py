@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
-from hcomm._jobs import Job, Place
-from hcomm._ops import shortcuts, transfer_shortcuts
-from hcomm._queue import CallQueue
-from hcomm._transfers import Batch
-from hcomm._work import Work
+from hcomm._ops.jobs import Job, Place
+from hcomm._ops.transfers import Batch
+from hcomm._streams import shortcuts, transfer_shortcuts
+from hcomm._streams.queue import CallQueue
+from hcomm._streams.work import Work
 
 P = ParamSpec("P")
 T = TypeVar("T")

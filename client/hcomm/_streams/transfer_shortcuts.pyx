@@ -13,7 +13,7 @@ from hcomm_proto.collective.lane cimport timeout_to_ns
 from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, Request, set_dtype
 from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, new_batch
 
-from hcomm import _transfers
+from hcomm._ops import transfers
 from hcomm_proto.dtypes import dtype_name
 
 cnp.import_array()
@@ -22,7 +22,7 @@ cdef extern from "numpy/arrayobject.h":
     void* PyArray_DESCR(cnp.ndarray array)
 
 cdef Py_ssize_t DTYPES_MAX = 256
-cdef object Send = _transfers.Send, Recv = _transfers.Recv
+cdef object Send = transfers.Send, Recv = transfers.Recv
 
 
 cdef class KnownDtype:
@@ -38,7 +38,7 @@ cdef KnownDtype last_dtype = KnownDtype()
 
 def blocking(prepare):
     """The method for `send`, `recv` or `batch_send_recv`. `prepare` checks its arguments, and gives the transfers."""
-    cdef bint is_send = prepare is _transfers.send, is_batch = prepare is _transfers.batch_send_recv
+    cdef bint is_send = prepare is transfers.send, is_batch = prepare is transfers.batch_send_recv
 
     def method(self, /, *args, **kwargs):
         cdef Runner runner = self._queue

@@ -5,12 +5,13 @@ import functools
 import itertools
 import os
 
-from hcomm import _launchers, _process, _tables
-from hcomm._arrays import checked_integer
 from hcomm._communicator import Communicator
-from hcomm._origin import Origin
-from hcomm._stream import Stream
-from hcomm._tiling import Tiling, TilingContext
+from hcomm._init import launchers
+from hcomm._one_sided.tiling import Tiling, TilingContext
+from hcomm._ops.arrays import checked_integer
+from hcomm._state import process, tables
+from hcomm._state.origin import Origin
+from hcomm._streams.stream import Stream
 from hcomm_proto import root_info as roots
 from hcomm_proto.config.settings import Config, Settings
 from hcomm_proto.errors import InvalidArgumentError
@@ -26,7 +27,7 @@ _store_joins = itertools.count()
 def get_root_info(config: Config | None = None) -> RootInfo:
     """Opens a rendezvous for one communicator. Pass the result, or its `str`, to every rank."""
     settings = Settings.resolve(config)
-    return RootInfo(roots.encode(_process.backend(settings).get_root_info(settings)))
+    return RootInfo(roots.encode(process.backend(settings).get_root_info(settings)))
 
 
 def comm_init_root_info(
@@ -34,7 +35,7 @@ def comm_init_root_info(
 ) -> Communicator:
     """Joins as `rank`, and returns when all ranks have. `root_info` may be a fixed `HOST:PORT` on rank 0's host."""
     settings = Settings.resolve(config)
-    return join(roots.find_root(root_info, settings.token, _launchers.own_run_id()), rank, n_ranks, settings)
+    return join(roots.find_root(root_info, settings.token, launchers.own_run_id()), rank, n_ranks, settings)
 
 
 def init(
@@ -46,19 +47,19 @@ def init(
 ) -> Communicator:
     """Joins the job that this process was launched in. With no launcher, that is a job of one rank."""
     settings = Settings.resolve(config)
-    launch = _launchers.find(rank, size, root)
-    if isinstance(launch, _launchers.TableLaunch):
+    launch = launchers.find(rank, size, root)
+    if isinstance(launch, launchers.TableLaunch):
         return _join_table(launch, settings)
     if launch.root is None:
         check_place(launch.rank, launch.size)
-        return join(_process.backend(settings).get_root_info(settings), launch.rank, launch.size, settings)
-    if isinstance(launch.root, _launchers.Store):
+        return join(process.backend(settings).get_root_info(settings), launch.rank, launch.size, settings)
+    if isinstance(launch.root, launchers.Store):
         check_place(launch.rank, launch.size)
-        from hcomm.torch import _store  # torchrun started us, so torch is there.
+        from hcomm._init import torch_store  # torchrun started us, so torch is there.
 
         join_at = functools.partial(join, rank=launch.rank, size=launch.size, settings=settings)
-        store, key = _store.connect(launch.root.address, settings), f"hcomm/init/{next(_store_joins)}"
-        return _store.meet(store, key, launch.rank, launch.root.root_host, settings, join_at)
+        store, key = torch_store.connect(launch.root.address, settings), f"hcomm/init/{next(_store_joins)}"
+        return torch_store.meet(store, key, launch.rank, launch.root.root_host, settings, join_at)
     return join(roots.find_root(launch.root, settings.token, launch.run_id), launch.rank, launch.size, settings)
 
 
@@ -66,7 +67,7 @@ def comm_init_cluster_info(
     table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
 ) -> Communicator:
     """Joins as `rank` of an HCCL rank table, or of the one in a file."""
-    return _join_table(_launchers.TableLaunch(table, rank, None, _launchers.own_root()), Settings.resolve(config))
+    return _join_table(launchers.TableLaunch(table, rank, None, launchers.own_root()), Settings.resolve(config))
 
 
 def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicator]:
@@ -74,8 +75,8 @@ def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicat
     settings, size = Settings.resolve(config), checked_integer(n_ranks, "n_ranks")
     check_place(0, size)
     for rank in range(size):
-        _process.check_name_is_free(settings.name, rank)
-    root = _process.backend(settings).get_root_info(settings)
+        process.check_name_is_free(settings.name, rank)
+    root = process.backend(settings).get_root_info(settings)
     with concurrent.futures.ThreadPoolExecutor(size) as pool:
         joins = [pool.submit(join, root, rank, size, settings) for rank in range(size)]
     if any(each.exception() for each in joins):
@@ -96,12 +97,12 @@ def get_comm_name(comm: Communicator) -> str:
 
 def get_comm_handle_by_group(name: str) -> Communicator:
     """This process's open communicator of that name."""
-    return _process.find(name)
+    return process.find(name)
 
 
 def get_l0_topo_type(name: str) -> str:
     """How this rank is wired within its server, in the communicator of that name: such as "1DMESH" or "CLOS"."""
-    topology = _process.find(name).topology
+    topology = process.find(name).topology
     if (kind := topology.instance_topo_type(0)) != CUSTOM:
         return kind
     kinds = {topology.topo_type(0, instance) for instance in topology.topo_instances(0)}
@@ -115,13 +116,11 @@ def alloc_com_resource_by_tiling(comm: Communicator, tiling: Tiling, stream: Str
     return _checked_communicator(comm)._tiling_context(tiling, stream)
 
 
-def _join_table(launch: _launchers.TableLaunch, settings: Settings) -> Communicator:
-    table = _tables.completed(launch.table, settings.connect_timeout)
+def _join_table(launch: launchers.TableLaunch, settings: Settings) -> Communicator:
+    table = tables.completed(launch.table, settings.connect_timeout)
     if launch.size not in (None, table.size):
         raise InvalidArgumentError(f"the rank table has {table.size} ranks, but the size is given as {launch.size}")
-    root = roots.find_root(
-        launch.root or _tables.root_address(table, settings), settings.token, _launchers.own_run_id()
-    )
+    root = roots.find_root(launch.root or tables.root_address(table, settings), settings.token, launchers.own_run_id())
     return join(root, launch.rank, table.size, settings, table)
 
 
@@ -130,9 +129,9 @@ def join(
 ) -> Communicator:
     rank, size = checked_integer(rank, "rank"), checked_integer(size, "n_ranks")
     check_place(rank, size)
-    _process.check_name_is_free(settings.name, rank)
-    claim = _tables.claim(table, rank) if table else None
-    session = _process.backend(settings).join(root, rank, size, settings, claim, past)
+    process.check_name_is_free(settings.name, rank)
+    claim = tables.claim(table, rank) if table else None
+    session = process.backend(settings).join(root, rank, size, settings, claim, past)
     return Communicator(session, settings, Origin.of_world(size, table))
 
 

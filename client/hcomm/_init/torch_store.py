@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch.distributed
 
-from hcomm._process import backend
+from hcomm._state.process import backend
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, ConnectError

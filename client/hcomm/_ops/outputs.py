@@ -14,8 +14,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from hcomm._arrays import cut, whole
-from hcomm._jobs import Job, Place, Recorder, job
+from hcomm._ops.arrays import cut, whole
+from hcomm._ops.jobs import Job, Place, Recorder, job
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.parts import Part, StridedPart
 from hcomm_proto.dtypes import BYTE, FLOATING_DTYPES, Array, DType

@@ -16,7 +16,7 @@ from libc.string cimport memcmp, memset
 from hcomm._streams.runner cimport Runner
 from hcomm_proto.collective.lane cimport Parts, PreparedCall, new_parts, timeout_to_ns
 
-from hcomm._jobs import DirectJob
+from hcomm._ops.jobs import DirectJob
 
 cnp.import_array()
 

@@ -12,9 +12,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hcomm._arrays import as_array, as_output, checked_integer, checked_output, checked_rank, cut, whole
-from hcomm._jobs import Job, Place, apart, job, make_call, or_refuse
-from hcomm._outputs import cut_output, listed_outputs, whole_output, writing_job
+from hcomm._ops.arrays import as_array, as_output, checked_integer, checked_output, checked_rank, cut, whole
+from hcomm._ops.jobs import Job, Place, apart, job, make_call, or_refuse
+from hcomm._ops.outputs import cut_output, listed_outputs, whole_output, writing_job
 from hcomm_proto.collective.parts import Part
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name

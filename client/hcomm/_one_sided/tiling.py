@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hcomm._arrays import checked_dtype, checked_integer, checked_rank, checked_shape
 from hcomm._one_sided.service import checked_notify
 from hcomm._one_sided.windows import Window
-from hcomm._stream import Stream
-from hcomm._work import Work
+from hcomm._ops.arrays import checked_dtype, checked_integer, checked_rank, checked_shape
+from hcomm._streams.stream import Stream
+from hcomm._streams.work import Work
 from hcomm_proto.dtypes import Array, reducible_dtype
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 from hcomm_proto.limits import NOTIFY_MAX

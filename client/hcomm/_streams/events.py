@@ -9,7 +9,7 @@ from contextlib import suppress
 from typing import Any
 
 from hcomm._streams.runner import Holds
-from hcomm._work import running_future
+from hcomm._streams.work import running_future
 from hcomm_proto.errors import ClosedError, CommTimeoutError
 
 

@@ -1,0 +1,1 @@
+"""What a communicator and its process know."""
