@@ -32,7 +32,7 @@ test-compose: $(VENV)/.hcomm-dev
 
 # It needs root. ARGS="--seconds 60" shortens it from 30 minutes.
 chaos: $(VENV)/.hcomm
-	$(BIN)/python -m chaos $(ARGS)
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m chaos $(ARGS)
 
 # The compiled modules tell the fuzzer what they have covered, and run under the sanitizers. Atheris brings a library
 # that holds the runtimes of both. ARGS="scribbles --seconds 60" runs one target for longer.
@@ -56,7 +56,7 @@ SANITIZERS := -fsanitize=address,undefined -fno-sanitize-recover=all -fno-wrapv 
 # With the sanitizers, -O1 takes up to five times as long to compile.
 INSTRUMENT_FLAGS ?= -O0 $(SANITIZERS)
 # Without PYTHONSAFEPATH, `python -m` and `python -c` would find hcomm_service in the current directory first.
-USE_INSTRUMENTED = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(INSTRUMENTED))/lib:$(CURDIR)
+USE_INSTRUMENTED = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(INSTRUMENTED))/lib:$(CURDIR):$(CURDIR)/tests
 ASAN_RUNTIME = $(shell $(CLANG) -print-file-name=libclang_rt.asan-$(shell uname -m).so 2>/dev/null)
 
 instrumented: $(VENV)/.hcomm-dev-installed
@@ -67,8 +67,8 @@ instrumented: $(VENV)/.hcomm-dev-installed
 	CC=$(CLANG) HCOMM_CFLAGS='-gline-tables-only -fno-omit-frame-pointer -UNDEBUG $(INSTRUMENT_FLAGS)' \
 		$(BIN)/python setup.py --quiet build --build-base $(INSTRUMENTED) --build-lib $(INSTRUMENTED)/lib
 
-SANITIZED_TESTS ?= tests/unit tests/engine/test_scribbling.py tests/test_links.py tests/test_parsers.py tests/test_collectives.py \
-	tests/test_reductions.py tests/test_point_to_point.py tests/test_one_sided.py
+SANITIZED_TESTS ?= tests/unit tests/engine/test_scribbling.py tests/unit/test_links.py tests/unit/test_parsers.py tests/api/test_collectives.py \
+	tests/api/test_reductions.py tests/api/test_point_to_point.py tests/api/test_one_sided.py
 # These run their own C programs in an emulator, where there is no sanitizer.
 EMULATED_TESTS := tests/unit/test_aarch64.py tests/unit/test_avx512.py
 REPORTS = $(abspath $(INSTRUMENTED))/reports
@@ -86,8 +86,8 @@ sanitize: instrumented
 	exit $$status
 
 # The part that CI runs.
-sanitize-short: SANITIZED_TESTS = tests/unit tests/test_links.py tests/test_parsers.py \
-	tests/test_reductions.py::test_each_reduction_matches_numpy_or_is_refused
+sanitize-short: SANITIZED_TESTS = tests/unit tests/unit/test_links.py tests/unit/test_parsers.py \
+	tests/api/test_reductions.py::test_each_reduction_matches_numpy_or_is_refused
 sanitize-short: sanitize
 
 lint: lint-python lint-cython lint-c lint-stubs
@@ -148,7 +148,7 @@ bench-sweep: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks sweep $(ARGS)
 
 test-torch-suite: $(PEERS)/.hcomm
-	$(PEERS)/bin/python tests/torch_suite.py $(ARGS)
+	$(PEERS)/bin/python tests/torch_backend/suite.py $(ARGS)
 
 bench-ddp bench-faults bench-hosts bench-recovery: bench-%: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks $* $(ARGS)

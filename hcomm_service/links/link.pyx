@@ -1,4 +1,4 @@
-"""The interface of a link. tests/test_links.py holds every kind to it."""
+"""The interface of a link. tests/unit/test_links.py holds every kind to it."""
 
 from cpython.buffer cimport PyBUF_READ
 from cpython.bytes cimport PyBytes_FromStringAndSize

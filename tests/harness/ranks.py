@@ -94,7 +94,7 @@ def _describe(error):
     """The traceback, and the variables of the test's own frames: pytest does not explain an assert in a worker."""
     lines = traceback.format_exception(error)
     for frame, _ in traceback.walk_tb(error.__traceback__):
-        if Path(frame.f_code.co_filename).parent == TESTS:
+        if Path(frame.f_code.co_filename).match("tests/*/test_*.py"):
             shown = (f"{name}={reprlib.repr(value)}" for name, value in frame.f_locals.items() if not callable(value))
             lines.append(f"In {frame.f_code.co_name}: {', '.join(shown)}\n")
     return "".join(lines)

@@ -9,7 +9,7 @@ import pytest
 
 from hcomm_proto.errors import CommTimeoutError, PeerLostError
 from hcomm_service.health.view import Roster
-from simulation import CONNECT_TIMEOUT_S, LIVENESS_TIMEOUT_S, simulate
+from simulation.world import CONNECT_TIMEOUT_S, LIVENESS_TIMEOUT_S, simulate
 
 NEWS_S = 0.25
 DETECTION_S = {"kill": NEWS_S, "freeze": LIVENESS_TIMEOUT_S + NEWS_S}

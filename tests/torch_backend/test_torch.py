@@ -1,4 +1,4 @@
-"""The torch.distributed backend. Ranks run in the environment that has torch; their programs are in torch_ranks/."""
+"""The torch.distributed backend. Ranks run in the environment that has torch; their programs are in ranks/."""
 
 import re
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 CHECKOUT = TESTS.parent
 SUITE_SAMPLE = ["test_DistributedDataParallelCPU", "test_all_gather_coalesced_with_empty", "test_send_recv_any_source"]
 
@@ -30,14 +30,14 @@ def output_of(process):
 
 def test_every_call_gives_what_gloo_gives(python):
     flags = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"
-    job = python("-m", "torch.distributed.run", *flags, TESTS / "torch_ranks" / "calls.py")
+    job = python("-m", "torch.distributed.run", *flags, TESTS / "torch_backend" / "ranks" / "calls.py")
     assert output_of(job).count("all is well") == 3
     assert "Traceback" not in job.stderr
 
 
 @pytest.mark.parametrize("hosting", [[], ["--daemons"]], ids=["embedded", "daemons"])
 def test_ddp_zero_dtensor_and_checkpoints_work(python, cluster, tmp_path, hosting):
-    program = TESTS / "torch_ranks" / "training.py", tmp_path, cluster.free_address()
+    program = TESTS / "torch_backend" / "ranks" / "training.py", tmp_path, cluster.free_address()
     assert output_of(python("-m", "hcomm", "run", "-n", 2, *hosting, *program)).count("all is well") == 2
 
 
@@ -74,6 +74,6 @@ def test_two_hosts_need_no_setting_and_a_restart_meets_only_its_own_ranks(python
 
 
 def test_a_sample_of_torchs_own_suite_passes(python):
-    suite = python(TESTS / "torch_suite.py", *SUITE_SAMPLE)
+    suite = python(TESTS / "torch_backend" / "suite.py", *SUITE_SAMPLE)
     output_of(suite)
     assert f"Ran {len(SUITE_SAMPLE)} tests" in suite.stderr

@@ -18,7 +18,7 @@ from hcomm_proto.ops import Op
 from hcomm_proto.topology import document
 from hcomm_service.algorithms.compose import BUILDERS
 
-SAMPLES = Path(__file__).with_name("rank_tables")
+SAMPLES = Path(__file__).parents[1] / "rank_tables"
 
 
 def table_text(root, servers, status="completed"):

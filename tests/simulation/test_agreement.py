@@ -13,7 +13,7 @@ from hcomm_service.bootstrap.client import AbsentError
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.reconfiguration import paxos
 from hcomm_service.reconfiguration.participant import Lineage
-from simulation import LIVENESS_TIMEOUT_S, simulate
+from simulation.world import LIVENESS_TIMEOUT_S, simulate
 
 TIMEOUT_S = 300.0
 

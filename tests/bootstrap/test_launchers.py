@@ -14,7 +14,7 @@ import hcomm
 from harness import TOKEN, wait_until
 from hcomm._init import launchers
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 EXAMPLE = CHECKOUT / "examples" / "all_reduce.py"
 
 

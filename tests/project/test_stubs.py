@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-CHECKOUT = Path(__file__).parent.parent
+CHECKOUT = Path(__file__).parents[2]
 PROTO = CHECKOUT / "proto"
 STUBS = Path("hcomm_proto/v1")
 

@@ -175,7 +175,7 @@ def test_a_member_that_dies_during_grow_is_named(cluster):
 
 @pytest.mark.parametrize("options", [[], ["--daemons"]])
 def test_the_elastic_example_ends_with_the_same_weights_everywhere(options):
-    example = Path(__file__).parents[1] / "examples" / "elastic_training.py"
+    example = Path(__file__).parents[2] / "examples" / "elastic_training.py"
     command = [sys.executable, "-m", "hcomm", "run", "-n", "4", "--max-failures", "1", *options, example]
     run = subprocess.run(command, capture_output=True, text=True, timeout=DEADLINE_S)
     assert run.returncode == 0 and "rank 0 was killed" in run.stderr, run.stderr

@@ -16,7 +16,7 @@ import pytest
 BUILD_DEADLINE_S = 600
 pytestmark = pytest.mark.timeout(2 * BUILD_DEADLINE_S)
 
-CHECKOUT = Path(__file__).parent.parent
+CHECKOUT = Path(__file__).parents[2]
 PACKAGES = {"hcomm": "client/hcomm", "hcomm_service": "hcomm_service", "hcomm_proto": "proto/hcomm_proto"}
 PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]

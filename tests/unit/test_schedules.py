@@ -22,7 +22,7 @@ from hcomm_service.algorithms.schedule import (
     Send,
     Space,
 )
-from schedule_checker import Pair, ScheduleError, check, strict_fold, without_headers
+from unit.schedule_checker import Pair, ScheduleError, check, strict_fold, without_headers
 
 FORMS = [(op, algorithm) for op, builders in BUILDERS.items() for algorithm in builders]
 STRICT_FORMS = [(op, algorithm) for op, algorithm in FORMS if op in REDUCING_OPS and algorithm in STRICT_ALGORITHMS]

@@ -15,7 +15,7 @@ from hcomm import InvalidArgumentError, RankTable, Topology
 from hcomm.cli import main
 from hcomm_proto.topology.model import TABLE_BYTES_MAX, TABLE_RANKS_MAX
 
-SAMPLES = Path(__file__).with_name("rank_tables")
+SAMPLES = Path(__file__).parents[1] / "rank_tables"
 TOPO = SAMPLES / "v20_two_layers.topo.json"
 UNEVEN, PODS, CLOUD, LAYERS = "v10_uneven_3_1", "v12_two_pods", "legacy_cloud", "v20_two_layers"
 GROUPS = {

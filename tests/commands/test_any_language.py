@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import TOKEN
 
-TESTS = Path(__file__).parent
+TESTS = Path(__file__).parents[1]
 PROTO = TESTS.parent / "proto"
 
 

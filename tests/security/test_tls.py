@@ -26,7 +26,7 @@ from harness.relay import HOST, Relay
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
 
-MANUAL = Path(__file__).parents[1] / "docs" / "security.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "security.md"
 CA, OTHER_CA = trustme.CA(), trustme.CA()
 EXPIRED = {"not_before": datetime.datetime(2001, 1, 1), "not_after": datetime.datetime(2002, 1, 1)}
 PAYLOAD, NAME = b"<the data of a job>", "the-name-of-a-job"

@@ -88,7 +88,7 @@ def hcomm(*args, **keywords):
 
 
 def test_the_example_checks_its_sums():
-    result = hcomm("run", "-n", "4", Path(__file__).parent.parent / "examples/all_reduce.py")
+    result = hcomm("run", "-n", "4", Path(__file__).parents[2] / "examples/all_reduce.py")
     assert (result.returncode, result.stderr) == (0, "")
     expected = [f"[{rank}] rank {rank} of 4: all 1,000,000 sums are correct" for rank in range(4)]
     assert sorted(result.stdout.splitlines()) == expected

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-CHECKOUT = Path(__file__).parent.parent
+CHECKOUT = Path(__file__).parents[2]
 COMPILED = (".pyx", ".pxd")
 CYTHON_IMPORT = re.compile(r"^[ \t]*((?:from [\w.]+ )?)c?import (\([^)]*\)|.*)", re.MULTILINE)
 

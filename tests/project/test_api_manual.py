@@ -9,7 +9,7 @@ import pytest
 import hcomm
 from harness import Setup
 
-MANUAL = (Path(__file__).parents[1] / "docs" / "api.md").read_text()
+MANUAL = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
 PROGRAMS = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 CLASSES = [hcomm.Communicator, hcomm.aio.Communicator, hcomm.Stream, hcomm.Work]
 

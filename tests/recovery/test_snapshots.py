@@ -14,9 +14,9 @@ from hcomm._recovery import snapshots
 from hcomm_proto.topology.changes import changed
 from hcomm_proto.v1.snapshot_pb2 import Snapshot
 
-TABLES = Path(__file__).parent / "rank_tables"
+TABLES = Path(__file__).parents[1] / "rank_tables"
 # Written by `build_family` at step 1200, when the format was new. They must never be made again.
-VERSION_1 = [(Path(__file__).parent / "snapshots" / f"v1-rank{rank}.snapshot").read_bytes() for rank in range(3)]
+VERSION_1 = [(Path(__file__).parents[1] / "snapshots" / f"v1-rank{rank}.snapshot").read_bytes() for rank in range(3)]
 
 
 def build_family(comm, step=1200):

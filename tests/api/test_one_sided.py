@@ -310,7 +310,7 @@ def test_a_workspace_is_found_again_by_its_tag(cluster, setup):
 @pytest.mark.parametrize("name", ["planned_step", "parameter_server", "fused_matmul_all_reduce"])
 def test_an_example_checks_its_own_result(cluster, name, hosting):
     process = cluster.python(
-        "-m", "hcomm", "run", "-n", 3, *hosting, Path(__file__).parents[1] / "examples" / f"{name}.py"
+        "-m", "hcomm", "run", "-n", 3, *hosting, Path(__file__).parents[2] / "examples" / f"{name}.py"
     )
     assert (process.wait(), process.stdout.count("correct"), process.stderr) == (0, 3, "")
 

@@ -1,0 +1,1 @@
+"""The `hcomm` command, and the daemon that it runs."""

@@ -1,0 +1,1 @@
+"""Rules of the repository: layering, packaging, the manual and the benchmarks."""

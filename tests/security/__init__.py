@@ -1,0 +1,1 @@
+"""Secrets, TLS, and traffic from outside the job."""

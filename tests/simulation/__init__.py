@@ -1,0 +1,1 @@
+"""The control plane on a simulated network, with a virtual clock."""
