@@ -135,7 +135,7 @@ def compare_every_operation(comm):
         compare_with_the_general_way(comm, name)
         arguments = getattr(comm, name), 0, name, (name != "broadcast") * out_counts(comm.size)[name]
         entered = functions_entered_by(outcome, *arguments)
-        assert getattr(_collectives, name).__code__ not in entered, f"{name} takes no shortcut, so none was tested"
+        assert getattr(collectives, name).__code__ not in entered, f"{name} takes no shortcut, so none was tested"
 
 
 @setups(Setup(1), Setup(2, "shm"))
