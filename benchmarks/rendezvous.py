@@ -16,8 +16,8 @@ from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import PROTOCOL_VERSION
 from hcomm_proto.root_info import Root, find_root
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest
-from hcomm_service.bootstrap.first_join import Retries, join_meeting
+from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo
+from hcomm_service.bootstrap.first_join import Retries, join_rendezvous
 from hcomm_service.net.dialing import Callee
 
 
@@ -53,17 +53,17 @@ def measure(sizes: list[int], turns: int) -> list[Timing]:
 
 
 async def _attend(root: Root, rank: int, size: int) -> None:
-    card = Card(
+    info = MemberInfo(
         rank=rank,
         member_id=secrets.token_hex(16),
-        lineage_id=secrets.token_hex(16),
+        participant_id=secrets.token_hex(16),
         host="127.0.0.1",
         shm_sockets=[f"@hcomm-{secrets.token_hex(16)}"],
         host_name=f"node{rank // 8}",
         host_keys=routes.host_keys(None),
     )
-    request, settings = JoinRequest(protocol_version=PROTOCOL_VERSION, size=size, card=card), Settings()
+    request, settings = JoinRequest(protocol_version=PROTOCOL_VERSION, size=size, info=info), Settings()
     callee = Callee(root.address, root.rendezvous_id, root.secret, settings)
-    membership = await join_meeting(root, callee, request, Retries(settings.connect_timeout))
-    if len(membership.cards) != size or membership.cards[rank] != card:
+    membership = await join_rendezvous(root, callee, request, Retries(settings.connect_timeout))
+    if len(membership.members) != size or membership.members[rank] != info:
         raise AssertionError(f"rank {rank} of {size} got a wrong table")

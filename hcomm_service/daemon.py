@@ -30,21 +30,21 @@ from hcomm_proto.limits import check_place
 from hcomm_proto.net import auth, monitors
 from hcomm_proto.net.address import LINK_SOCKET_SUFFIX, Address
 from hcomm_proto.root_info import Root
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Past, TableClaim
-from hcomm_service.bootstrap.client import Envoy
-from hcomm_service.bootstrap.first_join import Meeting, Retries, join_meeting, unreachable_root
+from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Past, TableClaim
+from hcomm_service.bootstrap.client import RendezvousClient
+from hcomm_service.bootstrap.first_join import HostedRendezvous, Retries, join_rendezvous, unreachable_root
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.bootstrap.rendezvous import Outcome
 from hcomm_service.endpoints import placement
 from hcomm_service.endpoints.endpoint import Endpoint, Endpoints
-from hcomm_service.epochs import Home, Homes
+from hcomm_service.epochs import Epochs, LocalRank
 from hcomm_service.membership.member import Member
-from hcomm_service.membership.registry import Seats
+from hcomm_service.membership.registry import Registry
 from hcomm_service.net.dialing import Callee, reason_of
 from hcomm_service.net.listener import Listener, listen_unix
 from hcomm_service.observability import monitor
 from hcomm_service.reconfiguration.admission import await_admission
-from hcomm_service.reconfiguration.participant import Lineage
+from hcomm_service.reconfiguration.participant import Participant
 from hcomm_service.tasks import Tasks
 
 # Ranks that come just after a rendezvous has failed should hear why, not that their root info is used up.
@@ -71,9 +71,9 @@ class Daemon:
     """Every method runs on the control loop."""
 
     def __init__(self, socket_path: str | None = None) -> None:
-        self.seats = Seats()
-        self.endpoints = Endpoints(self.seats)
-        self.homes = Homes(self.seats, self.endpoints, self._note_joining, self._note_failure)
+        self.registry = Registry()
+        self.endpoints = Endpoints(self.registry)
+        self.epochs = Epochs(self.registry, self.endpoints, self._note_joining, self._note_failure)
         self.failure_counts: collections.Counter[str] = collections.Counter()
         self._monitor: Listener | None = None
         self._socket_path = socket_path and os.path.abspath(socket_path)
@@ -91,7 +91,7 @@ class Daemon:
             if endpoint.address.is_wildcard:
                 host = routes.default_address(settings) if settings.listen else root_host
             root = Root(placement.advertised(endpoint, host, settings), secrets.token_hex(16), secret)
-            self._open_meeting(endpoint, root, settings)
+            self._open_rendezvous(endpoint, root, settings)
         finally:
             await self.endpoints.release(endpoint)
         return root
@@ -106,7 +106,7 @@ class Daemon:
         settings = placement.with_interface(settings, root.address)
         retries = Retries(settings.connect_timeout)
         async with AsyncExitStack() as held:
-            hosting = next((e for e in self.endpoints if not root.fixed and root.rendezvous_id in e.meetings), None)
+            hosting = next((e for e in self.endpoints if not root.fixed and root.rendezvous_id in e.hosted), None)
             if hosting:
                 hosting.users += 1
             elif root.fixed and rank == 0:
@@ -114,7 +114,7 @@ class Daemon:
             if hosting:
                 held.push_async_callback(self.endpoints.release, hosting)
                 if root.fixed:
-                    held.callback(self._open_meeting(hosting, root, settings).abandon)
+                    held.callback(self._open_rendezvous(hosting, root, settings).abandon)
             root_address = hosting.local_address if hosting else await _find_root(root, settings, retries)
 
             if hosting and hosting.tls == settings.tls and placement.serves(settings, hosting.address.port):
@@ -122,10 +122,10 @@ class Daemon:
             else:
                 endpoint, host = await placement.listen_as_joiner(self.endpoints, root, root_address.host, settings)
                 held.push_async_callback(self.endpoints.release, endpoint)
-            card = self._card(endpoint, placement.advertised(endpoint, host, settings), client)
-            home = Home(endpoint, card, Lineage(root.secret, settings, Envoy()))
-            seeking = JoinRequest(size=size, root_ip=root_address.host, card=Card(rank=rank, past=past))
-            return await self._meet(root, root_address, home, seeking, retries)
+            info = self._info(endpoint, placement.advertised(endpoint, host, settings), client)
+            local = LocalRank(endpoint, info, Participant(root.secret, settings, RendezvousClient()))
+            seeking = JoinRequest(size=size, root_ip=root_address.host, info=MemberInfo(rank=rank, past=past))
+            return await self._meet(root, root_address, local, seeking, retries)
 
     async def join_running(self, root: Root, settings: Settings, client: Client) -> Member:
         if not root.members:
@@ -136,20 +136,20 @@ class Daemon:
             placement.check_secret(address, root.secret)
         nearest, ip = await _find_member(root, settings)
         settings = placement.with_interface(settings, nearest.address)
-        lineage = Lineage(root.secret, settings, Envoy())
+        participant = Participant(root.secret, settings, RendezvousClient())
         members = [Callee(address, root.rendezvous_id, root.secret, settings) for address in root.members]
 
         async def meet(request: JoinRequest) -> Peers:
-            membership = await await_admission(lineage.envoy, members, request)
-            rank = next(card.rank for card in membership.cards if card.lineage_id == lineage.id)
-            hosts = [card.host or membership.root_ip for card in membership.cards]
+            membership = await await_admission(participant.rendezvous_client, members, request)
+            rank = next(info.rank for info in membership.members if info.participant_id == participant.id)
+            hosts = [info.host or membership.root_ip for info in membership.members]
             return Peers(rank, membership, hosts, root.secret, settings)
 
         endpoint, host = await placement.listen_as_joiner(self.endpoints, nearest, ip, settings)
         try:
             address = placement.advertised(endpoint, host or nearest.address.host, settings)
-            home = Home(endpoint, self._card(endpoint, address, client), lineage)
-            return await self.homes.move_in(home, meet, settings.connect_timeout)
+            local = LocalRank(endpoint, self._info(endpoint, address, client), participant)
+            return await self.epochs.enter(local, meet, settings.connect_timeout)
         finally:
             await self.endpoints.release(endpoint)
 
@@ -164,50 +164,54 @@ class Daemon:
             raise InvalidArgumentError(
                 "a sub-communicator shares its parent's port, and so its `tls`; leave that unset"
             )
-        home, group = self.homes[parent], (tuple(ranks), settings.name)
+        local, group = self.epochs[parent], (tuple(ranks), settings.name)
         # The lowest that is free: ranks agree on it even if one of them has failed at this before.
         number = next(
-            number for number in itertools.count(home.groups_made[group]) if (group, number) not in home.forming
+            number for number in itertools.count(local.groups_made[group]) if (group, number) not in local.forming
         )
         identity = ascii((peers.membership.comm_id, peers.membership.epoch, group, number)).encode()
         secret = auth.sign(peers.secret, b"secret" + identity)
         hosts_it = ranks[0] == peers.rank
-        address = home.endpoint.local_address if hosts_it else peers.callee(ranks[0]).address
+        address = local.endpoint.local_address if hosts_it else peers.callee(ranks[0]).address
         root = Root(address, auth.sign(peers.secret, b"id" + identity)[:16].hex(), secret, fixed=True)
-        roster, rank = parent.liveness.roster, ranks.index(peers.rank)
+        view, rank = parent.liveness.view, ranks.index(peers.rank)
 
         async with AsyncExitStack() as held:
-            home.forming.add((group, number))
-            held.callback(home.forming.discard, (group, number))
+            local.forming.add((group, number))
+            held.callback(local.forming.discard, (group, number))
             if hosts_it:
-                held.callback(self._open_meeting(home.endpoint, root, settings).abandon)
+                held.callback(self._open_rendezvous(local.endpoint, root, settings).abandon)
             retries = Retries(settings.connect_timeout)
             hosts = [peers.hosts[member] for member in ranks]
-            sub_home = Home(home.endpoint, home.card, Lineage(secret, settings, Envoy()))
-            seeking = JoinRequest(size=len(ranks), root_ip=peers.membership.root_ip, card=Card(rank=rank, past=past))
-            meeting = asyncio.create_task(self._meet(root, address, sub_home, seeking, retries, hosts, peers.cpu_share))
+            sub_local = LocalRank(local.endpoint, local.info, Participant(secret, settings, RendezvousClient()))
+            seeking = JoinRequest(
+                size=len(ranks), root_ip=peers.membership.root_ip, info=MemberInfo(rank=rank, past=past)
+            )
+            meeting = asyncio.create_task(
+                self._meet(root, address, sub_local, seeking, retries, hosts, peers.cpu_share)
+            )
             held.callback(meeting.cancel)
-            departure = asyncio.create_task(parent.liveness.until(lambda: any(map(roster.is_gone, ranks))))
+            departure = asyncio.create_task(parent.liveness.until(lambda: any(map(view.is_gone, ranks))))
             held.callback(departure.cancel)
             await asyncio.wait([meeting, departure], return_when=asyncio.FIRST_COMPLETED)
             # A member may leave the parent as soon as it has joined, while our own reply is still on its way.
             await asyncio.wait([meeting], timeout=None if meeting.done() else 1.0)
             if not meeting.done():
-                gone = list(filter(roster.is_gone, ranks))
+                gone = list(filter(view.is_gone, ranks))
                 raise PeerLostError(
                     f"{name_ranks(gone)} of {peers.membership.name} went before joining the group", gone
                 )
             member = meeting.result()
-        home.groups_made[group] = max(home.groups_made[group], number + 1)
+        local.groups_made[group] = max(local.groups_made[group], number + 1)
         return member
 
     async def stop(self, reason: str, error: HcommError | None = None) -> None:
         """Aborts whatever has not left."""
         self._stopping.set()
         for endpoint in self.endpoints:
-            for meeting in list(endpoint.meetings.values()):
+            for meeting in list(endpoint.hosted.values()):
                 meeting.rendezvous.close(ConnectError(f"the rendezvous was closed: {reason}"))
-        members = self.seats.members
+        members = self.registry.members
         for member in members:
             member.abort(reason, error)
         for member in members:
@@ -220,58 +224,58 @@ class Daemon:
         self,
         root: Root,
         root_address: Address,
-        home: Home,
+        local: LocalRank,
         seeking: JoinRequest,
         retries: Retries,
         hosts: list[str] | None = None,
         parent_cpu_share: CpuShare | None = None,
     ) -> Member:
         """At a first rendezvous. `seeking` has the part of the request that is the caller's to give."""
-        settings = home.lineage.settings
+        settings = local.participant.settings
 
         async def meet(request: JoinRequest) -> Peers:
             request.MergeFrom(seeking)
             callee = Callee(root_address, root.rendezvous_id, root.secret, settings)
-            membership = await join_meeting(root, callee, request, retries)
-            found = hosts or [card.host or root_address.host for card in membership.cards]
-            return Peers(seeking.card.rank, membership, found, root.secret, settings, parent_cpu_share)
+            membership = await join_rendezvous(root, callee, request, retries)
+            found = hosts or [info.host or root_address.host for info in membership.members]
+            return Peers(seeking.info.rank, membership, found, root.secret, settings, parent_cpu_share)
 
-        return await self.homes.move_in(home, meet, retries.remaining_s)
+        return await self.epochs.enter(local, meet, retries.remaining_s)
 
     def _note_joining(self, member: Member) -> None:
         if not self._monitor:
             listening = listen_unix(monitors.new_socket_name(), socket.SOCK_STREAM)
-            self._monitor = Listener(listening, functools.partial(monitor.answer, self.seats))
+            self._monitor = Listener(listening, functools.partial(monitor.answer, self.registry))
         logger.info("rank %d of %d joined %s", member.peers.rank, member.peers.size, member.peers.membership.name)
 
     def _note_failure(self, error: HcommError) -> None:
         self.failure_counts[type(error).__name__] += 1
         logger.warning("%s: %s", type(error).__name__, printable(str(error)))
 
-    def _open_meeting(self, endpoint: Endpoint, root: Root, settings: Settings) -> Meeting:
-        if root.rendezvous_id in endpoint.meetings:
+    def _open_rendezvous(self, endpoint: Endpoint, root: Root, settings: Settings) -> HostedRendezvous:
+        if root.rendezvous_id in endpoint.hosted:
             raise ConnectError(f"{root.address} is in use: another rank 0 is gathering its ranks there", [0])
 
         async def clear_away(linger_s: float) -> None:
             if linger_s:
                 await asyncio.wait([stopping := asyncio.create_task(self._stopping.wait())], timeout=linger_s)
                 stopping.cancel()
-                del endpoint.meetings[root.rendezvous_id]
+                del endpoint.hosted[root.rendezvous_id]
             await self.endpoints.release(endpoint)
 
         def decided(outcome: Outcome) -> None:
             lingers = isinstance(outcome, MismatchError) and not root.fixed
             if not lingers:
-                del endpoint.meetings[root.rendezvous_id]  # At once: a fixed address may be needed again.
+                del endpoint.hosted[root.rendezvous_id]  # At once: a fixed address may be needed again.
             self._tasks.spawn(clear_away(_MISMATCH_LINGER_S * lingers))
 
         endpoint.users += 1
-        meeting = endpoint.meetings[root.rendezvous_id] = Meeting(root.secret, settings.connect_timeout, decided)
+        meeting = endpoint.hosted[root.rendezvous_id] = HostedRendezvous(root.secret, settings.connect_timeout, decided)
         return meeting
 
-    def _card(self, endpoint: Endpoint, address: Address, client: Client) -> Card:
+    def _info(self, endpoint: Endpoint, address: Address, client: Client) -> MemberInfo:
         named_sockets = [self._socket_path + LINK_SOCKET_SUFFIX] if self._socket_path else []
-        return Card(
+        return MemberInfo(
             host=address.host,
             control_port=address.port,
             data_port=endpoint.data_port,

@@ -61,7 +61,7 @@ class EmbeddedSession:
         self.size = member.peers.size
         self.reach = Reach.EVERYTHING
         self.segment_bytes = member.engine.context.geometry.segment_bytes
-        self.previous: Sequence[Past] = [card.past for card in member.peers.membership.cards]
+        self.previous: Sequence[Past] = [info.past for info in member.peers.membership.members]
         self._host = host
         self._member = member
         self._engine = member.engine
@@ -98,10 +98,10 @@ class EmbeddedSession:
         self._host.call(self._member.clean())
 
     def regroup(self, wish: Regrouping, timeout_s: float) -> Session:
-        return self._host.open(self._host.daemon.homes.regroup(self._member, wish, timeout_s))
+        return self._host.open(self._host.daemon.epochs.regroup(self._member, wish, timeout_s))
 
     def standing(self) -> Standing:
-        return self._on_loop(lambda: self._host.daemon.homes.standing(self._member))
+        return self._on_loop(lambda: self._host.daemon.epochs.standing(self._member))
 
     def root(self) -> Root:
         return self._member.peers.root()

@@ -1,4 +1,4 @@
-"""The one way into an epoch: a seat, a membership, and a member that starts on it."""
+"""The one way into an epoch: a registration, a membership, and a member that starts on it."""
 
 import asyncio
 import collections
@@ -8,79 +8,91 @@ from dataclasses import dataclass, field
 
 from hcomm_proto.errors import HcommError, InvalidArgumentError, NotFoundError, PeerLostError
 from hcomm_proto.v1.daemon_pb2 import Standing
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Regrouping
+from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Regrouping
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.bootstrap.rendezvous import shared_settings
 from hcomm_service.endpoints.endpoint import Endpoint, Endpoints
 from hcomm_service.membership.member import Member
-from hcomm_service.membership.registry import Seats
-from hcomm_service.reconfiguration.participant import Lineage
+from hcomm_service.membership.registry import Registry
+from hcomm_service.reconfiguration.participant import Participant
 from hcomm_service.tasks import Tasks
 
 _Group = tuple[tuple[int, ...], str]  # Ranks, and a name.
 
 
 @dataclass
-class Home:
+class LocalRank:
     """Where a member is reached. Its sub-communicators live there too."""
 
     endpoint: Endpoint
-    card: Card
-    lineage: Lineage
+    info: MemberInfo
+    participant: Participant
     groups_made: collections.Counter[_Group] = field(default_factory=collections.Counter)
     forming: set[tuple[_Group, int]] = field(default_factory=set)
 
 
-class Homes:
+class Epochs:
     def __init__(
-        self, seats: Seats, endpoints: Endpoints, joined: Callable[[Member], None], broke: Callable[[HcommError], None]
+        self,
+        registry: Registry,
+        endpoints: Endpoints,
+        joined: Callable[[Member], None],
+        broke: Callable[[HcommError], None],
     ) -> None:
-        self._seats = seats
+        self._registry = registry
         self._endpoints = endpoints
         self._joined = joined
         self._broke = broke
-        self._homes: dict[Member, Home] = {}
+        self._local_ranks: dict[Member, LocalRank] = {}
         self._retirements = Tasks()
 
-    def __getitem__(self, member: Member) -> Home:
+    def __getitem__(self, member: Member) -> LocalRank:
         member.check_not_ending()
-        return self._homes[member]
+        return self._local_ranks[member]
 
     def standing(self, member: Member) -> Standing:
-        newcomers = [card.lineage_id for card in self[member].lineage.lobby.cards]
+        newcomers = [info.participant_id for info in self[member].participant.admissions.infos]
         return Standing(status=member.status, past=member.past(), newcomers=newcomers)
 
-    async def move_in(self, home: Home, meet: Callable[[JoinRequest], Awaitable[Peers]], timeout_s: float) -> Member:
+    async def enter(
+        self, local: LocalRank, meet: Callable[[JoinRequest], Awaitable[Peers]], timeout_s: float
+    ) -> Member:
         """`meet` completes the request, and takes it to a rendezvous."""
-        lineage, settings, loop = home.lineage, home.lineage.settings, asyncio.get_running_loop()
+        participant, settings, loop = local.participant, local.participant.settings, asyncio.get_running_loop()
         deadline_s = loop.time() + timeout_s
-        seat = self._seats.take(lineage)
-        home.endpoint.users += 1
+        registration = self._registry.register(participant)
+        local.endpoint.users += 1
 
-        async def vacate() -> None:
-            if seat.member:
-                del self._homes[seat.member]
-            if lineage.peers is (seat.member.peers if seat.member else None):  # It has no other epoch to live on in.
-                del self._seats.lineages[lineage.id]
-                lineage.close()
-            self._seats.vacate(seat)
-            await self._endpoints.release(home.endpoint)
+        async def unregister() -> None:
+            if registration.member:
+                del self._local_ranks[registration.member]
+            if participant.peers is (
+                registration.member.peers if registration.member else None
+            ):  # It has no other epoch to live on in.
+                del self._registry.participants[participant.id]
+                participant.close()
+            self._registry.unregister(registration)
+            await self._endpoints.release(local.endpoint)
 
-        request = JoinRequest(card=home.card, config=shared_settings(settings), timeout=timeout_s)
-        request.card.member_id, request.card.lineage_id, request.card.link = seat.member_id, lineage.id, settings.link
+        request = JoinRequest(info=local.info, config=shared_settings(settings), timeout=timeout_s)
+        request.info.member_id, request.info.participant_id, request.info.link = (
+            registration.member_id,
+            participant.id,
+            settings.link,
+        )
         try:
             peers = await meet(request)
-            seat.member = member = Member(peers, vacate, self._broke)
+            registration.member = member = Member(peers, unregister, self._broke)
         except BaseException:
-            await vacate()
+            await unregister()
             raise
-        if not peers.membership.cards[peers.rank].HasField("table"):
-            home.card = copy.deepcopy(home.card)  # Its relatives keep theirs.
-            home.card.ClearField("table")
-        self._homes[member] = home
-        lineage.install(peers)
+        if not peers.membership.members[peers.rank].HasField("table"):
+            local.info = copy.deepcopy(local.info)  # Its relatives keep theirs.
+            local.info.ClearField("table")
+        self._local_ranks[member] = local
+        participant.install(peers)
         self._joined(member)
-        seat.settled.set()
+        registration.settled.set()
         remaining_s = 0 if peers.has_met_before else deadline_s - loop.time()
         try:
             await member.start(max(remaining_s, settings.liveness_timeout))
@@ -92,25 +104,25 @@ class Homes:
 
     async def regroup(self, old: Member, wish: Regrouping, timeout_s: float) -> Member:
         """Gives the successor. If it raises, `old` can try again."""
-        home, is_growing = self[old], wish.purpose == Regrouping.GROW
+        local, is_growing = self[old], wish.purpose == Regrouping.GROW
         _check_wish(wish, old.peers)
 
         async def meet(request: JoinRequest) -> Peers:
             if not is_growing:
                 await old.stand_down(is_resuming=wish.purpose == Regrouping.RESUME)
-            roster = old.liveness.roster
-            request.card.past.CopyFrom(old.past())
+            view = old.liveness.view
+            request.info.past.CopyFrom(old.past())
             request.regrouping.CopyFrom(
                 Regrouping(
                     purpose=wish.purpose,
                     exclude=wish.exclude,
                     count=wish.count,
-                    suspects=roster.losses,
-                    newcomers=home.lineage.lobby.cards if is_growing else (),
+                    suspects=view.losses,
+                    newcomers=local.participant.admissions.infos if is_growing else (),
                 )
             )
             peers = await _unless(
-                old, old.stopped if is_growing else old.ended, home.lineage.regroup(request, timeout_s)
+                old, old.stopped if is_growing else old.ended, local.participant.regroup(request, timeout_s)
             )
             await old.stand_down()
             old.check_not_ending()
@@ -118,7 +130,7 @@ class Homes:
             return peers
 
         try:
-            return await self.move_in(Home(home.endpoint, home.card, home.lineage), meet, timeout_s)
+            return await self.enter(LocalRank(local.endpoint, local.info, local.participant), meet, timeout_s)
         except BaseException as error:
             # A vote may have begun, and then this epoch must not go on.
             if is_growing and not isinstance(error, NotFoundError | InvalidArgumentError):

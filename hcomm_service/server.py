@@ -85,7 +85,7 @@ async def _serve_unix(daemon: Daemon, service: DaemonService, path: str, held: A
     held.enter_context(claimed_socket_path(path, socket.SOCK_STREAM))
     for suffix, adopt in (
         (CLIENT_SOCKET_SUFFIX, service.adopt_memory_socket),
-        (LINK_SOCKET_SUFFIX, daemon.seats.accept_link),
+        (LINK_SOCKET_SUFFIX, daemon.registry.accept_link),
     ):
         held.enter_context(claimed_socket_path(path + suffix, socket.SOCK_SEQPACKET))
         held.push_async_callback(Listener(listen_unix(path + suffix), adopt).close)

@@ -34,7 +34,7 @@ def is_sealed(secret: bytes, reply: JoinReply) -> bool:
     return hmac.compare_digest(reply.seal, auth.sign(secret, reply.membership))
 
 
-class Envoy:
+class RendezvousClient:
     """Each call raises AbsentError, or the callee's own error."""
 
     async def join(self, callee: Callee, request: JoinRequest) -> JoinReply:

@@ -23,7 +23,7 @@ _HOST_GRACE_S = 1.0
 _HUNG_UP = ("closed", "reset", "broken pipe", "end of tcp stream")  # As gRPC puts it.
 
 
-class Meeting:
+class HostedRendezvous:
     """A rendezvous that this daemon hosts."""
 
     def __init__(self, secret: bytes, unattended_s: float, decided: Callable[[Outcome], None]) -> None:
@@ -38,7 +38,7 @@ class Meeting:
         self._timer = self._loop.call_later(unattended_s, self._expire)
 
     async def attend(self, request: JoinRequest) -> AsyncGenerator[JoinReply, None]:
-        if self._done.is_set() and request.card.rank in self.rendezvous.requests:
+        if self._done.is_set() and request.info.rank in self.rendezvous.requests:
             raise NotFoundError("the rendezvous is over")
         self.rendezvous.admit(request)
         try:
@@ -49,7 +49,7 @@ class Meeting:
             yield JoinReply()
             await self._done.wait()
         finally:
-            self.rendezvous.withdraw(request.card.rank)  # Too late, if it is decided.
+            self.rendezvous.withdraw(request.info.rank)  # Too late, if it is decided.
         if isinstance(self.rendezvous.outcome, HcommError):
             raise copy.copy(self.rendezvous.outcome)
         yield self._reply
@@ -94,7 +94,7 @@ class Retries:
         self._pause_s = min(self._pause_s * 1.5, _RETRY_S_MAX)
 
 
-async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: Retries) -> Membership:
+async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retries: Retries) -> Membership:
     """At a fixed root, which rank 0 hosts, it waits for the rendezvous to open."""
     request.protocol_version = DATA_PROTOCOL_VERSION
     while True:
@@ -111,7 +111,7 @@ async def join_meeting(root: Root, host: Callee, request: JoinRequest, retries: 
                         if not is_sealed(root.secret, reply):
                             break
                         membership = Membership.FromString(reply.membership)
-                        if all(card.member_id != request.card.member_id for card in membership.cards):
+                        if all(info.member_id != request.info.member_id for info in membership.members):
                             break  # Sealed for an earlier run with the same token, and played back.
                         return membership
             raise AuthError(f"whatever answers at {root.address} does not know the secret")

@@ -11,7 +11,7 @@ from hcomm_proto.ipc.cores import CpuShare, share_of
 from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import LISTED_MEMBERS_MAX, Root
 from hcomm_proto.topology.table import group_by
-from hcomm_proto.v1.rendezvous_pb2 import Card, Membership
+from hcomm_proto.v1.rendezvous_pb2 import MemberInfo, Membership
 from hcomm_service.bootstrap.rendezvous import name_member
 from hcomm_service.net.dialing import Callee
 
@@ -36,42 +36,42 @@ class Peers:
         return bool(self.membership.stamp)
 
     def name(self, rank: int) -> str:
-        return name_member(self.membership.cards[rank])
+        return name_member(self.membership.members[rank])
 
     def callee(self, rank: int) -> Callee:
-        card = self.membership.cards[rank]
-        address = Address(self.hosts[rank], card.control_port)
-        return Callee(address, card.member_id, self.secret, self.settings)
+        info = self.membership.members[rank]
+        address = Address(self.hosts[rank], info.control_port)
+        return Callee(address, info.member_id, self.secret, self.settings)
 
-    def lineage_callee(self, rank: int) -> Callee:
+    def participant_callee(self, rank: int) -> Callee:
         """For calls that outlast the epoch."""
-        return replace(self.callee(rank), scope=self.membership.cards[rank].lineage_id)
+        return replace(self.callee(rank), scope=self.membership.members[rank].participant_id)
 
     def root(self) -> Root:
         """For newcomers. Of a large communicator it lists a sample, spread out so that it spans hosts."""
         membership = self.membership
-        listed = membership.cards[:: math.ceil(self.size / LISTED_MEMBERS_MAX)]
-        members = tuple(dict.fromkeys(Address(card.host or membership.root_ip, card.control_port) for card in listed))
+        listed = membership.members[:: math.ceil(self.size / LISTED_MEMBERS_MAX)]
+        members = tuple(dict.fromkeys(Address(info.host or membership.root_ip, info.control_port) for info in listed))
         return Root(members[0], membership.comm_id, self.secret, members=members)
 
     def first_sequences(self) -> dict[str, int]:
         """Where each stream's count starts."""
         counts: collections.Counter[str] = collections.Counter()
-        for card in self.membership.cards if self.membership.keeps_counts else ():
-            counts |= collections.Counter(dict(card.past.completed))
+        for info in self.membership.members if self.membership.keeps_counts else ():
+            counts |= collections.Counter(dict(info.past.completed))
         return dict(counts)
 
     @cached_property
     def servers(self) -> list[list[int]]:
         """The ranks of each host: as their rank table says, or else those that can probably share memory."""
-        cards = self.membership.cards
-        if cards[0].HasField("table"):
-            return list(group_by(card.table.server for card in cards).values())
+        infos = self.membership.members
+        if infos[0].HasField("table"):
+            return list(group_by(info.table.server for info in infos).values())
         first_with_key: dict[str, int] = {}
         firsts = []
-        for card in cards:
-            firsts.append(min((first_with_key.get(key, card.rank) for key in card.host_keys), default=card.rank))
-            first_with_key.update({key: firsts[-1] for key in card.host_keys if key not in first_with_key})
+        for info in infos:
+            firsts.append(min((first_with_key.get(key, info.rank) for key in info.host_keys), default=info.rank))
+            first_with_key.update({key: firsts[-1] for key in info.host_keys if key not in first_with_key})
         return list(group_by(firsts).values())
 
     @property
@@ -83,25 +83,25 @@ class Peers:
         """How crowded this rank's CPUs and quota are with the job's own processes."""
         if self.parent_cpu_share:
             return self.parent_cpu_share
-        cards = self.membership.cards
-        kernel = _kernel_of(cards[self.rank])
-        return share_of(cards[self.rank].cores, [card.cores for card in cards if _kernel_of(card) == kernel])
+        infos = self.membership.members
+        kernel = _kernel_of(infos[self.rank])
+        return share_of(infos[self.rank].cores, [info.cores for info in infos if _kernel_of(info) == kernel])
 
     def describe(self) -> list[dict[str, Any]]:
         """The same on every rank."""
         server_of = {rank: number for number, ranks in enumerate(self.servers) for rank in ranks}
         return [
             {
-                "host_name": card.host_name,
-                "pid": card.pid,
-                "address": card.host or self.membership.root_ip,
-                "port": card.control_port,
-                "server": server_of[card.rank],
+                "host_name": info.host_name,
+                "pid": info.pid,
+                "address": info.host or self.membership.root_ip,
+                "port": info.control_port,
+                "server": server_of[info.rank],
             }
-            for card in self.membership.cards
+            for info in self.membership.members
         ]
 
 
-def _kernel_of(card: Card) -> str:
+def _kernel_of(info: MemberInfo) -> str:
     """A host key starts with the kernel's id, which containers share as they share its cores."""
-    return card.host_keys[0].partition("/")[0] if card.host_keys else ""
+    return info.host_keys[0].partition("/")[0] if info.host_keys else ""

@@ -17,7 +17,7 @@ from hcomm_proto.errors import (
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION, check_place
 from hcomm_proto.net.address import Address
 from hcomm_proto.v1 import common_pb2
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership
+from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Membership
 
 SHARED_SETTINGS = ("name", "algorithm", "strict", "buffer_size")
 
@@ -36,8 +36,8 @@ def data_protocol_mismatch(version: int, joiner: str, host: str, ranks: Sequence
     )
 
 
-def name_member(card: Card) -> str:
-    return f"rank {card.rank} (host {printable(card.host_name)}, pid {card.pid})"
+def name_member(info: MemberInfo) -> str:
+    return f"rank {info.rank} (host {printable(info.host_name)}, pid {info.pid})"
 
 
 class Rendezvous:
@@ -50,33 +50,33 @@ class Rendezvous:
 
     def admit(self, request: JoinRequest) -> None:
         """Raises if the newcomer alone is at fault. If it is anyone's guess who is, the rendezvous fails for all."""
-        rank = request.card.rank
+        rank = request.info.rank
         check_place(rank, request.size)
         if (version := request.protocol_version) != DATA_PROTOCOL_VERSION:
-            error = data_protocol_mismatch(version, name_member(request.card), "the host of the rendezvous", [rank])
+            error = data_protocol_mismatch(version, name_member(request.info), "the host of the rendezvous", [rank])
             self._refused[rank] = error
             self._fail_if_only_refused_are_missing()
             raise copy.copy(error)
         if rank in self.requests:
             raise InvalidArgumentError(
-                f"rank={rank} is claimed twice: {name_member(self.requests[rank].card)} came first; "
+                f"rank={rank} is claimed twice: {name_member(self.requests[rank].info)} came first; "
                 "give each process a rank of its own",
                 [rank],
             )
         self.requests[rank] = request
         first = next(iter(self.requests.values()))
-        if request.card.table.digest != first.card.table.digest:
-            tables = {r.card.rank: r.card.table.digest[:8] or "none" for r in self.requests.values()}
+        if request.info.table.digest != first.info.table.digest:
+            tables = {r.info.rank: r.info.table.digest[:8] or "none" for r in self.requests.values()}
             self._decide(_disagreement("their rank table (shown by its digest)", tables))
         elif request.size != first.size:
-            self._decide(_disagreement("n_ranks", {r.card.rank: r.size for r in (first, request)}))
+            self._decide(_disagreement("n_ranks", {r.info.rank: r.size for r in (first, request)}))
         elif len(self.requests) == first.size:
             self._decide(self._compare_steps() or self._compare_settings() or self._membership())
         else:
             self._fail_if_only_refused_are_missing()
 
     def withdraw(self, rank: int) -> None:
-        self._decide(PeerLostError(f"{name_member(self.requests[rank].card)} went away while joining", [rank]))
+        self._decide(PeerLostError(f"{name_member(self.requests[rank].info)} went away while joining", [rank]))
 
     def expire(self, waited_s: float) -> None:
         size = next((request.size for request in self.requests.values()), 0)
@@ -106,8 +106,8 @@ class Rendezvous:
                 self._decide(refusal)
 
     def _compare_steps(self) -> MismatchError | None:
-        cards = {rank: request.card for rank, request in self.requests.items()}
-        steps = {rank: card.past.step if card.HasField("past") else "no snapshot" for rank, card in cards.items()}
+        infos = {rank: request.info for rank, request in self.requests.items()}
+        steps = {rank: info.past.step if info.HasField("past") else "no snapshot" for rank, info in infos.items()}
         return _disagreement("the step of their snapshots", steps) if len(set(steps.values())) > 1 else None
 
     def _compare_settings(self) -> MismatchError | None:
@@ -119,14 +119,14 @@ class Rendezvous:
 
     def _membership(self) -> Membership:
         comm_id = secrets.token_hex(16)
-        cards = [self.requests[rank].card for rank in range(len(self.requests))]
+        infos = [self.requests[rank].info for rank in range(len(self.requests))]
         root_ip = min((r.root_ip for r in self.requests.values()), key=lambda ip: (Address(ip).is_loopback, ip))
-        is_recovered = cards[0].HasField("past")
+        is_recovered = infos[0].HasField("past")
         return Membership(
             comm_id=comm_id,
-            epoch=max(card.past.epoch for card in cards) + is_recovered,
+            epoch=max(info.past.epoch for info in infos) + is_recovered,
             name=self.requests[0].config.name or f"comm-{comm_id[:8]}",
-            cards=cards,
+            members=infos,
             root_ip=root_ip,
             keeps_counts=is_recovered,
         )

@@ -20,8 +20,8 @@ from hcomm_proto.v1 import peer_pb2_grpc, rendezvous_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport, WatchRequest
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, VoteReply, VoteRequest
 from hcomm_service.bootstrap.client import JOIN_METHOD, VOTE_METHOD
-from hcomm_service.bootstrap.first_join import Meeting
-from hcomm_service.membership.registry import Seats
+from hcomm_service.bootstrap.first_join import HostedRendezvous
+from hcomm_service.membership.registry import Registry
 from hcomm_service.net import interceptor
 from hcomm_service.net.listener import BACKLOG, Listener, listen_unix
 from hcomm_service.tasks import first_result
@@ -34,14 +34,14 @@ ClientService = Callable[[grpc.aio.Server], None]
 
 
 class Endpoint:
-    def __init__(self, seats: Seats, tls: Tls | None, client_token: bytes | None) -> None:
+    def __init__(self, registry: Registry, tls: Tls | None, client_token: bytes | None) -> None:
         self.tls = tls
         self.users = 0
         self.address = Address("")
         self.data_port = 0
         self.shm_socket = f"@hcomm-{secrets.token_hex(16)}"
-        self.meetings: dict[str, Meeting] = {}
-        self._seats = seats
+        self.hosted: dict[str, HostedRendezvous] = {}
+        self._registry = registry
         self._client_token = client_token
         self._resources = AsyncExitStack()
 
@@ -55,10 +55,10 @@ class Endpoint:
     ) -> None:
         """`address` has an IP address, and perhaps port 0."""
         server = grpc.aio.server(
-            interceptors=[interceptor.Gate(self._find_secret)], options=rpc.server_options(client_liveness_s)
+            interceptors=[interceptor.AuthInterceptor(self._find_secret)], options=rpc.server_options(client_liveness_s)
         )
-        rendezvous_pb2_grpc.add_RendezvousServicer_to_server(_RendezvousService(self.meetings, self._seats), server)
-        service = _MemberService(self._seats)
+        rendezvous_pb2_grpc.add_RendezvousServicer_to_server(_RendezvousService(self.hosted, self._registry), server)
+        service = _MemberService(self._registry)
         peer_pb2_grpc.add_PeerServicer_to_server(service, server)
         handlers: dict[str, Any] = {"Stream": grpc.stream_stream_rpc_method_handler(service.Stream)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("hcomm.v1.Link", handlers)])
@@ -70,8 +70,8 @@ class Endpoint:
             if not self.tls:  # tcp links are in clear.
                 data_socket = _listen_tcp(Address(address.host, data_port))
                 self.data_port = data_socket.getsockname()[1]
-                resources.push_async_callback(Listener(data_socket, self._seats.accept_link).close)
-            resources.push_async_callback(Listener(listen_unix(self.shm_socket), self._seats.accept_link).close)
+                resources.push_async_callback(Listener(data_socket, self._registry.accept_link).close)
+            resources.push_async_callback(Listener(listen_unix(self.shm_socket), self._registry.accept_link).close)
             try:
                 self.address = Address(address.host, self._bind(server, str(address)))
             except RuntimeError:
@@ -92,52 +92,52 @@ class Endpoint:
         )
 
     def _find_secret(self, method: str, scope: str) -> bytes:
-        if method == JOIN_METHOD and scope in self.meetings:
-            return self.meetings[scope].secret
+        if method == JOIN_METHOD and scope in self.hosted:
+            return self.hosted[scope].secret
         if method in (JOIN_METHOD, VOTE_METHOD):
-            return self._seats.lineages_for(scope)[0].secret
+            return self._registry.participants_for(scope)[0].secret
         if not method.startswith(_DAEMON_SERVICE_PREFIX):
-            return self._seats.secret_of(scope)
+            return self._registry.secret_of(scope)
         if self._client_token is None:
             raise NotFoundError("this port serves no clients; use the address that `hcomm daemon` printed")
         return self._client_token
 
 
 class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
-    def __init__(self, meetings: dict[str, Meeting], seats: Seats) -> None:
-        self._meetings = meetings
-        self._seats = seats
+    def __init__(self, meetings: dict[str, HostedRendezvous], registry: Registry) -> None:
+        self._hosted = meetings
+        self._registry = registry
 
     @interceptor.carrying_errors
     async def Join(self, request: JoinRequest, context: interceptor.RpcContext) -> None:
-        if meeting := self._meetings.get(scope := interceptor.scope_of(context)):
+        if meeting := self._hosted.get(scope := interceptor.scope_of(context)):
             async with aclosing(meeting.attend(request)) as replies:
                 async for reply in replies:
                     await context.write(reply)
         else:
-            hosting = [lineage.host(request) for lineage in self._seats.lineages_for(scope)]
+            hosting = [participant.host(request) for participant in self._registry.participants_for(scope)]
             await context.write(await first_result(hosting, despite=NotFoundError))
 
     @interceptor.carrying_errors
     async def Vote(self, request: VoteRequest, context: interceptor.RpcContext) -> VoteReply:
-        return self._seats.lineages_for(interceptor.scope_of(context))[0].vote(request)
+        return self._registry.participants_for(interceptor.scope_of(context))[0].vote(request)
 
 
 class _MemberService(peer_pb2_grpc.PeerServicer):
-    def __init__(self, seats: Seats) -> None:
-        self._seats = seats
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
 
     @interceptor.carrying_errors
     async def Watch(self, request: WatchRequest, context: interceptor.RpcContext) -> None:
-        await (await self._seats.member(interceptor.scope_of(context))).liveness.serve(request, context)
+        await (await self._registry.member(interceptor.scope_of(context))).liveness.serve(request, context)
 
     @interceptor.carrying_errors
     async def Inspect(self, request: InspectRequest, context: interceptor.RpcContext) -> RankReport:
-        return (await self._seats.member(interceptor.scope_of(context))).inspect(request)
+        return (await self._registry.member(interceptor.scope_of(context))).inspect(request)
 
     @interceptor.carrying_errors
     async def Stream(self, requests: Any, context: interceptor.RpcContext) -> None:
-        await (await self._seats.member(interceptor.scope_of(context))).broker.accept_stream(context)
+        await (await self._registry.member(interceptor.scope_of(context))).broker.accept_stream(context)
 
 
 def _listen_tcp(address: Address) -> socket.socket:
@@ -152,8 +152,8 @@ def _listen_tcp(address: Address) -> socket.socket:
 class Endpoints:
     """Opened when first needed, shared, and closed when the last user lets go."""
 
-    def __init__(self, seats: Seats) -> None:
-        self._seats = seats
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
         self._open: dict[tuple[Address, int, Tls | None], Endpoint] = {}
         self._lock = asyncio.Lock()
 
@@ -179,7 +179,7 @@ class Endpoints:
             wish = address, settings.data_port, settings.tls
             endpoint = self._open.get(wish) or next(covering, None)
             if not endpoint:
-                endpoint = Endpoint(self._seats, settings.tls, client_token)
+                endpoint = Endpoint(self._registry, settings.tls, client_token)
                 await endpoint.open(address, settings.data_port, client_service, client_liveness_s)
                 self._open[wish] = endpoint
             endpoint.users += 1

@@ -64,7 +64,7 @@ class Leases:
         info = CommInfo(
             handle=handle,
             name=member.peers.membership.name,
-            previous=[card.past for card in member.peers.membership.cards],
+            previous=[info.past for info in member.peers.membership.members],
             config=member.peers.settings.to_proto(),
             client_state=lease.state,
             data_protocol_version=DATA_PROTOCOL_VERSION,

@@ -75,7 +75,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         timeout_s = checked_timeout(request.timeout or None) or old.member.peers.settings.timeout
         was_well, old.ended_well = old.ended_well, True  # Its member may end before the successor has started.
         try:
-            member = await self._daemon.homes.regroup(old.member, request.regrouping, timeout_s)
+            member = await self._daemon.epochs.regroup(old.member, request.regrouping, timeout_s)
         except BaseException:
             old.ended_well = was_well
             raise
@@ -86,8 +86,8 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
     async def CommAttach(self, request: pb.CommAttachRequest, context: interceptor.RpcContext) -> None:
         _check_client_protocol(request.protocol_version)
         lease = await self._leases.take_over(request.name, request.rank if request.HasField("rank") else None)
-        card = self._daemon.homes[lease.member].card
-        card.host_name, card.pid = request.host_name[:255], request.pid
+        info = self._daemon.epochs[lease.member].info
+        info.host_name, info.pid = request.host_name[:255], request.pid
         await self._leases.hold(lease, context)
 
     async def CommDestroy(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Empty:
@@ -124,7 +124,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
 
     @interceptor.carrying_errors
     async def GetStanding(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Standing:
-        return self._daemon.homes.standing(self._leases[request.handle].member)
+        return self._daemon.epochs.standing(self._leases[request.handle].member)
 
     @interceptor.carrying_errors
     async def SetClientState(self, request: pb.SetClientStateRequest, context: interceptor.RpcContext) -> pb.Empty:
@@ -136,7 +136,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         return pb.Description(json=json.dumps(self._leases[request.handle].member.describe()))
 
     async def Status(self, request: StatusRequest, context: interceptor.RpcContext) -> None:
-        async for status in monitor.survey(self._daemon.seats.members, request):
+        async for status in monitor.survey(self._daemon.registry.members, request):
             await context.write(status)
 
     @interceptor.carrying_errors

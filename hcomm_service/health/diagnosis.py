@@ -41,7 +41,7 @@ class Diagnosis:
     def __init__(self, peers: Peers, liveness: Liveness, inspect_self: Callable[[InspectRequest], RankReport]) -> None:
         self._peers = peers
         self._liveness = liveness
-        self._roster = liveness.roster
+        self._view = liveness.view
         self._inspect_self = inspect_self
         self._inspections = asyncio.Semaphore(_INSPECTIONS_AT_ONCE)
 
@@ -66,8 +66,8 @@ class Diagnosis:
         """None if it does not answer in time: it is frozen, or holds its GIL."""
         if rank == self._peers.rank:
             return self._inspect_self(request)
-        if self._roster.is_gone(rank):
-            return self._roster.goodbyes.get(rank)
+        if self._view.is_gone(rank):
+            return self._view.goodbyes.get(rank)
         with suppress(*CALL_FAILURES):
             async with (
                 self._inspections,
@@ -76,7 +76,7 @@ class Diagnosis:
             ):
                 report: RankReport = await peer_pb2_grpc.PeerStub(channel).Inspect(request, metadata=metadata)
                 return report
-        return self._roster.goodbyes.get(rank)
+        return self._view.goodbyes.get(rank)
 
     async def _stream_of(self, rank: int, trouble: Trouble) -> StreamReport:
         report = await self.inspect(rank, InspectRequest(stream=trouble.stream, sequence=trouble.sequence))
@@ -92,7 +92,7 @@ class Diagnosis:
         overdue = trouble.waited_s >= settings.liveness_timeout
         if peer is not None and peer != self._peers.rank:
             self._liveness.keep_eye_on(trouble.stream, peer)
-            if peer in self._roster.goodbyes and overdue and trouble.stream is not None:
+            if peer in self._view.goodbyes and overdue and trouble.stream is not None:
                 return await self._judge_closed_link(trouble)
         if peer is not None and trouble.stream is not None:
             reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
@@ -118,7 +118,7 @@ class Diagnosis:
         reports = await self._survey(trouble)
 
         async def await_call(rank: int) -> None:
-            while reports[rank].started <= trouble.sequence and not self._roster.is_gone(rank):
+            while reports[rank].started <= trouble.sequence and not self._view.is_gone(rank):
                 await asyncio.sleep(_LATECOMERS_POLL_S)
                 reports[rank] = await self._stream_of(rank, trouble)
 
@@ -131,7 +131,7 @@ class Diagnosis:
         peer = trouble.peer
         assert peer is not None
         self._liveness.keep_eye_on(trouble.stream, peer)
-        is_gone = partial(self._roster.is_gone, peer)
+        is_gone = partial(self._view.is_gone, peer)
         if not await self._liveness.until(is_gone, _CLOSED_LINK_GRACE_S) and not await self.inspect(
             peer, InspectRequest()
         ):
@@ -140,7 +140,7 @@ class Diagnosis:
         if not is_gone():
             complaint = f"rank {self._peers.rank} has no link to {self._peers.name(peer)}, which is alive"
             return ConnectError(f"{complaint}: {trouble.detail}; {_LINK_ADVICE}", [peer])
-        if peer in self._roster.losses or trouble.stream is None:
+        if peer in self._view.losses or trouble.stream is None:
             return None
         reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
         if self._mismatch(trouble, reports):

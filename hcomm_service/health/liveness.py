@@ -9,7 +9,7 @@ from hcomm_proto.net.rpc import is_silence
 from hcomm_proto.v1 import peer_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import Loss, News, Notice, WatchRequest
 from hcomm_service.bootstrap.peers import Peers
-from hcomm_service.health.view import Roster
+from hcomm_service.health.view import LivenessView
 from hcomm_service.net import interceptor
 from hcomm_service.net.dialing import CALL_FAILURES, reason_of
 
@@ -43,14 +43,14 @@ async def follow_over_grpc(peers: Peers, peer: int) -> AsyncGenerator[News, None
 
 class Liveness:
     def __init__(self, peers: Peers, heard: Callable[[Notice], None], follow: Follow = follow_over_grpc) -> None:
-        self.roster = Roster(peers.rank, peers.size)
+        self.view = LivenessView(peers.rank, peers.size)
         self._peers = peers
         self._heard = heard
         self._follow = follow
         self._watches: dict[int, asyncio.Task[None]] = {}
         # Until these are done, a rank that left at once would leave a neighbour with no way to hear of it.
-        self._not_yet_watched = self.roster.to_watch()
-        self._not_yet_watching = self.roster.first_watchers()
+        self._not_yet_watched = self.view.to_watch()
+        self._not_yet_watching = self.view.first_watchers()
         self._watcher_count = 0
         self._changed = asyncio.Event()
         self._closing = False
@@ -58,23 +58,23 @@ class Liveness:
     async def start(self, timeout_s: float) -> bool:
         """True once our neighbours and we watch one another, or we have heard why not."""
         self._rewatch()
-        roster, has_met_before = self.roster, self._peers.has_met_before
+        view, has_met_before = self.view, self._peers.has_met_before
         return await self.until(
-            lambda: not self.missing_neighbours() or roster.heard_failure or (has_met_before and bool(roster.losses)),
+            lambda: not self.missing_neighbours() or view.heard_failure or (has_met_before and bool(view.losses)),
             timeout_s,
         )
 
     def missing_neighbours(self) -> set[int]:
-        return {rank for rank in self._not_yet_watched | self._not_yet_watching if not self.roster.is_gone(rank)}
+        return {rank for rank in self._not_yet_watched | self._not_yet_watching if not self.view.is_gone(rank)}
 
     def publish(self, notice: Notice) -> None:
-        if self.roster.hear(notice):
+        if self.view.hear(notice):
             self._rewatch()
             self._heard(notice)
             self._announce_change()
 
     def keep_eye_on(self, stream: str | None, peer: int) -> None:
-        self.roster.awaited[stream] = peer
+        self.view.awaited[stream] = peer
         self._rewatch()
 
     async def until(self, condition: Callable[[], bool], timeout_s: float | None = None) -> bool:
@@ -93,11 +93,11 @@ class Liveness:
         sent = 0
         try:
             while True:
-                batch = self.roster.notices[sent : sent + _NOTICES_PER_MESSAGE]
+                batch = self.view.notices[sent : sent + _NOTICES_PER_MESSAGE]
                 sent += len(batch)
                 await context.write(News(notices=batch))
-                await self.until(lambda: sent < len(self.roster.notices) or self._closing)  # noqa: B023
-                if sent == len(self.roster.notices):
+                await self.until(lambda: sent < len(self.view.notices) or self._closing)  # noqa: B023
+                if sent == len(self.view.notices):
                     return  # A stream that ends well keeps its last messages for a watcher that reads late.
         finally:
             self._watcher_count -= 1
@@ -122,7 +122,7 @@ class Liveness:
         self._changed = asyncio.Event()
 
     def _rewatch(self) -> None:
-        wanted = set() if self._closing else self.roster.to_watch()
+        wanted = set() if self._closing else self.view.to_watch()
         for peer in self._watches.keys() - wanted:
             self._watches.pop(peer).cancel()
         for peer in wanted - self._watches.keys():
@@ -145,7 +145,7 @@ class Liveness:
         if self._watches.get(peer) is not asyncio.current_task():
             return
         was_reachable = established or (self._peers.has_met_before and peer in self._not_yet_watched)
-        if was_reachable or peer in self.roster.awaited.values():
+        if was_reachable or peer in self.view.awaited.values():
             self.publish(Notice(loss=Loss(rank=peer, reason=self._explain(reason))))
             return
         if peer in self._not_yet_watched:
@@ -156,7 +156,7 @@ class Liveness:
                 [peer],
             )
             self.publish(Notice(failure=error_to_proto(error)))
-        self.roster.unanswering.add(peer)
+        self.view.unanswering.add(peer)
         self._rewatch()
 
     def _explain(self, reason: str) -> str:

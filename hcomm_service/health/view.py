@@ -6,7 +6,7 @@ from hcomm_proto.v1.peer_pb2 import Notice, RankReport
 _STAND_INS_MAX = 2
 
 
-class Roster:
+class LivenessView:
     def __init__(self, rank: int, size: int) -> None:
         # Everything heard, in order. Those who watch us are sent all of it.
         self.notices: list[Notice] = []

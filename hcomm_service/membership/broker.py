@@ -108,11 +108,11 @@ class Broker:
             self._tasks.spawn(self._dial(group, peer))
 
     async def _dial(self, group: LinkGroup, peer: int) -> None:
-        card = self._peers.membership.cards[peer]
+        info = self._peers.membership.members[peer]
         attempts = {"shm": self._dial_shm, "tcp": self._dial_tcp, "grpc": self._dial_grpc}
         failures: list[str] = []
         try:
-            for kind in link_kinds(card.link, self._peers.settings.link):
+            for kind in link_kinds(info.link, self._peers.settings.link):
                 if kind == "tcp" and self._peers.settings.tls:
                     continue
                 if self._is_gone(peer):
@@ -133,13 +133,13 @@ class Broker:
             self._dialling.discard((group.lane_id, peer))
 
     def _where(self, kind: str, peer: int) -> str:
-        card = self._peers.membership.cards[peer]
-        port = card.data_port if kind == "tcp" else card.control_port
+        info = self._peers.membership.members[peer]
+        port = info.data_port if kind == "tcp" else info.control_port
         return "(same machine only)" if kind == "shm" else f"to {Address(self._peers.hosts[peer], port)}"
 
     async def _dial_shm(self, group: LinkGroup, peer: int) -> None:
         failure: OSError = ConnectionError("it offers no socket")
-        for path in self._peers.membership.cards[peer].shm_sockets:
+        for path in self._peers.membership.members[peer].shm_sockets:
             try:
                 with socket_address(path) as address:
                     return await self._dial_socket(group, peer, socket.AF_UNIX, socket.SOCK_SEQPACKET, address)
@@ -148,7 +148,7 @@ class Broker:
         raise failure
 
     async def _dial_tcp(self, group: LinkGroup, peer: int) -> None:
-        port = self._peers.membership.cards[peer].data_port
+        port = self._peers.membership.members[peer].data_port
         if not port:
             raise ConnectionError("it has no data port")
         ip = await routes.resolve(self._peers.hosts[peer], self._peers.settings)
@@ -173,7 +173,9 @@ class Broker:
         self, group: LinkGroup, peer: int, family: int, kind: int, address: str | tuple[str, int]
     ) -> None:
         membership = self._peers.membership
-        hello = handshake.Hello.new(membership.cards[peer].member_id, self._peers.rank, membership.stamp, group.lane_id)
+        hello = handshake.Hello.new(
+            membership.members[peer].member_id, self._peers.rank, membership.stamp, group.lane_id
+        )
         with ExitStack() as cleanup:
             connection = cleanup.enter_context(forks.parent_only(socket.socket(family, kind)))
             connection.setblocking(False)

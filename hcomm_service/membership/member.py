@@ -41,16 +41,16 @@ class Member:
     """Lives on the control loop, but for `engine` and `describe`."""
 
     def __init__(
-        self, peers: Peers, vacate: Callable[[], Awaitable[None]], broke: Callable[[HcommError], None]
+        self, peers: Peers, unregister: Callable[[], Awaitable[None]], broke: Callable[[HcommError], None]
     ) -> None:
         self.peers = peers
         self.liveness = Liveness(peers, self._hear)
-        self.broker = Broker(peers, lambda lane_id: self.engine.group(lane_id), self.liveness.roster.is_gone)
+        self.broker = Broker(peers, lambda lane_id: self.engine.group(lane_id), self.liveness.view.is_gone)
         self.engine: Engine = self._make_engine()
         self.diagnosis = Diagnosis(peers, self.liveness, self.inspect)
         self.stopped = asyncio.Event()
         self.ended = asyncio.Event()
-        self._vacate = vacate
+        self._unregister = unregister
         self._broke = broke
         self._loop = asyncio.get_running_loop()
         self._inquiries = Tasks()
@@ -65,7 +65,7 @@ class Member:
     @property
     def _is_broken(self) -> bool:
         """Or about to be, by a loss that has yet to be named."""
-        return bool(self.engine.failure or self.liveness.roster.losses)
+        return bool(self.engine.failure or self.liveness.view.losses)
 
     @property
     def status(self) -> str:
@@ -186,9 +186,9 @@ class Member:
         return Notice(loss=Loss(rank=self.peers.rank, reason=reason))
 
     def _make_engine(self) -> Engine:
-        peers, settings, cards = self.peers, self.peers.settings, self.peers.membership.cards
+        peers, settings, infos = self.peers, self.peers.settings, self.peers.membership.members
         hosts = tuple(map(tuple, peers.servers))
-        shared_memory = len(hosts) == 1 and link_kinds(*{card.link for card in cards})[0] == "shm"
+        shared_memory = len(hosts) == 1 and link_kinds(*{info.link for info in infos})[0] == "shm"
         layout = Layout(
             peers.size,
             shared_memory,
@@ -197,7 +197,7 @@ class Member:
             hosts,
             # A separate daemon lends its client's staging memory to peers, and so does not use the link's buffers.
             shared_memory
-            and all(card.cores.has_slow_shared_cache and not card.cores.has_local_client for card in cards),
+            and all(info.cores.has_slow_shared_cache and not info.cores.has_local_client for info in infos),
         )
         geometry = Geometry.for_buffer(peers.rank, peers.size, settings.buffer_size)
         context = Context(
@@ -236,13 +236,13 @@ class Member:
     def _hear(self, notice: Notice) -> None:
         if notice.HasField("goodbye"):
             self.broker.peer_gone(notice.goodbye.rank)
-            if not self.liveness.roster.losses:  # Or it left because of them, and they are about to be named.
+            if not self.liveness.view.losses:  # Or it left because of them, and they are about to be named.
                 self.engine.peer_left(notice.goodbye.rank)
         elif notice.HasField("loss"):
             self._loop.call_later(LOSS_SETTLE_S, self._break_for_losses)
         elif notice.HasField("suspension"):
             self._inquiries.spawn(self._follow_suspension(notice.suspension))
-        elif not self.liveness.roster.losses:
+        elif not self.liveness.view.losses:
             self._break(error_from_proto(notice.failure))
 
     async def _follow_suspension(self, report: RankReport) -> None:
@@ -262,7 +262,7 @@ class Member:
         return SuspendedError(f"{complaint}; call resume on every rank to go on", [rank])
 
     def _break_for_losses(self) -> None:
-        losses = sorted(self.liveness.roster.losses.items())
+        losses = sorted(self.liveness.view.losses.items())
         lines = [f"{self.peers.name(rank)} was lost: {printable(why)}" for rank, why in losses[:_SHOWN_LOSSES_MAX]]
         if len(losses) > _SHOWN_LOSSES_MAX:
             lines.append(f"so were {name_ranks(rank for rank, _ in losses[_SHOWN_LOSSES_MAX:])}")
@@ -301,7 +301,7 @@ class Member:
         failure = self.engine.failure
 
         def delivered() -> bool:
-            links[:] = [link for link in links if not link.finish() and not self.liveness.roster.is_gone(link.peer)]
+            links[:] = [link for link in links if not link.finish() and not self.liveness.view.is_gone(link.peer)]
             return not links or self.engine.failure is not failure
 
         await poll_until(delivered)
@@ -323,5 +323,5 @@ class Member:
         await self._inquiries.cancel()
         await self.liveness.close()
         await self._drop_links()
-        await self._vacate()
+        await self._unregister()
         self.ended.set()

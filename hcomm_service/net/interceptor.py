@@ -81,7 +81,7 @@ class Challenges:
         return f"{number}-{auth.sign(self._key, str(number).encode())[:16].hex()}"
 
 
-class Gate(grpc.aio.ServerInterceptor):
+class AuthInterceptor(grpc.aio.ServerInterceptor):
     """Also answers the health check. What a stranger sends is never read, but for reflection, which is rationed."""
 
     def __init__(self, find_secret: Callable[[str, str], bytes]) -> None:

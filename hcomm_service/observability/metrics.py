@@ -33,8 +33,10 @@ class _DaemonCollector(Collector):
 
     def collect(self) -> Iterator[Metric]:
         # Two jobs may use one name, and a series must not appear twice: the later one shows.
-        members = {(m.peers.membership.name, str(m.peers.rank)): m for m in self._daemon.seats.members}
-        yield GaugeMetricFamily("hcomm_communicators", "Ranks that this daemon hosts.", len(self._daemon.seats.members))
+        members = {(m.peers.membership.name, str(m.peers.rank)): m for m in self._daemon.registry.members}
+        yield GaugeMetricFamily(
+            "hcomm_communicators", "Ranks that this daemon hosts.", len(self._daemon.registry.members)
+        )
         failures = CounterMetricFamily("hcomm_failures", "Communicators that broke here.", labels=["error"])
         for name, count in self._daemon.failure_counts.copy().items():
             failures.add_metric([name], count)

@@ -14,7 +14,7 @@ from hcomm_proto.net import monitors
 from hcomm_proto.v1.peer_pb2 import InspectRequest
 from hcomm_proto.v1.status_pb2 import RankStatus, StatusRequest
 from hcomm_service.membership.member import Member
-from hcomm_service.membership.registry import Seats
+from hcomm_service.membership.registry import Registry
 from hcomm_service.net import listener
 
 _RANKS_AT_ONCE = 64
@@ -35,21 +35,21 @@ async def survey(members: Sequence[Member], request: StatusRequest) -> AsyncIter
 
 async def _status(member: Member, rank: int, latest_calls: int) -> RankStatus:
     report = await member.diagnosis.inspect(rank, InspectRequest(latest_calls=latest_calls))
-    membership, roster = member.peers.membership, member.liveness.roster
+    membership, view = member.peers.membership, member.liveness.view
     presence = RankStatus.PRESENT if report else RankStatus.SILENT
     return RankStatus(
         comm_id=membership.comm_id,
         comm_name=membership.name,
         rank=rank,
-        host_name=membership.cards[rank].host_name,
-        pid=membership.cards[rank].pid,
-        presence=RankStatus.LOST if rank in roster.losses else RankStatus.LEFT if rank in roster.goodbyes else presence,
-        reason=roster.losses.get(rank),
+        host_name=membership.members[rank].host_name,
+        pid=membership.members[rank].pid,
+        presence=RankStatus.LOST if rank in view.losses else RankStatus.LEFT if rank in view.goodbyes else presence,
+        reason=view.losses.get(rank),
         report=report,
     )
 
 
-async def answer(seats: Seats, connection: socket.socket) -> bool:
+async def answer(registry: Registry, connection: socket.socket) -> bool:
     """Serves one caller of the monitor socket."""
     if monitors.user_at_other_end(connection) not in (os.getuid(), 0):
         return False
@@ -64,7 +64,7 @@ async def answer(seats: Seats, connection: socket.socket) -> bool:
         request = StatusRequest.FromString(encoded)
     except DecodeError:
         return False
-    async for status in survey(seats.members if encoded else [], request):
+    async for status in survey(registry.members if encoded else [], request):
         proto.serialize_length_prefixed(status, reply := io.BytesIO())
         await asyncio.wait_for(loop.sock_sendall(connection, reply.getvalue()), listener.OWN_USER_PATIENCE_S)
     return False

@@ -6,8 +6,8 @@ from typing import Any
 
 from hcomm_proto.errors import CommTimeoutError, ConnectError, MismatchError, NotFoundError, printable
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION, RANKS_MAX
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Membership
-from hcomm_service.bootstrap.client import AbsentError, Envoy
+from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, MemberInfo, Membership
+from hcomm_service.bootstrap.client import AbsentError, RendezvousClient
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.bootstrap.rendezvous import SHARED_SETTINGS, data_protocol_mismatch
 from hcomm_service.net.dialing import Callee
@@ -16,23 +16,23 @@ from hcomm_service.tasks import first_result
 _PROBE_PAUSE_S = 1.0
 
 
-class Lobby:
-    def __init__(self, is_waiting: Callable[[Card], Awaitable[bool]]) -> None:
+class AdmissionQueue:
+    def __init__(self, is_waiting: Callable[[MemberInfo], Awaitable[bool]]) -> None:
         self._is_waiting = is_waiting
-        self._waiting: dict[asyncio.Future[JoinReply | None], Card] = {}
+        self._waiting: dict[asyncio.Future[JoinReply | None], MemberInfo] = {}
 
     @property
-    def cards(self) -> list[Card]:
+    def infos(self) -> list[MemberInfo]:
         """Earliest first."""
-        return [card for admission, card in self._waiting.items() if not admission.done()]
+        return [info for admission, info in self._waiting.items() if not admission.done()]
 
     async def wait(self, peers: Peers, request: JoinRequest) -> JoinReply:
         _check_fits(peers, request)
         if peers.size + len(self._waiting) >= RANKS_MAX:
             raise ConnectError(f"{peers.membership.name} is full: it has {RANKS_MAX} ranks, with those that wait")
         admission: asyncio.Future[JoinReply | None] = asyncio.get_running_loop().create_future()
-        self._waiting[admission] = request.card
-        watch = asyncio.create_task(self._watch(request.card))
+        self._waiting[admission] = request.info
+        watch = asyncio.create_task(self._watch(request.info))
         either: list[asyncio.Future[Any]] = [admission, watch]
         try:
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -41,17 +41,17 @@ class Lobby:
             del self._waiting[admission]
         if not admission.done():
             raise ConnectError(
-                f"{peers.name(peers.rank)} cannot reach this process at {request.card.host}, port "
-                f"{request.card.control_port}; open that port, or set `listen` and `advertise` to an address that works"
+                f"{peers.name(peers.rank)} cannot reach this process at {request.info.host}, port "
+                f"{request.info.control_port}; open that port, or set `listen` and `advertise` to an address that works"
             )
         if not (sealed := admission.result()):
             raise NotFoundError("that member has left")
         return sealed
 
     def admit(self, membership: Membership, sealed: JoinReply) -> None:
-        member_ids = {card.member_id for card in membership.cards}
-        for admission, card in self._waiting.items():
-            if card.member_id in member_ids and not admission.done():
+        member_ids = {info.member_id for info in membership.members}
+        for admission, info in self._waiting.items():
+            if info.member_id in member_ids and not admission.done():
                 admission.set_result(sealed)
 
     def close(self) -> None:
@@ -59,15 +59,15 @@ class Lobby:
             if not admission.done():
                 admission.set_result(None)
 
-    async def _watch(self, card: Card) -> None:
+    async def _watch(self, info: MemberInfo) -> None:
         """A newcomer that is frozen or cut off would hold up every `grow`."""
-        while await self._is_waiting(card) or await self._is_waiting(card):  # One failure proves nothing.
+        while await self._is_waiting(info) or await self._is_waiting(info):  # One failure proves nothing.
             await asyncio.sleep(_PROBE_PAUSE_S)
 
 
 def _check_fits(peers: Peers, request: JoinRequest) -> None:
     if request.protocol_version != DATA_PROTOCOL_VERSION:
-        newcomer = f"the newcomer (host {printable(request.card.host_name)}, pid {request.card.pid})"
+        newcomer = f"the newcomer (host {printable(request.info.host_name)}, pid {request.info.pid})"
         raise data_protocol_mismatch(request.protocol_version, newcomer, peers.name(peers.rank))
     for name in SHARED_SETTINGS:
         ours = peers.membership.name if name == "name" else getattr(peers.settings, name)
@@ -75,18 +75,20 @@ def _check_fits(peers: Peers, request: JoinRequest) -> None:
             raise MismatchError(f"the members have {name}={ours!r}, but this newcomer has {theirs!r}; give it theirs")
 
 
-async def await_admission(envoy: Envoy, members: Sequence[Callee], request: JoinRequest) -> Membership:
+async def await_admission(
+    rendezvous_client: RendezvousClient, members: Sequence[Callee], request: JoinRequest
+) -> Membership:
     """Waits at all of `members`, so that any one of them is enough."""
     request.protocol_version = DATA_PROTOCOL_VERSION
     complaints: list[ConnectError] = []
 
     async def wait_at(member: Callee) -> Membership:
         try:
-            membership = Membership.FromString((await envoy.join(member, request)).membership)
+            membership = Membership.FromString((await rendezvous_client.join(member, request)).membership)
         except ConnectError as error:
             complaints.append(error)
             raise AbsentError(str(error)) from None
-        if all(card.member_id != request.card.member_id for card in membership.cards):
+        if all(info.member_id != request.info.member_id for info in membership.members):
             raise AbsentError("its answer was for another newcomer")
         return membership
 

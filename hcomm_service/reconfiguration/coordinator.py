@@ -8,11 +8,11 @@ from contextlib import suppress
 
 from hcomm_proto.errors import HcommError, NotFoundError, PeerLostError
 from hcomm_proto.limits import RANKS_MAX
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Regrouping, VoteReply, VoteRequest
+from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, MemberInfo, Regrouping, VoteReply, VoteRequest
 from hcomm_service.bootstrap.client import AbsentError, seal
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.reconfiguration.paxos import Proposer
-from hcomm_service.reconfiguration.quorum import RollCall, verb_of
+from hcomm_service.reconfiguration.quorum import Quorum, verb_of
 from hcomm_service.tasks import Tasks
 
 # How long a rank that was reported lost has to show that it is not.
@@ -22,7 +22,7 @@ _NEWCOMER_ANSWER_S = 1.0
 _REVOTE_PAUSE_S_MAX = 0.05
 
 
-class Reunion:
+class Coordinator:
     """It opens when a member comes, and is over when there is an outcome or none is left waiting."""
 
     def __init__(
@@ -30,14 +30,14 @@ class Reunion:
         peers: Peers,
         proposer: Proposer,
         ask: Callable[[int, VoteRequest], Awaitable[VoteReply]],
-        is_waiting: Callable[[Card], Awaitable[bool]],
+        is_waiting: Callable[[MemberInfo], Awaitable[bool]],
     ) -> None:
         self.is_over = False
         self._peers = peers
         self._proposer = proposer
         self._ask_member = ask
         self._is_waiting = is_waiting
-        self._roll = RollCall(peers.membership)
+        self._quorum = Quorum(peers.membership)
         self._answers: dict[int, asyncio.Future[JoinReply | HcommError]] = {}
         self._deadlines_s: dict[int, float] = {}
         self._probes: dict[int, asyncio.Task[None]] = {}
@@ -49,10 +49,10 @@ class Reunion:
 
     async def attend(self, request: JoinRequest) -> JoinReply:
         """Raises NotFoundError to send the member on to the next host."""
-        rank = request.card.past.rank
+        rank = request.info.past.rank
         self._dismiss(rank, NotFoundError("it came again"))
         answer = self._answers[rank] = self._loop.create_future()
-        self._roll.requests[rank] = request
+        self._quorum.requests[rank] = request
         self._deadlines_s[rank] = self._loop.time() + max(PATIENCE_S, request.timeout)
         self._note(rank, None)
         self._turn_away_dissenters()
@@ -75,30 +75,30 @@ class Reunion:
 
     def _dismiss(self, rank: int, outcome: JoinReply | HcommError) -> None:
         if answer := self._answers.pop(rank, None):
-            del self._roll.requests[rank], self._deadlines_s[rank]
+            del self._quorum.requests[rank], self._deadlines_s[rank]
             self._changed.set()
             if not answer.done():
                 answer.set_result(outcome)
 
     def _turn_away_dissenters(self) -> None:
-        purpose, requests = self._roll.purpose, self._roll.requests
+        purpose, requests = self._quorum.purpose, self._quorum.requests
         leader = min(rank for rank, request in requests.items() if request.regrouping.purpose == purpose)
         complaint = f"{self._peers.name(leader)} has left to {verb_of(purpose)} instead; make that call here too"
         for rank in [rank for rank, request in requests.items() if request.regrouping.purpose != purpose]:
             self._dismiss(rank, PeerLostError(complaint, [leader]))
 
     async def _preside(self) -> None:
-        roll = self._roll
+        quorum = self._quorum
         while self._answers:
             self._changed.clear()
             now_s, deadline_s = self._loop.time(), min(self._deadlines_s.values())
             patient, expired = now_s < self._patient_until_s, now_s >= deadline_s
             self._probe_missing()
-            if roll.is_complete(patient=patient, expired=expired):
+            if quorum.is_complete(patient=patient, expired=expired):
                 if decided := await self._decide():
                     return self.end(decided)
                 await asyncio.sleep(random.uniform(0, _REVOTE_PAUSE_S_MAX))  # Or two hosts could outbid for ever.
-            elif failure := roll.failure(expired=expired):
+            elif failure := quorum.failure(expired=expired):
                 return self.end(failure)
             else:
                 with suppress(TimeoutError):
@@ -107,28 +107,28 @@ class Reunion:
         return None
 
     async def _decide(self) -> JoinReply | None:
-        roll, newcomers = self._roll, []
-        if roll.purpose == Regrouping.GROW:
-            count, candidates = next(iter(roll.requests.values())).regrouping.count, roll.newcomers()
+        quorum, newcomers = self._quorum, []
+        if quorum.purpose == Regrouping.GROW:
+            count, candidates = next(iter(quorum.requests.values())).regrouping.count, quorum.newcomers()
             answered = await asyncio.gather(*map(self._answers_soon, candidates))
-            newcomers = [card for card, is_there in zip(candidates, answered, strict=True) if is_there]
+            newcomers = [info for info, is_there in zip(candidates, answered, strict=True) if is_there]
             del newcomers[min(count or RANKS_MAX, RANKS_MAX - self._peers.size) :]
-            if len(roll.requests) < self._peers.size or roll.purpose != Regrouping.GROW:
+            if len(quorum.requests) < self._peers.size or quorum.purpose != Regrouping.GROW:
                 return None
             if len(newcomers) < max(count, 1):
                 return seal(self._peers.secret, self._peers.membership)
-        roll = roll.frozen()
-        proposal = seal(self._peers.secret, roll.membership(newcomers))
-        return await self._proposer.propose(proposal, roll.present, roll.is_quorum, self._ask)
+        quorum = quorum.frozen()
+        proposal = seal(self._peers.secret, quorum.membership(newcomers))
+        return await self._proposer.propose(proposal, quorum.present, quorum.is_quorum, self._ask)
 
-    async def _answers_soon(self, newcomer: Card) -> bool:
+    async def _answers_soon(self, newcomer: MemberInfo) -> bool:
         with suppress(TimeoutError):
             async with asyncio.timeout(_NEWCOMER_ANSWER_S):
                 return await self._is_waiting(newcomer)
         return False
 
     def _probe_missing(self) -> None:
-        missing, doubted = self._roll.missing, self._roll.doubted
+        missing, doubted = self._quorum.missing, self._quorum.doubted
         for rank in self._probes.keys() - missing:
             self._probes.pop(rank).cancel()
         for rank in sorted(missing - self._probes.keys()):
@@ -158,11 +158,11 @@ class Reunion:
         return reply
 
     def _note(self, rank: int, absence: AbsentError | None) -> None:
-        roll = self._roll
+        quorum = self._quorum
         for ranks, belongs in (
-            (roll.absent_again, absence and rank in roll.absent),
-            (roll.absent, absence),
-            (roll.dead, absence and absence.is_dead),
+            (quorum.absent_again, absence and rank in quorum.absent),
+            (quorum.absent, absence),
+            (quorum.dead, absence and absence.is_dead),
         ):
             (ranks.add if belongs else ranks.discard)(rank)
         self._changed.set()

@@ -8,12 +8,20 @@ import secrets
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, HcommError, InvalidArgumentError, NotFoundError, PeerLostError
 from hcomm_proto.net.address import Address
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinReply, JoinRequest, Membership, Regrouping, VoteReply, VoteRequest
-from hcomm_service.bootstrap.client import AbsentError, Envoy, seal
+from hcomm_proto.v1.rendezvous_pb2 import (
+    JoinReply,
+    JoinRequest,
+    MemberInfo,
+    Membership,
+    Regrouping,
+    VoteReply,
+    VoteRequest,
+)
+from hcomm_service.bootstrap.client import AbsentError, RendezvousClient, seal
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.net.dialing import Callee
-from hcomm_service.reconfiguration.admission import Lobby
-from hcomm_service.reconfiguration.coordinator import PATIENCE_S, Reunion
+from hcomm_service.reconfiguration.admission import AdmissionQueue
+from hcomm_service.reconfiguration.coordinator import PATIENCE_S, Coordinator
 from hcomm_service.reconfiguration.paxos import Proposer, Voter
 from hcomm_service.reconfiguration.quorum import verb_of
 
@@ -22,33 +30,33 @@ _HOST_GRACE_S = 2.0
 _ROUND_PAUSE_S = 0.05
 
 
-class Lineage:
-    def __init__(self, secret: bytes, settings: Settings, envoy: Envoy) -> None:
+class Participant:
+    def __init__(self, secret: bytes, settings: Settings, rendezvous_client: RendezvousClient) -> None:
         self.id = secrets.token_hex(16)
         self.secret = secret
         self.settings = settings
-        self.envoy = envoy
+        self.rendezvous_client = rendezvous_client
         self.peers: Peers | None = None
         # The same in every attempt at one epoch: what an earlier attempt proposed may yet be decided.
         self.next_member_id = secrets.token_hex(16)
-        self.lobby = Lobby(self._is_waiting)
+        self.admissions = AdmissionQueue(self._is_waiting)
         self._voter, self._proposer = Voter(), Proposer(0)
         self._sealed = JoinReply()
-        self._reunion: Reunion | None = None
+        self._coordinator: Coordinator | None = None
         self._attending: int | None = None
 
     def install(self, peers: Peers) -> None:
         self.peers, self._sealed = peers, seal(self.secret, peers.membership)
         self.next_member_id = secrets.token_hex(16)
         self._voter, self._proposer = Voter(), Proposer(peers.rank)
-        self.lobby.admit(peers.membership, self._sealed)
-        if self._reunion:
-            self._reunion.end(self._sealed)
+        self.admissions.admit(peers.membership, self._sealed)
+        if self._coordinator:
+            self._coordinator.end(self._sealed)
 
     def close(self) -> None:
-        self.lobby.close()
-        if self._reunion:
-            self._reunion.end(NotFoundError("the host has left"))
+        self.admissions.close()
+        if self._coordinator:
+            self._coordinator.end(NotFoundError("the host has left"))
 
     def vote(self, request: VoteRequest) -> VoteReply:
         if not self.peers or self.peers.membership.epoch < request.epoch:
@@ -68,26 +76,30 @@ class Lineage:
         if not peers or peers.membership.epoch < wish.epoch:
             raise NotFoundError("that rank has yet to reach this epoch")
         if not request.HasField("regrouping"):
-            if any(card.member_id == request.card.member_id for card in peers.membership.cards):
+            if any(info.member_id == request.info.member_id for info in peers.membership.members):
                 return self._sealed
-            return await self.lobby.wait(peers, request)
+            return await self.admissions.wait(peers, request)
         if (state := self.vote(VoteRequest(epoch=wish.epoch, stamp=wish.stamp))).HasField("decided"):
             return state.decided
         if state.attending > peers.rank:
             raise NotFoundError(f"the others meet at rank {state.attending}")
-        if request.card.past.rank >= peers.size or wish.purpose not in Regrouping.Purpose.values():
+        if request.info.past.rank >= peers.size or wish.purpose not in Regrouping.Purpose.values():
             raise InvalidArgumentError("that is no member's request to meet again")
-        if not self._reunion or self._reunion.is_over:
-            self._reunion = Reunion(
+        if not self._coordinator or self._coordinator.is_over:
+            self._coordinator = Coordinator(
                 peers, self._proposer, lambda rank, vote: self._ask(peers, rank, vote), self._is_waiting
             )
-        return await self._reunion.attend(request)
+        return await self._coordinator.attend(request)
 
     async def regroup(self, request: JoinRequest, timeout_s: float) -> Peers:
         """The next epoch, for `install`. Raises NotFoundError if the members stay in this one."""
         old = self.peers
         assert old
-        request.card.member_id, request.card.lineage_id, request.card.past.rank = self.next_member_id, self.id, old.rank
+        request.info.member_id, request.info.participant_id, request.info.past.rank = (
+            self.next_member_id,
+            self.id,
+            old.rank,
+        )
         request.regrouping.epoch, request.regrouping.stamp = old.membership.epoch, old.membership.stamp
         try:
             async with asyncio.timeout(None if math.isinf(timeout_s) else timeout_s + _HOST_GRACE_S):
@@ -104,14 +116,14 @@ class Lineage:
             if self._voter.has_accepted:  # It could yet be decided, so this epoch must not go on.
                 raise PeerLostError("a newcomer went away during the vote on it; call shrink")
             raise NotFoundError("the newcomers went away before they could be admitted")
-        rank = next((card.rank for card in new.cards if card.member_id == self.next_member_id), None)
+        rank = next((info.rank for info in new.members if info.member_id == self.next_member_id), None)
         if rank is None:
             raise PeerLostError(
-                f"rank {old.rank} is excluded from {new.name}: {len(new.cards)} ranks have gone on without it, in "
+                f"rank {old.rank} is excluded from {new.name}: {len(new.members)} ranks have gone on without it, in "
                 f"epoch {new.epoch}. To come back, pass their `root_info` to hcomm.join",
                 [old.rank],
             )
-        hosts = [old.hosts[card.past.rank] if card.HasField("past") else card.host for card in new.cards]
+        hosts = [old.hosts[info.past.rank] if info.HasField("past") else info.host for info in new.members]
         return Peers(rank, new, hosts, self.secret, self.settings, old.parent_cpu_share)
 
     async def _attend(self, peers: Peers, request: JoinRequest, timeout_s: float) -> JoinReply:
@@ -127,7 +139,7 @@ class Lineage:
                 # A frozen host shows only after liveness_timeout, which a caller in a hurry does not have.
                 is_trusted = host not in suspects and timeout_s > 2 * self.settings.liveness_timeout
                 if is_trusted or await self._answers_soon(peers, host, 0 if host in suspects else timeout_s / 4):
-                    return await self.envoy.join(peers.lineage_callee(host), request)
+                    return await self.rendezvous_client.join(peers.participant_callee(host), request)
             except AbsentError as absence:
                 if absence.is_silent:  # In a partition, each further one would cost a liveness_timeout too.
                     suspects.update(hosts)
@@ -148,11 +160,17 @@ class Lineage:
 
     async def _ask(self, peers: Peers, rank: int, request: VoteRequest) -> VoteReply:
         request.epoch, request.stamp = peers.membership.epoch, peers.membership.stamp
-        return self.vote(request) if rank == peers.rank else await self.envoy.vote(peers.lineage_callee(rank), request)
+        return (
+            self.vote(request)
+            if rank == peers.rank
+            else await self.rendezvous_client.vote(peers.participant_callee(rank), request)
+        )
 
-    async def _is_waiting(self, newcomer: Card) -> bool:
-        callee = Callee(Address(newcomer.host, newcomer.control_port), newcomer.lineage_id, self.secret, self.settings)
+    async def _is_waiting(self, newcomer: MemberInfo) -> bool:
+        callee = Callee(
+            Address(newcomer.host, newcomer.control_port), newcomer.participant_id, self.secret, self.settings
+        )
         try:
-            return not (await self.envoy.vote(callee, VoteRequest())).HasField("decided")
+            return not (await self.rendezvous_client.vote(callee, VoteRequest())).HasField("decided")
         except AbsentError:
             return False

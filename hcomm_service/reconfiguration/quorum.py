@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Sequence, Set
 
 from hcomm_proto.errors import CommTimeoutError, HcommError, PeerLostError, name_ranks
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership, Regrouping
+from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Membership, Regrouping
 from hcomm_service.bootstrap.rendezvous import name_member
 
 
@@ -13,7 +13,7 @@ def verb_of(purpose: Regrouping.Purpose) -> str:
     return Regrouping.Purpose.Name(purpose).lower()
 
 
-class RollCall:
+class Quorum:
     """Ranks are those of the `old` membership. It has at least one request whenever it is asked something."""
 
     def __init__(self, old: Membership) -> None:
@@ -31,7 +31,7 @@ class RollCall:
     @property
     def voters(self) -> set[int]:
         """All but the excluded. An excluded rank has no say in that."""
-        voters = set(range(len(self._old.cards)))
+        voters = set(range(len(self._old.members)))
         for rank in sorted(self.requests):
             if rank in voters:
                 voters.difference_update(self.requests[rank].regrouping.exclude)
@@ -57,8 +57,8 @@ class RollCall:
         others = voters - ranks
         if 2 * len(others) < len(voters):
             return True
-        veterans = {rank for rank in voters if self._old.cards[rank].HasField("past")}
-        is_unused = not any(any(request.card.past.completed.values()) for request in self.requests.values())
+        veterans = {rank for rank in voters if self._old.members[rank].HasField("past")}
+        is_unused = not any(any(request.info.past.completed.values()) for request in self.requests.values())
         others_cannot_go_on = 2 * len(others) == len(voters) or (is_unused and others <= self.dead)
         return bool(veterans) and veterans <= ranks and others_cannot_go_on
 
@@ -73,7 +73,7 @@ class RollCall:
         """Why an incomplete roll call will stay so."""
         voters, missing, name = self.voters, self.missing, self._old.name
         if self.purpose != Regrouping.SHRINK and (dead := missing & self.dead):
-            who = name_member(self._old.cards[min(dead)]) if len(dead) == 1 else name_ranks(dead)
+            who = name_member(self._old.members[min(dead)]) if len(dead) == 1 else name_ranks(dead)
             return PeerLostError(f"cannot {verb_of(self.purpose)} {name} without {who}; call shrink instead", dead)
         # One silence may be from a cut at the host that has healed since. It must not fail all who came here.
         absent = missing & (self.absent_again | self.dead)
@@ -90,29 +90,29 @@ class RollCall:
             )
         return None
 
-    def frozen(self) -> "RollCall":
+    def frozen(self) -> "Quorum":
         """A copy that stays as it is during a vote."""
-        frozen = RollCall(self._old)
+        frozen = Quorum(self._old)
         frozen.requests, frozen.dead = dict(self.requests), set(self.dead)
         return frozen
 
-    def newcomers(self) -> list[Card]:
-        cards = (card for rank in sorted(self.requests) for card in self.requests[rank].regrouping.newcomers)
-        return list({card.lineage_id: card for card in cards}.values())
+    def newcomers(self) -> list[MemberInfo]:
+        infos = (info for rank in sorted(self.requests) for info in self.requests[rank].regrouping.newcomers)
+        return list({info.participant_id: info for info in infos}.values())
 
-    def membership(self, newcomers: Sequence[Card]) -> Membership:
+    def membership(self, newcomers: Sequence[MemberInfo]) -> Membership:
         old = self._old
         new = Membership(
             comm_id=old.comm_id,
             epoch=old.epoch + 1,
             name=old.name,
             root_ip=old.root_ip,
-            cards=[*(self.requests[rank].card for rank in sorted(self.present)), *newcomers],
+            members=[*(self.requests[rank].info for rank in sorted(self.present)), *newcomers],
             stamp=secrets.randbits(31) + 1,
             keeps_counts=self.purpose == Regrouping.RESUME,
         )
-        for rank, card in enumerate(new.cards):
-            card.rank = rank
+        for rank, info in enumerate(new.members):
+            info.rank = rank
             if newcomers:  # They are in no rank table.
-                card.ClearField("table")
+                info.ClearField("table")
         return new

@@ -96,8 +96,8 @@ def test_a_stranger_can_make_no_call_meant_for_ranks(cluster, setup):
 
 def join_with_the_next_protocol():
     root, join = find_root(hcomm.get_root_info(), "", ""), "/hcomm.v1.Rendezvous/Join"
-    card = rendezvous_pb2.Card(rank=1, member_id="by hand", host="127.0.0.1", control_port=root.address.port)
-    request = rendezvous_pb2.JoinRequest(protocol_version=DATA_PROTOCOL_VERSION + 1, size=2, card=card, timeout=30)
+    info = rendezvous_pb2.MemberInfo(rank=1, member_id="by hand", host="127.0.0.1", control_port=root.address.port)
+    request = rendezvous_pb2.JoinRequest(protocol_version=DATA_PROTOCOL_VERSION + 1, size=2, info=info, timeout=30)
     with connect(str(root.address)) as channel:
         _, check = health_pb2_grpc.HealthStub(channel).Check.with_call(health_pb2.HealthCheckRequest())
         proof = rpc.proof_metadata(check.trailing_metadata(), root.secret, join, root.rendezvous_id)

@@ -136,9 +136,9 @@ def test_a_newcomer_that_fails_while_it_waits_is_passed_over(cluster, fault):
 
 
 def die_on_admission(root_info):
-    from hcomm_service.reconfiguration.participant import Lineage
+    from hcomm_service.reconfiguration.participant import Participant
 
-    Lineage.install = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+    Participant.install = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     hcomm.join(root_info)
 
 

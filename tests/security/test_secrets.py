@@ -110,9 +110,9 @@ def open_link(family, kind, address, hello, respond):
     return verdict, bool(descriptors), proof
 
 
-def knock_at_every_link(card, secret, other_secret):
+def knock_at_every_link(info, secret, other_secret):
     def knock(*door, lane):
-        hello = handshake.Hello.new(card.member_id, 1, 0, lane)
+        hello = handshake.Hello.new(info.member_id, 1, 0, lane)
 
         def proving(key):
             return lambda nonce, _: hello.proof(key, b"dial", nonce)
@@ -123,25 +123,25 @@ def knock_at_every_link(card, secret, other_secret):
         assert outcome == [b"Y", door[0] == socket.AF_UNIX]
         assert open_link(*door, hello, lambda *_: proof)[:2] == (b"", False)
 
-    knock(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", card.data_port), lane=SPARE_LANE)
-    for lane, path in enumerate(card.shm_sockets, SPARE_LANE + 1):
+    knock(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", info.data_port), lane=SPARE_LANE)
+    for lane, path in enumerate(info.shm_sockets, SPARE_LANE + 1):
         with socket_address(path) as address:
             knock(socket.AF_UNIX, socket.SOCK_SEQPACKET, address, lane=lane)
 
-    with connect(f"127.0.0.1:{card.control_port}") as channel:
+    with connect(f"127.0.0.1:{info.control_port}") as channel:
         path, place = "/hcomm.v1.Link/Stream", (("hcomm-rank", "1"), ("hcomm-lane", str(SPARE_LANE - 1)))
-        right = prove(channel, secret, path, card.member_id)
-        wrong = [prove(channel, key, path, card.member_id) for key in (b"", os.urandom(32), other_secret)]
+        right = prove(channel, secret, path, info.member_id)
+        wrong = [prove(channel, key, path, info.member_id) for key in (b"", os.urandom(32), other_secret)]
         outcomes = [first_reply(channel, path, proof + place)[0] for proof in (*wrong, right, right)]
         assert outcomes == ["UNAUTHENTICATED"] * 3 + ["OK", "UNAUTHENTICATED"]
-    return 2 + len(card.shm_sockets)
+    return 2 + len(info.shm_sockets)
 
 
 def show_rank_0(comm):
     """Rank 1 is embedded, so it can tell what only members know."""
     with comm.create_sub_comm([0, 1]) as other:
         known = [each._session._member.peers for each in (comm, other)] if comm.rank else []
-        tell([(peers.membership.cards[0], peers.secret) for peers in known])
+        tell([(peers.membership.members[0], peers.secret) for peers in known])
         hear()
         for each in (comm, other):
             Checker(each).check(1000)
@@ -154,8 +154,8 @@ def start_shown(cluster, setup):
     return job, daemon, job.hear()[1]
 
 
-def door_of(card, secret):
-    return Door(f"127.0.0.1:{card.control_port}", card.member_id, secret)
+def door_of(info, secret):
+    return Door(f"127.0.0.1:{info.control_port}", info.member_id, secret)
 
 
 def knock_with_a_rendezvous_open(config, doors, other):
@@ -173,7 +173,7 @@ def test_every_call_needs_a_fresh_proof_of_its_own_secret(cluster, setup):
     job, daemon, (member, other) = start_shown(cluster, setup)
     daemon.reusable = False  # It is left with a rendezvous open.
     doors = {"Peer": door_of(*member), "Link": door_of(*member)}
-    doors["Rendezvous"] = door_of(*member)._replace(scope=member[0].lineage_id)
+    doors["Rendezvous"] = door_of(*member)._replace(scope=member[0].participant_id)
     doors["Daemon"] = Door(daemon.address("remote"), "", TOKEN.encode())
     config = hcomm.Config(daemon=daemon.address("unix") if setup.hosting == "unix" else "")
     cluster.call(knock_with_a_rendezvous_open, config, doors, door_of(*other))
@@ -202,8 +202,10 @@ async def test_a_dialler_proves_nothing_to_an_acceptor_without_the_secret():
 
 def join_a_false_host(sealing_token, is_current):
     def join(request, context):
-        card = request.card if is_current else rendezvous_pb2.Card(rank=1, member_id="of an earlier run")
-        table = rendezvous_pb2.Membership(cards=[rendezvous_pb2.Card(host="127.0.0.1", control_port=port), card])
+        info = request.info if is_current else rendezvous_pb2.MemberInfo(rank=1, member_id="of an earlier run")
+        table = rendezvous_pb2.Membership(
+            members=[rendezvous_pb2.MemberInfo(host="127.0.0.1", control_port=port), info]
+        )
         seal = auth.sign(auth.secret_from_token(sealing_token), table.SerializeToString())
         yield rendezvous_pb2.JoinReply(membership=table.SerializeToString(), seal=seal).SerializeToString()
 

@@ -19,7 +19,7 @@ import pytest
 from harness import Checker, Setup, hear, setups, tell, wait_until
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, socket_address
-from hcomm_service.membership.registry import Seats
+from hcomm_service.membership.registry import Registry
 from hcomm_service.net import listener
 from hcomm_service.net.handshake import Hello
 from hcomm_service.net.listener import UNPROVEN_CONNECTIONS_MAX
@@ -184,7 +184,7 @@ def test_strays_are_dropped_and_the_job_goes_on(cluster, pool, held, setup):
 )
 async def test_patience_with_idle_callers_runs_out(monkeypatch, tmp_path, name, kind):
     monkeypatch.setattr(listener, "OWN_USER_PATIENCE_S", 0.05)
-    adopt = functools.partial(monitor.answer, Seats()) if name == "monitor" else lambda _: asyncio.Future()
+    adopt = functools.partial(monitor.answer, Registry()) if name == "monitor" else lambda _: asyncio.Future()
     door = Door(socket.AF_UNIX, kind, str(tmp_path / name))
     listening = listener.Listener(listener.listen_unix(door.address, kind), adopt)
     with door.connect() as connection:

@@ -1,4 +1,4 @@
-"""Meeting again, by the daemon's own `Lineage` and `Reunion`, on a simulated network where anything may fail."""
+"""Reconfiguration, by the daemon's own `Participant` and `Coordinator`, on a simulated network that may fail.
 
 import asyncio
 import collections
@@ -8,11 +8,11 @@ import pytest
 
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import HcommError, NotFoundError, PeerLostError
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership, Regrouping
+from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Membership, Regrouping
 from hcomm_service.bootstrap.client import AbsentError
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.reconfiguration import paxos
-from hcomm_service.reconfiguration.participant import Lineage
+from hcomm_service.reconfiguration.participant import Participant
 from simulation.world import LIVENESS_TIMEOUT_S, simulate
 
 TIMEOUT_S = 300.0
@@ -23,36 +23,38 @@ class Node:
 
     def __init__(self, job, number):
         self.number, self.is_dead, self.side = number, False, 0
-        self.lineage = Lineage(b"secret", Settings(), self)
+        self.participant = Participant(b"secret", Settings(), self)
         self.task = None
         self._job = job
 
     def kill(self):
         self.is_dead = True
-        self.lineage.close()
+        self.participant.close()
         if self.task:
             self.task.cancel()
 
     async def shrink(self, suspects=()):
         wish = Regrouping(purpose=Regrouping.SHRINK, suspects=suspects)
-        peers = await self.lineage.regroup(JoinRequest(card=Card(pid=self.number), regrouping=wish), TIMEOUT_S)
-        self.lineage.install(peers)
+        peers = await self.participant.regroup(
+            JoinRequest(info=MemberInfo(pid=self.number), regrouping=wish), TIMEOUT_S
+        )
+        self.participant.install(peers)
         self._job.installed[peers.membership.epoch].add(peers.membership.SerializeToString(deterministic=True))
-        return [card.pid for card in peers.membership.cards]
+        return [info.pid for info in peers.membership.members]
 
     async def join(self, callee, request):
-        return await self._call(callee, lambda lineage: lineage.host(copy.deepcopy(request)))
+        return await self._call(callee, lambda participant: participant.host(copy.deepcopy(request)))
 
     async def vote(self, callee, request):
-        async def vote(lineage):
-            return lineage.vote(request)
+        async def vote(participant):
+            return participant.vote(request)
 
         return await self._call(callee, vote)
 
     async def _call(self, callee, serve):
         other = self._job.by_id[callee.scope]
         await self._cross(other)
-        serving = asyncio.create_task(serve(other.lineage))
+        serving = asyncio.create_task(serve(other.participant))
         try:
             while not serving.done():
                 await asyncio.wait([serving], timeout=1)
@@ -83,12 +85,14 @@ class Job:
     def __init__(self, world):
         self.world, self.random = world, world.random
         self.nodes = [Node(self, number) for number in range(world.size)]
-        self.by_id = {node.lineage.id: node for node in self.nodes}
+        self.by_id = {node.participant.id: node for node in self.nodes}
         self.installed = collections.defaultdict(set)
-        cards = [Card(rank=node.number, pid=node.number, lineage_id=node.lineage.id) for node in self.nodes]
+        infos = [
+            MemberInfo(rank=node.number, pid=node.number, participant_id=node.participant.id) for node in self.nodes
+        ]
         for node in self.nodes:
-            node.lineage.install(
-                Peers(node.number, Membership(cards=cards), ["host"] * world.size, b"secret", Settings())
+            node.participant.install(
+                Peers(node.number, Membership(members=infos), ["host"] * world.size, b"secret", Settings())
             )
 
     async def shrink(self, faults=(), arguments=lambda node: {}):

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 
 from hcomm_proto.errors import CommTimeoutError, PeerLostError
-from hcomm_service.health.view import Roster
+from hcomm_service.health.view import LivenessView
 from simulation.world import CONNECT_TIMEOUT_S, LIVENESS_TIMEOUT_S, simulate
 
 NEWS_S = 0.25
@@ -33,8 +33,8 @@ def assert_few_connections(world):
 
 def assert_blamed(world, victims):
     for rank in world.live:
-        assert set(rank.roster.losses) == {victim.number for victim in victims}, f"rank {rank.number} is misinformed"
-        assert not rank.roster.heard_failure
+        assert set(rank.view.losses) == {victim.number for victim in victims}, f"rank {rank.number} is misinformed"
+        assert not rank.view.heard_failure
 
 
 async def fail_after_departures(world, fault, departure="nobody", victim_count=1):
@@ -100,7 +100,7 @@ def test_nobody_is_blamed_when_all_leave_at_once(size):
     async def leave(world):
         await world.join()
         await world.at_random_moments([rank.leave for rank in world.ranks], within_s=world.random.random() ** 4)
-        assert not any(rank.roster.losses or rank.roster.heard_failure for rank in world.ranks)
+        assert not any(rank.view.losses or rank.view.heard_failure for rank in world.ranks)
 
     for seed in range(15):
         print(f"{seed=}")
@@ -126,18 +126,18 @@ def test_a_seed_decides_the_run():
     assert first == again != other
 
 
-def _never_relinks(roster, to_watch=Roster.to_watch):
-    return to_watch(roster) & to_watch(Roster(roster._rank, roster._size))
+def _never_relinks(view, to_watch=LivenessView.to_watch):
+    return to_watch(view) & to_watch(LivenessView(view._rank, view._size))
 
 
-def _watches_everyone(roster):
-    return {rank for rank in range(roster._size) if rank != roster._rank and not roster.is_gone(rank)}
+def _watches_everyone(view):
+    return {rank for rank in range(view._size) if rank != view._rank and not view.is_gone(rank)}
 
 
-def _keeps_losses_to_itself(roster, notice, hear=Roster.hear):
-    is_news = hear(roster, notice)
+def _keeps_losses_to_itself(view, notice, hear=LivenessView.hear):
+    is_news = hear(view, notice)
     if is_news and notice.HasField("loss"):
-        roster.notices.pop()
+        view.notices.pop()
     return is_news
 
 
@@ -149,8 +149,8 @@ def _keeps_losses_to_itself(roster, notice, hear=Roster.hear):
         ("hear", _keeps_losses_to_itself, "nobody", "misinformed"),
     ],
 )
-def test_a_broken_roster_is_caught(monkeypatch, method, broken, departure, complaint):
-    monkeypatch.setattr(Roster, method, broken)
+def test_a_broken_view_is_caught(monkeypatch, method, broken, departure, complaint):
+    monkeypatch.setattr(LivenessView, method, broken)
     with pytest.raises(AssertionError, match=complaint):
         simulate(partial(fail_after_departures, fault="kill", departure=departure), 24, seed=0)
 
@@ -159,8 +159,8 @@ def test_a_broken_roster_is_caught(monkeypatch, method, broken, departure, compl
 def test_nobody_among_1024_is_watched_by_many_after_a_mass_departure(gone):
     watchers, goodbyes = collections.Counter(), dict.fromkeys(gone)
     for rank in set(range(1024)) - goodbyes.keys():
-        roster = Roster(rank, 1024)
-        roster.goodbyes = goodbyes
-        watchers.update(roster.to_watch())
+        view = LivenessView(rank, 1024)
+        view.goodbyes = goodbyes
+        watchers.update(view.to_watch())
     assert len(watchers) == 1024 - len(gone)
     assert max(watchers.values()) <= 3 * math.log2(1024)

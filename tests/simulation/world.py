@@ -14,8 +14,8 @@ from contextlib import aclosing
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.v1.peer_pb2 import Notice, RankReport, WatchRequest
-from hcomm_proto.v1.rendezvous_pb2 import Card, JoinRequest, Membership
-from hcomm_service.bootstrap.first_join import Meeting
+from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Membership
+from hcomm_service.bootstrap.first_join import HostedRendezvous
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.health.liveness import Liveness
 
@@ -90,7 +90,7 @@ class Rank:
         self.number = peers.rank
         self.state = "live"  # Or leaving, left, killed or frozen.
         self.liveness = Liveness(peers, self._hear, self._follow)
-        self.roster = self.liveness.roster
+        self.view = self.liveness.view
         self.first_loss_s = None
         self.dialled = 0
         self.served = {}  # Each stream, with its task.
@@ -164,13 +164,13 @@ class World:
 
     async def meet(self, absent=(), quitting=()):
         """What each rank that comes and stays gets from the rendezvous: the encoded membership, or an error."""
-        meeting = Meeting(_SECRET, CONNECT_TIMEOUT_S, lambda outcome: None)
+        meeting = HostedRendezvous(_SECRET, CONNECT_TIMEOUT_S, lambda outcome: None)
 
         async def attend(rank):
             await asyncio.sleep(0 if rank in quitting else self.random.random())
-            card = Card(rank=rank, host_name=f"host-{rank}", pid=1000 + rank)
+            info = MemberInfo(rank=rank, host_name=f"host-{rank}", pid=1000 + rank)
             request = JoinRequest(
-                protocol_version=DATA_PROTOCOL_VERSION, size=self.size, card=card, timeout=CONNECT_TIMEOUT_S
+                protocol_version=DATA_PROTOCOL_VERSION, size=self.size, info=info, timeout=CONNECT_TIMEOUT_S
             )
             async with aclosing(meeting.attend(request)) as replies:
                 async for reply in replies:
@@ -187,8 +187,8 @@ class World:
     async def join(self):
         (encoded,) = set(await self.meet())
         membership = Membership.FromString(encoded)
-        assert [card.rank for card in membership.cards] == list(range(self.size))
-        hosts = [card.host_name for card in membership.cards]
+        assert [info.rank for info in membership.members] == list(range(self.size))
+        hosts = [info.host_name for info in membership.members]
         settings = Settings(liveness_timeout=LIVENESS_TIMEOUT_S)
         self.ranks = [Rank(self, Peers(rank, membership, hosts, _SECRET, settings)) for rank in range(self.size)]
         assert all(await asyncio.gather(*(rank.liveness.start(CONNECT_TIMEOUT_S) for rank in self.ranks)))

@@ -13,7 +13,7 @@ from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.ipc.cores import CpuShare, Quota, describe_cores, find_quota, share_of
 from hcomm_proto.ops import Op
-from hcomm_proto.v1.rendezvous_pb2 import Card, Cores, Membership
+from hcomm_proto.v1.rendezvous_pb2 import Cores, MemberInfo, Membership
 from hcomm_service.algorithms.choice import Layout
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.engine.compiler import Compiler
@@ -128,7 +128,7 @@ def test_the_first_ranks_share(ranks, share):
 
 def test_only_ranks_on_one_kernel_compete():
     keys = ["first/4/1", "first/4/2", "second/4/1"]
-    membership = Membership(cards=[Card(host_keys=[key], cores=on(0, 1, quota=1, cgroup=7)) for key in keys])
+    membership = Membership(members=[MemberInfo(host_keys=[key], cores=on(0, 1, quota=1, cgroup=7)) for key in keys])
     shares = [Peers(rank, membership, [""] * 3, b"", Settings()).cpu_share for rank in range(3)]
     assert shares == [CpuShare(1, True), CpuShare(1, True), CpuShare(0.5, False)]
 

@@ -85,7 +85,7 @@ class CallQueue(Runner):
             self.check_open()
             if direct:
                 entry.prepare(self._lane, direct.call, direct.parts, direct.timeout_s, direct.result)
-            for name, target in (("settler", self._settle_for_worker), ("stream", self._work))[len(self._threads) :]:
+            for name, target in (("notifier", self._settle_for_worker), ("stream", self._work))[len(self._threads) :]:
                 (thread := threading.Thread(target=target, name=f"hcomm-{name}-{self._name}", daemon=True)).start()
                 self._threads.append(thread)
             self.push(entry)
@@ -218,7 +218,7 @@ class CallQueue(Runner):
         while self._work_once():
             pass
         self._is_worker_done = True
-        self.wake_settler()
+        self.wake_notifier()
 
     def _work_once(self) -> bool:
         """A function of its own, so that an idle worker holds on to nobody's arrays."""

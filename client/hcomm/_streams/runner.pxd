@@ -40,7 +40,7 @@ cdef class Runner:
     cdef object _unsettled
     # Each counts up when there is news for that thread, which sleeps on it.
     cdef Word _worker_news
-    cdef Word _settler_news
+    cdef Word _notifier_news
     cdef Word _is_stopping
 
     cdef TransferLane open_mailbox(self)

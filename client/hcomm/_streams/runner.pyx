@@ -1,7 +1,7 @@
 """The compiled half of `CallQueue`: whose turn it is on a stream's lane, and the worker that runs queued calls.
 
 The worker runs prepared calls back to back, and never needs the GIL for them. Telling their futures does need it, so
-that is left to a second thread, the *settler*. Any other job is Python code, which the worker runs and settles itself.
+that is left to a second thread, the *notifier*. Any other job is Python code, which the worker runs and settles itself.
 """
 
 from libc.stdint cimport SIZE_MAX, uint32_t
@@ -106,8 +106,8 @@ cdef class Runner:
                 self.end_turn()
                 if is_held_back:
                     break
-                store(&(<Entry>entry)._is_finished, True)  # From here on, the settler may free it.
-                _announce(&self._settler_news)
+                store(&(<Entry>entry)._is_finished, True)  # From here on, the notifier may free it.
+                _announce(&self._notifier_news)
         return <Entry>entry if entry else None
 
     def finish(self, Entry entry not None):
@@ -121,14 +121,14 @@ cdef class Runner:
         return None
 
     def await_finished(self, uint32_t seen):
-        """For the settler. It sleeps unless there is news since it was given `seen`, and gives the next such number."""
+        """For the notifier. It sleeps unless there is news since it was given `seen`, and gives the next such number."""
         with nogil:
-            if load(&self._settler_news) == seen:
-                futex_wait(&self._settler_news, seen, FOR_EVER_NS)
-        return load(&self._settler_news)
+            if load(&self._notifier_news) == seen:
+                futex_wait(&self._notifier_news, seen, FOR_EVER_NS)
+        return load(&self._notifier_news)
 
-    def wake_settler(self):
-        _announce(&self._settler_news)
+    def wake_notifier(self):
+        _announce(&self._notifier_news)
 
     cdef TransferLane open_mailbox(self):
         """None unless it is compiled, the stream is open, and no event holds its transfers back."""

@@ -2,7 +2,7 @@ from cpython.ref cimport PyObject
 from libc.stdint cimport int32_t, int64_t
 
 from hcomm_proto.ipc.sync cimport Word
-from hcomm_service.engine.p2p.conversation cimport Conversation
+from hcomm_service.engine.p2p.channel cimport Channel
 from hcomm_service.engine.p2p.lists cimport Node
 from hcomm_service.engine.p2p.matching cimport Matcher
 from hcomm_service.engine.p2p.request cimport Request
@@ -14,8 +14,8 @@ cdef class Exchange(TransferLane):
     cdef int64_t _default_timeout_ns
     cdef public size_t pending_max
     cdef Matcher _matcher
-    cdef dict _conversations
-    # Borrowed from `_conversations`: by peer, and in the order in which they began.
+    cdef dict _channels
+    # Borrowed from `_channels`: by peer, and in the order in which they began.
     cdef PyObject** _by_peer
     cdef PyObject** _begun
     cdef size_t _begun_count
@@ -33,15 +33,15 @@ cdef class Exchange(TransferLane):
     cdef bint _is_doomed
 
     cdef void _start_receive(self, Request* receive) noexcept nogil
-    cdef PyObject* _conversation(self, int32_t peer) noexcept nogil
+    cdef PyObject* _channel(self, int32_t peer) noexcept nogil
     cdef PyObject* _begin(self, int32_t peer, bint greets) noexcept with gil
-    cdef bint _advance_one(self, Conversation conversation) noexcept nogil
-    cdef void _review(self, Conversation conversation) noexcept nogil
+    cdef bint _advance_one(self, Channel channel) noexcept nogil
+    cdef void _review(self, Channel channel) noexcept nogil
     cdef void _silence(self, int32_t peer) noexcept nogil
     cdef bint _is_nobody_left(self) noexcept nogil
     cdef void _meet_news(self) noexcept with gil
-    cdef int _meet_link(self, Conversation conversation) except -1
-    cdef void _report_closure(self, Conversation conversation) noexcept with gil
+    cdef int _meet_link(self, Channel channel) except -1
+    cdef void _report_closure(self, Channel channel) noexcept with gil
     cdef int64_t _deadline_ns(self, const Request* request) noexcept nogil
     cdef void _expire_overdue(self, int64_t clock_ns) noexcept nogil
     cdef void _report_timeout(self, Request* request) noexcept with gil

@@ -1,4 +1,4 @@
-"""All of a rank's sends and receives: a conversation with each peer, timeouts, and what follows when ranks leave."""
+"""All of a rank's sends and receives: a channel with each peer, timeouts, and what follows when ranks leave."""
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport INT64_MAX
@@ -29,7 +29,7 @@ cdef class Exchange(TransferLane):
     def __init__(self, group, int32_t rank, int32_t size, double timeout_s, size_t pending_max):
         TransferLane.__init__(self, group, size)
         self._rank, self._default_timeout_ns, self.pending_max = rank, to_ns(timeout_s), pending_max
-        self._matcher, self._conversations, self._departed, self._next_deadline_ns = Matcher(), {}, set(), INT64_MAX
+        self._matcher, self._channels, self._departed, self._next_deadline_ns = Matcher(), {}, set(), INT64_MAX
         self._by_peer = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
         self._begun = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
         self._has_departed = <bint*>PyMem_Calloc(size, sizeof(bint))
@@ -53,7 +53,7 @@ cdef class Exchange(TransferLane):
     def free_buffers(self):
         """Once idle."""
         self._begun_count = 0
-        self._conversations.clear()
+        self._channels.clear()
         self._matcher.clear()
 
     cdef void start(self, Request* request) noexcept nogil:
@@ -71,13 +71,13 @@ cdef class Exchange(TransferLane):
         if self._has_departed[request.peer]:
             self.end(request, PEER_HAD_LEFT)
             return
-        cdef PyObject* conversation = self._conversation(request.peer)
-        if not conversation:
+        cdef PyObject* channel = self._channel(request.peer)
+        if not channel:
             return
-        (<Conversation>conversation).send(request)
-        self._review(<Conversation>conversation)
+        (<Channel>channel).send(request)
+        self._review(<Channel>channel)
         # What a rank sends itself must have arrived before a receive could find that nobody is left to send.
-        while (<Conversation>conversation).peer == self._rank and self._advance_one(<Conversation>conversation):
+        while (<Channel>channel).peer == self._rank and self._advance_one(<Channel>channel):
             pass
 
     cdef bint take_news(self) noexcept nogil:
@@ -90,13 +90,13 @@ cdef class Exchange(TransferLane):
         cdef bint has_progressed = False
         cdef size_t index
         for index in range(self._begun_count):
-            has_progressed |= self._advance_one(<Conversation>self._begun[index])
+            has_progressed |= self._advance_one(<Channel>self._begun[index])
         return has_progressed
 
     cdef bint has_frames_to_send(self) noexcept nogil:
         cdef size_t index
         for index in range(self._begun_count):
-            if (<Conversation>self._begun[index]).has_frames_to_send():
+            if (<Channel>self._begun[index]).has_frames_to_send():
                 return True
         return False
 
@@ -105,11 +105,11 @@ cdef class Exchange(TransferLane):
         cdef size_t index
         for index in range(self._begun_count):
             each = self._begun[index]
-            if (<Conversation>each).link is not None and not (<Conversation>each).has_ended:
+            if (<Channel>each).link is not None and not (<Channel>each).has_ended:
                 self.group.watch(
-                    (<Conversation>each).link,
-                    (0 if (<Conversation>each).is_held_up else WANTS_CELLS)
-                    | (WANTS_ROOM if (<Conversation>each).needs_room() else 0),
+                    (<Channel>each).link,
+                    (0 if (<Channel>each).is_held_up else WANTS_CELLS)
+                    | (WANTS_ROOM if (<Channel>each).needs_room() else 0),
                 )
         self.group.arm()
 
@@ -135,10 +135,10 @@ cdef class Exchange(TransferLane):
             if not self._by_peer[peer] and (first(&self._open_receives) or peer == self._rank):
                 self._begin(peer, False)
         for index in range(self._begun_count):
-            (<Conversation>self._begun[index]).say_leaving()
+            (<Channel>self._begun[index]).say_leaving()
         message = self._matcher.take_oldest_message()
         while message:
-            (<Conversation>self._by_peer[message.peer]).decline(&message.header)
+            (<Channel>self._by_peer[message.peer]).decline(&message.header)
             free(message)
             message = self._matcher.take_oldest_message()
 
@@ -147,12 +147,12 @@ cdef class Exchange(TransferLane):
 
     cdef void _start_receive(self, Request* receive) noexcept nogil:
         cdef Message* message = self._matcher.take_message(receive)
-        cdef PyObject* conversation
+        cdef PyObject* channel
         if message:
-            conversation = self._by_peer[message.peer]
-            (<Conversation>conversation).deliver(receive, &message.header, <char*>&message[1])
+            channel = self._by_peer[message.peer]
+            (<Channel>channel).deliver(receive, &message.header, <char*>&message[1])
             free(message)
-            self._review(<Conversation>conversation)
+            self._review(<Channel>channel)
             return
         if self._is_nobody_left() if receive.peer == ANY_PEER else self._is_silent[receive.peer]:
             self.end(receive, SENDER_LEFT)
@@ -163,53 +163,53 @@ cdef class Exchange(TransferLane):
         elif receive.peer == ANY_PEER:
             append(&self._open_receives, &receive.by_stage, receive)
         else:
-            conversation = self._conversation(receive.peer)  # Its link tells us when the peer has gone.
-            if conversation:
-                append(&(<Conversation>conversation).receives, &receive.by_stage, receive)
+            channel = self._channel(receive.peer)  # Its link tells us when the peer has gone.
+            if channel:
+                append(&(<Channel>channel).receives, &receive.by_stage, receive)
 
-    cdef PyObject* _conversation(self, int32_t peer) noexcept nogil:
+    cdef PyObject* _channel(self, int32_t peer) noexcept nogil:
         """NULL if there was an error."""
-        cdef PyObject* conversation = self._by_peer[peer] or self._begin(peer, True)
-        if conversation and (<Conversation>conversation).link is not None:
-            self.awaited_ring = (<Conversation>conversation).link.ring
-        return conversation
+        cdef PyObject* channel = self._by_peer[peer] or self._begin(peer, True)
+        if channel and (<Channel>channel).link is not None:
+            self.awaited_ring = (<Channel>channel).link.ring
+        return channel
 
     cdef PyObject* _begin(self, int32_t peer, bint greets) noexcept with gil:
         try:
-            conversation = self._conversations[peer] = Conversation(peer, self, self._matcher)
+            channel = self._channels[peer] = Channel(peer, self, self._matcher)
         except BaseException as error:
             self.keep_error(error)
             return NULL
-        self._by_peer[peer] = self._begun[self._begun_count] = <PyObject*>conversation
+        self._by_peer[peer] = self._begun[self._begun_count] = <PyObject*>channel
         self._begun_count += 1
         if self.is_leaving and greets:
-            (<Conversation>conversation).say_leaving()
+            (<Channel>channel).say_leaving()
         store(&self._has_news, True)
         try:
-            self._meet_link(conversation)
+            self._meet_link(channel)
         except BaseException as error:
             self.keep_error(error)
         return self._by_peer[peer]
 
-    cdef bint _advance_one(self, Conversation conversation) noexcept nogil:
-        if not conversation.advance():
+    cdef bint _advance_one(self, Channel channel) noexcept nogil:
+        if not channel.advance():
             return False
-        self._review(conversation)
+        self._review(channel)
         return True
 
-    cdef void _review(self, Conversation conversation) noexcept nogil:
+    cdef void _review(self, Channel channel) noexcept nogil:
         """Fails the transfers that need this peer, if it will send no more."""
-        if not conversation.has_ended and not conversation.peer_is_leaving:
+        if not channel.has_ended and not channel.peer_is_leaving:
             return
         # A goodbye can be lost when many ranks leave together. What the peer said on the link cannot.
-        if not conversation.peer_is_leaving and not self._has_departed[conversation.peer]:
-            if not conversation.is_closure_reported:
-                self._report_closure(conversation)
+        if not channel.peer_is_leaving and not self._has_departed[channel.peer]:
+            if not channel.is_closure_reported:
+                self._report_closure(channel)
             return
-        if conversation.has_ended:
-            conversation.abandon()
-        conversation.end_all(&conversation.receives, SENDER_LEFT)
-        self._silence(conversation.peer)
+        if channel.has_ended:
+            channel.abandon()
+        channel.end_all(&channel.receives, SENDER_LEFT)
+        self._silence(channel.peer)
 
     cdef void _silence(self, int32_t peer) noexcept nogil:
         cdef Request* receive
@@ -231,33 +231,33 @@ cdef class Exchange(TransferLane):
         try:
             departed = tuple(self._departed)  # Before the links, since a rank's link comes before its goodbye.
             for peer in tuple(self.group.links):
-                self._conversation(peer)
+                self._channel(peer)
             for peer in departed:
                 self._has_departed[<int32_t>peer] = True
-                if peer not in self._conversations:
+                if peer not in self._channels:
                     self._silence(peer)
-            for conversation in tuple(self._conversations.values()):
-                self._meet_link(conversation)
-                self._review(conversation)
+            for channel in tuple(self._channels.values()):
+                self._meet_link(channel)
+                self._review(channel)
         except BaseException as error:
             self.keep_error(error)
 
-    cdef int _meet_link(self, Conversation conversation) except -1:
-        if conversation.link is not None or conversation.has_ended:
+    cdef int _meet_link(self, Channel channel) except -1:
+        if channel.link is not None or channel.has_ended:
             return 0
         try:
-            is_own = conversation.peer == self._rank
-            conversation.link = LoopbackLink(self._rank, self.group) if is_own else self.group.link(conversation.peer)
+            is_own = channel.peer == self._rank
+            channel.link = LoopbackLink(self._rank, self.group) if is_own else self.group.link(channel.peer)
         except LinkClosedError:
-            conversation.has_ended = True
-        if conversation.link is not None:
-            conversation.start()
+            channel.has_ended = True
+        if channel.link is not None:
+            channel.start()
         return 0
 
-    cdef void _report_closure(self, Conversation conversation) noexcept with gil:
-        conversation.is_closure_reported = True
+    cdef void _report_closure(self, Channel channel) noexcept with gil:
+        channel.is_closure_reported = True
         try:
-            link, peer = conversation.link, conversation.peer
+            link, peer = channel.link, channel.peer
             cause = LinkClosedError(peer, self.group.unreachable[peer]) if link is None else link.closed_error()
             if not isinstance(cause, LinkClosedError):  # A signal handler raised it.
                 raise cause

@@ -17,7 +17,7 @@ cdef class TransferLane(Progress):
     # Requests that nobody is blocked on, from when they end until their futures have been told.
     cdef Node _ended
     cdef Word _ended_lock
-    cdef Word _settler_news
+    cdef Word _notifier_news
     cdef bint _is_thread_done
     cdef object _settling
 

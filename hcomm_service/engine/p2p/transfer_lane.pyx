@@ -1,7 +1,7 @@
 """The lane of sends and receives as Python sees it: `Transfer`s go in, and their futures are told the outcome.
 
 Telling a future takes the GIL, which the thread that moves messages must not wait for. So a blocked caller tells its
-own, and a second thread, the *settler*, tells the rest.
+own, and a second thread, the *notifier*, tells the rest.
 """
 
 cimport numpy as cnp
@@ -61,7 +61,7 @@ cdef class TransferLane(Progress):
     def start_threads(self):
         self.thread = threading.Thread(target=self._serve, name="hcomm-mailbox", daemon=True)
         self.thread.start()
-        threading.Thread(target=self._settle_in_background, name="hcomm-settler", daemon=True).start()
+        threading.Thread(target=self._settle_in_background, name="hcomm-notifier", daemon=True).start()
 
     def post(self, transfers):
         """Starts sends and receives."""
@@ -71,7 +71,7 @@ cdef class TransferLane(Progress):
             self.requesters.add(batch)
         for index in range(batch.count):
             self.submit(&batch.requests[index])
-        if self.failure is not None:  # The settler may have ended.
+        if self.failure is not None:  # The notifier may have ended.
             self._settle_ended()
 
     def transfer(self, transfers):
@@ -129,8 +129,8 @@ cdef class TransferLane(Progress):
         append(&self._ended, &request.by_stage, request)
         unlock(&self._ended_lock)
         if is_first:
-            add(&self._settler_news, 1)
-            futex_wake(&self._settler_news)
+            add(&self._notifier_news, 1)
+            futex_wake(&self._notifier_news)
 
     def after_failure(self):
         """On the lane's thread, once every request has ended and no link will be touched again."""
@@ -150,16 +150,16 @@ cdef class TransferLane(Progress):
         self.after_failure()
         self.finished.set()
         self._is_thread_done = True
-        add(&self._settler_news, 1)
-        futex_wake(&self._settler_news)
+        add(&self._notifier_news, 1)
+        futex_wake(&self._notifier_news)
 
     def _settle_in_background(self):
-        cdef uint32_t news = load(&self._settler_news)
+        cdef uint32_t news = load(&self._notifier_news)
         while not self._is_thread_done:
             self._settle_ended()
             with nogil:
-                futex_wait(&self._settler_news, news, FOR_EVER_NS)
-            news = load(&self._settler_news)
+                futex_wait(&self._notifier_news, news, FOR_EVER_NS)
+            news = load(&self._notifier_news)
 
     def _settle_ended(self):
         with self._settling:  # So that whoever has called this knows that all have been told.

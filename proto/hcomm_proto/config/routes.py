@@ -91,7 +91,7 @@ def _ipv6_default_metrics() -> dict[str, int]:
 
 
 def host_keys(socket_directory: str | None) -> list[str]:
-    """`Card.host_keys`: the kernel, with the namespace of abstract sockets or the directory of a named one."""
+    """`MemberInfo.host_keys`: the kernel, with the namespace of abstract sockets or the directory of a named one."""
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     places = [os.stat(path) for path in ("/proc/self/ns/net", socket_directory) if path]
     return [f"{boot_id}/{place.st_dev}/{place.st_ino}" for place in places]

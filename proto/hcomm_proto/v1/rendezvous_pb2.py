@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from hcomm_proto.v1 import common_pb2 as hcomm__proto_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhcomm_proto/v1/rendezvous.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\"\xab\x02\n\x04\x43\x61rd\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x11\n\tmember_id\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x14\n\x0c\x63ontrol_port\x18\x04 \x01(\r\x12\x11\n\tdata_port\x18\x05 \x01(\r\x12\x13\n\x0bshm_sockets\x18\x06 \x03(\t\x12\x0c\n\x04link\x18\x07 \x01(\t\x12\x11\n\thost_name\x18\x08 \x01(\t\x12\x0b\n\x03pid\x18\t \x01(\r\x12\x11\n\thost_keys\x18\n \x03(\t\x12#\n\x05table\x18\x0b \x01(\x0b\x32\x14.hcomm.v1.TableClaim\x12\x12\n\nlineage_id\x18\x0c \x01(\t\x12\x1c\n\x04past\x18\r \x01(\x0b\x32\x0e.hcomm.v1.Past\x12\x1e\n\x05\x63ores\x18\x0e \x01(\x0b\x32\x0f.hcomm.v1.Cores\"\x80\x01\n\x05\x43ores\x12\x10\n\x08\x63pu_mask\x18\x01 \x01(\x0c\x12\x13\n\x0bquota_cores\x18\x02 \x01(\x01\x12\x17\n\x0fquota_cgroup_id\x18\x03 \x01(\x04\x12\x18\n\x10has_local_client\x18\x04 \x01(\x08\x12\x1d\n\x15has_slow_shared_cache\x18\x05 \x01(\x08\"\xbf\x01\n\x04Past\x12\x11\n\x04rank\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x30\n\tcompleted\x18\x03 \x03(\x0b\x32\x1d.hcomm.v1.Past.CompletedEntry\x12\x11\n\x04step\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04subs\x18\x05 \x03(\x06\x1a\x30\n\x0e\x43ompletedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x07\n\x05_rankB\x07\n\x05_step\",\n\nTableClaim\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\r\"\xc1\x01\n\x0bJoinRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\x1c\n\x04\x63\x61rd\x18\x03 \x01(\x0b\x32\x0e.hcomm.v1.Card\x12 \n\x06\x63onfig\x18\x04 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x0f\n\x07timeout\x18\x05 \x01(\x01\x12\x0f\n\x07root_ip\x18\x06 \x01(\t\x12(\n\nregrouping\x18\x07 \x01(\x0b\x32\x14.hcomm.v1.Regrouping\"\xdb\x01\n\nRegrouping\x12-\n\x07purpose\x18\x01 \x01(\x0e\x32\x1c.hcomm.v1.Regrouping.Purpose\x12\x0f\n\x07\x65xclude\x18\x02 \x03(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\r\n\x05\x65poch\x18\x04 \x01(\r\x12\r\n\x05stamp\x18\x05 \x01(\r\x12\x10\n\x08suspects\x18\x06 \x03(\r\x12!\n\tnewcomers\x18\x07 \x03(\x0b\x32\x0e.hcomm.v1.Card\"+\n\x07Purpose\x12\x08\n\x04GROW\x10\x00\x12\n\n\x06RESUME\x10\x01\x12\n\n\x06SHRINK\x10\x02\"b\n\x0bVoteRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\r\n\x05stamp\x18\x02 \x01(\r\x12\x0e\n\x06\x62\x61llot\x18\x03 \x01(\x04\x12%\n\x08proposal\x18\x04 \x01(\x0b\x32\x13.hcomm.v1.JoinReply\"\xa9\x01\n\tVoteReply\x12\x10\n\x08promised\x18\x01 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_ballot\x18\x02 \x01(\x04\x12%\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x0b\x32\x13.hcomm.v1.JoinReply\x12$\n\x07\x64\x65\x63ided\x18\x04 \x01(\x0b\x32\x13.hcomm.v1.JoinReply\x12\x16\n\tattending\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_attending\"\x8f\x01\n\nMembership\x12\x0f\n\x07\x63omm_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04name\x18\x03 \x01(\t\x12\x1d\n\x05\x63\x61rds\x18\x04 \x03(\x0b\x32\x0e.hcomm.v1.Card\x12\x0f\n\x07root_ip\x18\x05 \x01(\t\x12\r\n\x05stamp\x18\x06 \x01(\r\x12\x14\n\x0ckeeps_counts\x18\x07 \x01(\x08\"-\n\tJoinReply\x12\x12\n\nmembership\x18\x01 \x01(\x0c\x12\x0c\n\x04seal\x18\x02 \x01(\x0c\x32v\n\nRendezvous\x12\x34\n\x04Join\x12\x15.hcomm.v1.JoinRequest\x1a\x13.hcomm.v1.JoinReply0\x01\x12\x32\n\x04Vote\x12\x15.hcomm.v1.VoteRequest\x1a\x13.hcomm.v1.VoteReplyb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1fhcomm_proto/v1/rendezvous.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\"\xb5\x02\n\nMemberInfo\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x11\n\tmember_id\x18\x02 \x01(\t\x12\x0c\n\x04host\x18\x03 \x01(\t\x12\x14\n\x0c\x63ontrol_port\x18\x04 \x01(\r\x12\x11\n\tdata_port\x18\x05 \x01(\r\x12\x13\n\x0bshm_sockets\x18\x06 \x03(\t\x12\x0c\n\x04link\x18\x07 \x01(\t\x12\x11\n\thost_name\x18\x08 \x01(\t\x12\x0b\n\x03pid\x18\t \x01(\r\x12\x11\n\thost_keys\x18\n \x03(\t\x12#\n\x05table\x18\x0b \x01(\x0b\x32\x14.hcomm.v1.TableClaim\x12\x16\n\x0eparticipant_id\x18\x0c \x01(\t\x12\x1c\n\x04past\x18\r \x01(\x0b\x32\x0e.hcomm.v1.Past\x12\x1e\n\x05\x63ores\x18\x0e \x01(\x0b\x32\x0f.hcomm.v1.Cores\"\x80\x01\n\x05\x43ores\x12\x10\n\x08\x63pu_mask\x18\x01 \x01(\x0c\x12\x13\n\x0bquota_cores\x18\x02 \x01(\x01\x12\x17\n\x0fquota_cgroup_id\x18\x03 \x01(\x04\x12\x18\n\x10has_local_client\x18\x04 \x01(\x08\x12\x1d\n\x15has_slow_shared_cache\x18\x05 \x01(\x08\"\xbf\x01\n\x04Past\x12\x11\n\x04rank\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x30\n\tcompleted\x18\x03 \x03(\x0b\x32\x1d.hcomm.v1.Past.CompletedEntry\x12\x11\n\x04step\x18\x04 \x01(\x03H\x01\x88\x01\x01\x12\x0c\n\x04subs\x18\x05 \x03(\x06\x1a\x30\n\x0e\x43ompletedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x42\x07\n\x05_rankB\x07\n\x05_step\",\n\nTableClaim\x12\x0e\n\x06\x64igest\x18\x01 \x01(\t\x12\x0e\n\x06server\x18\x02 \x01(\r\"\xc7\x01\n\x0bJoinRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04size\x18\x02 \x01(\r\x12\"\n\x04info\x18\x03 \x01(\x0b\x32\x14.hcomm.v1.MemberInfo\x12 \n\x06\x63onfig\x18\x04 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x0f\n\x07timeout\x18\x05 \x01(\x01\x12\x0f\n\x07root_ip\x18\x06 \x01(\t\x12(\n\nregrouping\x18\x07 \x01(\x0b\x32\x14.hcomm.v1.Regrouping\"\xe1\x01\n\nRegrouping\x12-\n\x07purpose\x18\x01 \x01(\x0e\x32\x1c.hcomm.v1.Regrouping.Purpose\x12\x0f\n\x07\x65xclude\x18\x02 \x03(\r\x12\r\n\x05\x63ount\x18\x03 \x01(\r\x12\r\n\x05\x65poch\x18\x04 \x01(\r\x12\r\n\x05stamp\x18\x05 \x01(\r\x12\x10\n\x08suspects\x18\x06 \x03(\r\x12\'\n\tnewcomers\x18\x07 \x03(\x0b\x32\x14.hcomm.v1.MemberInfo\"+\n\x07Purpose\x12\x08\n\x04GROW\x10\x00\x12\n\n\x06RESUME\x10\x01\x12\n\n\x06SHRINK\x10\x02\"b\n\x0bVoteRequest\x12\r\n\x05\x65poch\x18\x01 \x01(\r\x12\r\n\x05stamp\x18\x02 \x01(\r\x12\x0e\n\x06\x62\x61llot\x18\x03 \x01(\x04\x12%\n\x08proposal\x18\x04 \x01(\x0b\x32\x13.hcomm.v1.JoinReply\"\xa9\x01\n\tVoteReply\x12\x10\n\x08promised\x18\x01 \x01(\x04\x12\x17\n\x0f\x61\x63\x63\x65pted_ballot\x18\x02 \x01(\x04\x12%\n\x08\x61\x63\x63\x65pted\x18\x03 \x01(\x0b\x32\x13.hcomm.v1.JoinReply\x12$\n\x07\x64\x65\x63ided\x18\x04 \x01(\x0b\x32\x13.hcomm.v1.JoinReply\x12\x16\n\tattending\x18\x05 \x01(\rH\x00\x88\x01\x01\x42\x0c\n\n_attending\"\x97\x01\n\nMembership\x12\x0f\n\x07\x63omm_id\x18\x01 \x01(\t\x12\r\n\x05\x65poch\x18\x02 \x01(\r\x12\x0c\n\x04name\x18\x03 \x01(\t\x12%\n\x07members\x18\x04 \x03(\x0b\x32\x14.hcomm.v1.MemberInfo\x12\x0f\n\x07root_ip\x18\x05 \x01(\t\x12\r\n\x05stamp\x18\x06 \x01(\r\x12\x14\n\x0ckeeps_counts\x18\x07 \x01(\x08\"-\n\tJoinReply\x12\x12\n\nmembership\x18\x01 \x01(\x0c\x12\x0c\n\x04seal\x18\x02 \x01(\x0c\x32v\n\nRendezvous\x12\x34\n\x04Join\x12\x15.hcomm.v1.JoinRequest\x1a\x13.hcomm.v1.JoinReply0\x01\x12\x32\n\x04Vote\x12\x15.hcomm.v1.VoteRequest\x1a\x13.hcomm.v1.VoteReplyb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,30 +34,30 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_PAST_COMPLETEDENTRY']._loaded_options = None
   _globals['_PAST_COMPLETEDENTRY']._serialized_options = b'8\001'
-  _globals['_CARD']._serialized_start=75
-  _globals['_CARD']._serialized_end=374
-  _globals['_CORES']._serialized_start=377
-  _globals['_CORES']._serialized_end=505
-  _globals['_PAST']._serialized_start=508
-  _globals['_PAST']._serialized_end=699
-  _globals['_PAST_COMPLETEDENTRY']._serialized_start=633
-  _globals['_PAST_COMPLETEDENTRY']._serialized_end=681
-  _globals['_TABLECLAIM']._serialized_start=701
-  _globals['_TABLECLAIM']._serialized_end=745
-  _globals['_JOINREQUEST']._serialized_start=748
-  _globals['_JOINREQUEST']._serialized_end=941
-  _globals['_REGROUPING']._serialized_start=944
-  _globals['_REGROUPING']._serialized_end=1163
-  _globals['_REGROUPING_PURPOSE']._serialized_start=1120
-  _globals['_REGROUPING_PURPOSE']._serialized_end=1163
-  _globals['_VOTEREQUEST']._serialized_start=1165
-  _globals['_VOTEREQUEST']._serialized_end=1263
-  _globals['_VOTEREPLY']._serialized_start=1266
-  _globals['_VOTEREPLY']._serialized_end=1435
-  _globals['_MEMBERSHIP']._serialized_start=1438
-  _globals['_MEMBERSHIP']._serialized_end=1581
-  _globals['_JOINREPLY']._serialized_start=1583
-  _globals['_JOINREPLY']._serialized_end=1628
-  _globals['_RENDEZVOUS']._serialized_start=1630
-  _globals['_RENDEZVOUS']._serialized_end=1748
+  _globals['_MEMBERINFO']._serialized_start=75
+  _globals['_MEMBERINFO']._serialized_end=384
+  _globals['_CORES']._serialized_start=387
+  _globals['_CORES']._serialized_end=515
+  _globals['_PAST']._serialized_start=518
+  _globals['_PAST']._serialized_end=709
+  _globals['_PAST_COMPLETEDENTRY']._serialized_start=643
+  _globals['_PAST_COMPLETEDENTRY']._serialized_end=691
+  _globals['_TABLECLAIM']._serialized_start=711
+  _globals['_TABLECLAIM']._serialized_end=755
+  _globals['_JOINREQUEST']._serialized_start=758
+  _globals['_JOINREQUEST']._serialized_end=957
+  _globals['_REGROUPING']._serialized_start=960
+  _globals['_REGROUPING']._serialized_end=1185
+  _globals['_REGROUPING_PURPOSE']._serialized_start=1142
+  _globals['_REGROUPING_PURPOSE']._serialized_end=1185
+  _globals['_VOTEREQUEST']._serialized_start=1187
+  _globals['_VOTEREQUEST']._serialized_end=1285
+  _globals['_VOTEREPLY']._serialized_start=1288
+  _globals['_VOTEREPLY']._serialized_end=1457
+  _globals['_MEMBERSHIP']._serialized_start=1460
+  _globals['_MEMBERSHIP']._serialized_end=1611
+  _globals['_JOINREPLY']._serialized_start=1613
+  _globals['_JOINREPLY']._serialized_end=1658
+  _globals['_RENDEZVOUS']._serialized_start=1660
+  _globals['_RENDEZVOUS']._serialized_end=1778
 # @@protoc_insertion_point(module_scope)

@@ -8,8 +8,8 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
-class Card(_message.Message):
-    __slots__ = ("rank", "member_id", "host", "control_port", "data_port", "shm_sockets", "link", "host_name", "pid", "host_keys", "table", "lineage_id", "past", "cores")
+class MemberInfo(_message.Message):
+    __slots__ = ("rank", "member_id", "host", "control_port", "data_port", "shm_sockets", "link", "host_name", "pid", "host_keys", "table", "participant_id", "past", "cores")
     RANK_FIELD_NUMBER: _ClassVar[int]
     MEMBER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -21,7 +21,7 @@ class Card(_message.Message):
     PID_FIELD_NUMBER: _ClassVar[int]
     HOST_KEYS_FIELD_NUMBER: _ClassVar[int]
     TABLE_FIELD_NUMBER: _ClassVar[int]
-    LINEAGE_ID_FIELD_NUMBER: _ClassVar[int]
+    PARTICIPANT_ID_FIELD_NUMBER: _ClassVar[int]
     PAST_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     rank: int
@@ -35,10 +35,10 @@ class Card(_message.Message):
     pid: int
     host_keys: _containers.RepeatedScalarFieldContainer[str]
     table: TableClaim
-    lineage_id: str
+    participant_id: str
     past: Past
     cores: Cores
-    def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., lineage_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ..., cores: _Optional[_Union[Cores, _Mapping]] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., participant_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ..., cores: _Optional[_Union[Cores, _Mapping]] = ...) -> None: ...
 
 class Cores(_message.Message):
     __slots__ = ("cpu_mask", "quota_cores", "quota_cgroup_id", "has_local_client", "has_slow_shared_cache")
@@ -84,22 +84,22 @@ class TableClaim(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., server: _Optional[int] = ...) -> None: ...
 
 class JoinRequest(_message.Message):
-    __slots__ = ("protocol_version", "size", "card", "config", "timeout", "root_ip", "regrouping")
+    __slots__ = ("protocol_version", "size", "info", "config", "timeout", "root_ip", "regrouping")
     PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
-    CARD_FIELD_NUMBER: _ClassVar[int]
+    INFO_FIELD_NUMBER: _ClassVar[int]
     CONFIG_FIELD_NUMBER: _ClassVar[int]
     TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     ROOT_IP_FIELD_NUMBER: _ClassVar[int]
     REGROUPING_FIELD_NUMBER: _ClassVar[int]
     protocol_version: int
     size: int
-    card: Card
+    info: MemberInfo
     config: _common_pb2.Config
     timeout: float
     root_ip: str
     regrouping: Regrouping
-    def __init__(self, protocol_version: _Optional[int] = ..., size: _Optional[int] = ..., card: _Optional[_Union[Card, _Mapping]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., timeout: _Optional[float] = ..., root_ip: _Optional[str] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ...) -> None: ...
+    def __init__(self, protocol_version: _Optional[int] = ..., size: _Optional[int] = ..., info: _Optional[_Union[MemberInfo, _Mapping]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., timeout: _Optional[float] = ..., root_ip: _Optional[str] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ...) -> None: ...
 
 class Regrouping(_message.Message):
     __slots__ = ("purpose", "exclude", "count", "epoch", "stamp", "suspects", "newcomers")
@@ -124,8 +124,8 @@ class Regrouping(_message.Message):
     epoch: int
     stamp: int
     suspects: _containers.RepeatedScalarFieldContainer[int]
-    newcomers: _containers.RepeatedCompositeFieldContainer[Card]
-    def __init__(self, purpose: _Optional[_Union[Regrouping.Purpose, str]] = ..., exclude: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ..., newcomers: _Optional[_Iterable[_Union[Card, _Mapping]]] = ...) -> None: ...
+    newcomers: _containers.RepeatedCompositeFieldContainer[MemberInfo]
+    def __init__(self, purpose: _Optional[_Union[Regrouping.Purpose, str]] = ..., exclude: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ..., newcomers: _Optional[_Iterable[_Union[MemberInfo, _Mapping]]] = ...) -> None: ...
 
 class VoteRequest(_message.Message):
     __slots__ = ("epoch", "stamp", "ballot", "proposal")
@@ -154,22 +154,22 @@ class VoteReply(_message.Message):
     def __init__(self, promised: _Optional[int] = ..., accepted_ballot: _Optional[int] = ..., accepted: _Optional[_Union[JoinReply, _Mapping]] = ..., decided: _Optional[_Union[JoinReply, _Mapping]] = ..., attending: _Optional[int] = ...) -> None: ...
 
 class Membership(_message.Message):
-    __slots__ = ("comm_id", "epoch", "name", "cards", "root_ip", "stamp", "keeps_counts")
+    __slots__ = ("comm_id", "epoch", "name", "members", "root_ip", "stamp", "keeps_counts")
     COMM_ID_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
-    CARDS_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
     ROOT_IP_FIELD_NUMBER: _ClassVar[int]
     STAMP_FIELD_NUMBER: _ClassVar[int]
     KEEPS_COUNTS_FIELD_NUMBER: _ClassVar[int]
     comm_id: str
     epoch: int
     name: str
-    cards: _containers.RepeatedCompositeFieldContainer[Card]
+    members: _containers.RepeatedCompositeFieldContainer[MemberInfo]
     root_ip: str
     stamp: int
     keeps_counts: bool
-    def __init__(self, comm_id: _Optional[str] = ..., epoch: _Optional[int] = ..., name: _Optional[str] = ..., cards: _Optional[_Iterable[_Union[Card, _Mapping]]] = ..., root_ip: _Optional[str] = ..., stamp: _Optional[int] = ..., keeps_counts: _Optional[bool] = ...) -> None: ...
+    def __init__(self, comm_id: _Optional[str] = ..., epoch: _Optional[int] = ..., name: _Optional[str] = ..., members: _Optional[_Iterable[_Union[MemberInfo, _Mapping]]] = ..., root_ip: _Optional[str] = ..., stamp: _Optional[int] = ..., keeps_counts: _Optional[bool] = ...) -> None: ...
 
 class JoinReply(_message.Message):
     __slots__ = ("membership", "seal")

@@ -7,7 +7,7 @@ from hcomm_service.engine.p2p.request cimport Outcome, Request
 from hcomm_service.links.link cimport Header, Link, Status
 
 
-cdef class Conversation:
+cdef class Channel:
     cdef int32_t peer
     cdef Link link
     cdef bint peer_is_leaving

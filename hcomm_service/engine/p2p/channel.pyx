@@ -43,7 +43,7 @@ cdef struct Frame:
     Header header
 
 
-cdef class Conversation:
+cdef class Channel:
     def __cinit__(self):
         init_list(&self.receives)
         init_list(&self._frames)
