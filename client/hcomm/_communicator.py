@@ -24,6 +24,7 @@ from hcomm._plans.plan import Plan
 from hcomm._recovery import reconfiguration, snapshots, suspending
 from hcomm._state import process, tables
 from hcomm._state.origin import Origin
+from hcomm._state.state import CommunicatorState
 from hcomm._streams.forms import blocking, blocking_batch
 from hcomm._streams.queue import CallQueue, is_on_stack
 from hcomm._streams.stream import Stream
@@ -389,3 +390,8 @@ class Communicator:
         for stream in self._streams.values():
             stream._queue.closed = reason
         self._one_sided._target = Target(self._session)  # Accesses under way end only in the parent.
+
+
+def state_of(comm: Communicator) -> CommunicatorState:
+    """The state behind a communicator, for the rest of hcomm."""
+    return CommunicatorState(comm._place, comm._queue, comm._session, comm._settings)
