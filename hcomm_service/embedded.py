@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from hcomm_proto.collective.call import Call
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
+from hcomm_proto.errors import HcommError
 from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
@@ -84,7 +85,7 @@ class EmbeddedSession:
     def destroy(self) -> None:
         self._host.call(self._member.leave())
 
-    def abort(self, reason: str, *, may_return: bool = False) -> None:
+    def abort(self, reason: str, *, may_return: bool = False, error: HcommError | None = None) -> None:
         async def abort() -> None:
             self._member.abort(reason)
             await at_most(self._member.ended.wait(), _ABORT_WAIT_S)

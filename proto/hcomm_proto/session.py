@@ -11,6 +11,7 @@ from hcomm_proto.collective.parts import Part, Transfer
 from hcomm_proto.collective.replay import CallList
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
+from hcomm_proto.errors import HcommError
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
 from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
@@ -101,7 +102,7 @@ class Session(Protocol):
 
     def destroy(self) -> None: ...
 
-    def abort(self, reason: str, *, may_return: bool = False) -> None:
+    def abort(self, reason: str, *, may_return: bool = False, error: HcommError | None = None) -> None:
         """With `may_return`, a separate daemon keeps the place of a client that is between calls."""
 
     def suspend(self) -> None: ...

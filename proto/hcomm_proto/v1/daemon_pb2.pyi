@@ -163,14 +163,16 @@ class CommRequest(_message.Message):
     def __init__(self, handle: _Optional[bytes] = ...) -> None: ...
 
 class CommAbortRequest(_message.Message):
-    __slots__ = ("handle", "reason", "may_return")
+    __slots__ = ("handle", "reason", "may_return", "error")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     REASON_FIELD_NUMBER: _ClassVar[int]
     MAY_RETURN_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
     handle: bytes
     reason: str
     may_return: bool
-    def __init__(self, handle: _Optional[bytes] = ..., reason: _Optional[str] = ..., may_return: _Optional[bool] = ...) -> None: ...
+    error: _common_pb2.Error
+    def __init__(self, handle: _Optional[bytes] = ..., reason: _Optional[str] = ..., may_return: _Optional[bool] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class Description(_message.Message):
     __slots__ = ("json",)
