@@ -15,30 +15,44 @@ HEADERS := $(shell find $(PACKAGES) -name '*.h')
 C_FILES := $(HEADERS) $(shell find tests benchmarks -name '*.[ch]' 2>/dev/null)
 COMPILED_MODULES := $(subst /,.,$(patsubst proto/%,%,$(patsubst client/%,%,$(PYX:.pyx=))))
 
-.PHONY: demo test test-compose test-torch-suite chaos fuzz proto wheel always
+.DEFAULT_GOAL := demo
+.PHONY: help demo docs test test-quick test-compose test-torch-suite chaos fuzz proto wheel always
 .PHONY: lint lint-python lint-cython lint-c lint-stubs instrumented sanitize sanitize-short
 .PHONY: bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables bench-ddp bench-extras
 .PHONY: bench-recovery bench-sweep bench-overlap bench-rendezvous bench-floors
 
-demo: $(VENV)/.hcomm
+help: ## Lists these targets
+	@awk -F ':.*## ' '/^[a-z].*:.*## / { printf "%-18s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
+
+demo: $(VENV)/.hcomm ## Installs hcomm in .venv, and all-reduces on four ranks
 	$(BIN)/hcomm run -n 4 examples/all_reduce.py
 
 # Most tests spend much of their time waiting, so three run at once. ARGS="-n 0" runs one at a time.
-test: $(VENV)/.hcomm-dev
+test: $(VENV)/.hcomm-dev ## Runs every test
 	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
 
-test-compose: $(VENV)/.hcomm-dev
+QUICK_TESTS := tests/project/test_layering.py tests/project/test_public_names.py tests/unit/test_links.py \
+	tests/api/test_bad_input.py tests/api/test_point_to_point.py tests/faults/test_mismatch.py \
+	tests/bootstrap/test_joining.py tests/api/test_streams.py::test_threads_use_their_own_streams_and_dropped_work_still_runs
+
+test-quick: $(VENV)/.hcomm-dev ## Runs a sample of the tests, in under a minute
+	$(BIN)/python -m pytest -n 2 --dist loadgroup $(QUICK_TESTS) $(ARGS)
+
+docs: $(VENV)/.hcomm-dev-installed ## Builds the manual in build/site, and fails on any warning
+	$(BIN)/mkdocs build --strict --site-dir build/site
+
+test-compose: $(VENV)/.hcomm-dev ## Runs only the tests in containers
 	$(BIN)/python -m pytest tests/integration $(ARGS)
 
 # It needs root. ARGS="--seconds 60" shortens it from 30 minutes.
-chaos: $(VENV)/.hcomm
+chaos: $(VENV)/.hcomm ## Kills, freezes and cuts off the ranks of a running job; needs root
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m chaos $(ARGS)
 
 # The compiled modules tell the fuzzer what they have covered, and run under the sanitizers. Atheris brings a library
 # that holds the runtimes of both. ARGS="scribbles --seconds 60" runs one target for longer.
 fuzz: INSTRUMENTED = build/fuzz
 fuzz: INSTRUMENT_FLAGS = -O0 $(SANITIZERS) -fsanitize=fuzzer-no-link
-fuzz: $(VENV)/.hcomm-dev-installed
+fuzz: $(VENV)/.hcomm-dev-installed ## Fuzzes the parsers and shared memory; needs clang
 	$(BIN)/python $(INSTALL) atheris
 	$(MAKE) instrumented INSTRUMENTED=$(INSTRUMENTED) INSTRUMENT_FLAGS='$(INSTRUMENT_FLAGS)'
 	$(USE_INSTRUMENTED) LD_PRELOAD="$$($(BIN)/python -c 'import atheris; print(atheris.path())')/asan_with_fuzzer.so" \
@@ -67,30 +81,28 @@ instrumented: $(VENV)/.hcomm-dev-installed
 	CC=$(CLANG) HCOMM_CFLAGS='-gline-tables-only -fno-omit-frame-pointer -UNDEBUG $(INSTRUMENT_FLAGS)' \
 		$(BIN)/python setup.py --quiet build --build-base $(INSTRUMENTED) --build-lib $(INSTRUMENTED)/lib
 
-SANITIZED_TESTS ?= tests/unit tests/engine/test_scribbling.py tests/unit/test_links.py tests/unit/test_parsers.py tests/api/test_collectives.py \
-	tests/api/test_reductions.py tests/api/test_point_to_point.py tests/api/test_one_sided.py
-# These run their own C programs in an emulator, where there is no sanitizer.
-EMULATED_TESTS := tests/unit/test_aarch64.py tests/unit/test_avx512.py
+UNIT_TESTS_OF_COMPILED_CODE := $(addprefix tests/unit/test_,kernels.py links.py parsers.py)
+SANITIZED_TESTS ?= $(UNIT_TESTS_OF_COMPILED_CODE) \
+	$(addprefix tests/engine/test_,scribbling.py bad_clients.py transfers.py transfer_shortcuts.py shortcuts.py) \
+	$(addprefix tests/api/test_,collectives.py reductions.py point_to_point.py one_sided.py)
 REPORTS = $(abspath $(INSTRUMENTED))/reports
 
 # Every process writes its reports to a file, since a test may expect a rank to die or may not look at how it ended.
 # Python does not free everything at exit, so leaks are not reported. PYTHONMALLOC lets ASan see small objects too.
-sanitize: instrumented
+sanitize: instrumented ## Runs the data path's tests under AddressSanitizer and UBSan; needs clang
 	@rm -rf $(REPORTS) && mkdir $(REPORTS)
 	$(USE_INSTRUMENTED) LD_PRELOAD=$(ASAN_RUNTIME) PYTHONMALLOC=malloc PYTHONDONTWRITEBYTECODE= \
 		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:log_path=$(REPORTS)/report \
 		UBSAN_OPTIONS=print_stacktrace=1:log_path=$(REPORTS)/report \
-		$(BIN)/python -m pytest -n 2 --dist loadgroup $(EMULATED_TESTS:%=--ignore=%) $(SANITIZED_TESTS) $(ARGS); \
+		$(BIN)/python -m pytest -n 2 --dist loadgroup $(SANITIZED_TESTS) $(ARGS); \
 	status=$$?; \
 	if grep --recursive '' --no-filename $(REPORTS); then echo "The sanitizers' reports are in $(REPORTS)"; exit 1; fi; \
 	exit $$status
 
-# The part that CI runs.
-sanitize-short: SANITIZED_TESTS = tests/unit tests/unit/test_links.py tests/unit/test_parsers.py \
-	tests/api/test_reductions.py::test_each_reduction_matches_numpy_or_is_refused
-sanitize-short: sanitize
+sanitize-short: SANITIZED_TESTS = $(UNIT_TESTS_OF_COMPILED_CODE) tests/engine/test_bad_clients.py
+sanitize-short: sanitize ## The part of that which CI runs
 
-lint: lint-python lint-cython lint-c lint-stubs
+lint: lint-python lint-cython lint-c lint-stubs ## Checks the Python, the Cython, the C and the .pyi files
 
 lint-python: $(VENV)/.hcomm-dev-installed
 	$(BIN)/ruff check
@@ -129,34 +141,45 @@ lint-stubs: $(VENV)/.hcomm-dev
 
 # The wheel is built from the sdist, so nothing left over in the checkout gets into it. CFLAGS and LDSHARED replace the
 # flags that this Python was built with, which may name its own CPU and its own folders.
-wheel: $(VENV)/.hcomm-dev-installed
+wheel: $(VENV)/.hcomm-dev-installed ## Puts a manylinux wheel and an sdist in dist/
 	rm -rf build/wheel
 	CFLAGS='-DNDEBUG -fwrapv $(if $(filter x86_64,$(shell uname -m)),-march=x86-64)' LDSHARED='$(CC) -shared' \
 		$(BIN)/python -m build --no-isolation --outdir build/wheel
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 	cp build/wheel/*.tar.gz dist
 
-proto: $(VENV)/.hcomm-dev
+proto: $(VENV)/.hcomm-dev ## Remakes the gRPC stubs
 	$(BIN)/python -m grpc_tools.protoc -I proto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
 		proto/hcomm_proto/v1/*.proto
 
-bench: $(PEERS)/.hcomm
+bench: $(PEERS)/.hcomm ## Times hcomm beside Gloo and three MPIs; needs micromamba
 	@$(PEERS)/bin/python -m benchmarks speed $(ARGS)
 
-bench-sweep: $(PEERS)/.hcomm
+bench-sweep: $(PEERS)/.hcomm ## Times every size, and can draw the manual's plot
 	@$(PEERS)/bin/python $(INSTALL) matplotlib
 	@$(PEERS)/bin/python -m benchmarks sweep $(ARGS)
 
-test-torch-suite: $(PEERS)/.hcomm
+test-torch-suite: $(PEERS)/.hcomm ## Runs torch's own distributed tests on hcomm
 	$(PEERS)/bin/python tests/torch_backend/suite.py $(ARGS)
 
+bench-ddp: ## Times a DistributedDataParallel step
+bench-faults: ## Times how soon each kind of fault is named; needs root
+bench-hosts: ## Times an all-reduce over a link of 1 Gbit/s; needs root
+bench-recovery: ## Times shrink after a kill
 bench-ddp bench-faults bench-hosts bench-recovery: bench-%: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks $* $(ARGS)
 
+bench-extras: ## Times plans and one-sided access
+bench-floors: ## Times the bare loops that bound our figures
+bench-join: ## Times joining
+bench-memory: ## Measures the memory that a large call adds
+bench-overlap: ## Measures how much of a queued call is hidden behind Python
+bench-rendezvous: ## Times a rendezvous of up to 1,024 members
+bench-tables: ## Times the loading of large rank tables
 bench-extras bench-floors bench-join bench-memory bench-overlap bench-rendezvous bench-tables: bench-%: $(VENV)/.hcomm-dev
 	@$(BIN)/python -m benchmarks $* $(ARGS)
 
-bench-containers: $(VENV)/.hcomm-dev
+bench-containers: $(VENV)/.hcomm-dev ## Measures the image, and all-reduce between containers
 	@$(BIN)/python -m benchmarks.containers $(ARGS)
 
 $(BIN)/pip:

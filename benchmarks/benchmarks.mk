@@ -7,9 +7,11 @@ OTHER_MPIS := $(PEERS)-mpich/.mpi $(if $(filter x86_64,$(shell uname -m)),$(PEER
 
 bench bench-sweep: $(OTHER_MPIS)
 
-bench-targets: $(PEERS)/.hcomm $(OTHER_MPIS)
+bench-targets: $(PEERS)/.hcomm $(OTHER_MPIS) ## Measures every cell that has a target, and saves the run
 	@$(PEERS)/bin/python -m benchmarks targets $(ARGS)
 
+bench-algorithms: ## Times every algorithm and round size
+bench-merge: ## Gives the worst of several saved runs
 bench-algorithms bench-merge: bench-%: $(VENV)/.hcomm
 	@$(BIN)/python -m benchmarks $* $(ARGS)
 

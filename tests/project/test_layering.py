@@ -1,12 +1,26 @@
-"""Imports point one way: hcomm -> hcomm_service -> hcomm_proto."""
+"""Imports point one way: from the client to the daemon to the shared package, and downwards within each."""
 
 import ast
+import functools
+import graphlib
 import re
 from pathlib import Path
 
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
+ROOTS = {"hcomm_proto": "proto", "hcomm_service": ".", "hcomm": "client"}
+# The folders and top-level modules of each package, lowest first.
+LAYERS = {
+    package: names.split()
+    for package, names in {
+        "hcomm_proto": "v1 errors limits ops dtypes ipc net config root_info topology collective session __init__",
+        "hcomm_service": """algorithms links engine tasks net bootstrap health reconfiguration membership observability
+            endpoints epochs daemon frontend embedded server __init__""",
+        "hcomm": """_remote _ops _streams _plans _one_sided _state _recovery _communicator _init aio __init__ torch cli
+            __main__""",
+    }.items()
+}
 COMPILED = (".pyx", ".pxd")
 CYTHON_IMPORT = re.compile(r"^[ \t]*((?:from [\w.]+ )?)c?import (\([^)]*\)|.*)", re.MULTILINE)
 
@@ -40,29 +54,56 @@ def importers(directory, package, *, suffixes=(".py", *COMPILED), allowed=()):
     }
 
 
-@pytest.mark.parametrize(
-    ("directory", "package"),
-    [
-        ("proto", "hcomm"),
-        ("proto", "hcomm_service"),
-        ("hcomm_service", "hcomm"),
-        ("hcomm_service/engine", "hcomm_service.control"),
-        ("hcomm_service/links", "hcomm_service.control"),
-        ("hcomm_service/links", "hcomm_service.engine"),
-        *(("hcomm_service/algorithms", name) for name in ("hcomm_service.engine", "numpy", "asyncio", "socket")),
-    ],
-)
-def test_no_import_points_the_wrong_way(directory, package):
-    assert importers(directory, package) == set()
+@functools.cache
+def import_graph():
+    """Each module of the three packages, and those that it imports. A .pyx and its .pxd are one module."""
+    paths = [
+        (".".join(path.relative_to(CHECKOUT / root).with_suffix("").parts).removesuffix(".__init__"), path)
+        for package, root in ROOTS.items()
+        for suffix in (".py", *COMPILED)
+        for path in (CHECKOUT / root / package).rglob(f"*{suffix}")
+    ]
+    graph = {module: set() for module, _ in paths}
+    for module, path in paths:
+        for name in imports_of(path):
+            # `from a import b` names either the module a.b, or something in the module a.
+            graph[module] |= {name if name in graph else name.rpartition(".")[0]} & graph.keys() - {module}
+    return graph
 
 
-@pytest.mark.parametrize("directory", ["proto", "hcomm_service", "client/hcomm"])
-def test_only_the_torch_backend_imports_torch(directory):
-    assert {path for path in importers(directory, "torch") if not path.startswith("torch/")} == set()
+def layer_of(module):
+    package, _, rest = module.partition(".")
+    return list(LAYERS).index(package), LAYERS[package].index(rest.partition(".")[0] or "__init__")
+
+
+def test_each_folder_imports_only_from_those_below_it():
+    edges = [(module, imported) for module, each in import_graph().items() for imported in each]
+    assert len(edges) > 500
+    assert sorted((module, imported) for module, imported in edges if layer_of(imported) > layer_of(module)) == []
+
+
+def test_no_modules_import_each_other_in_a_cycle():
+    order = graphlib.TopologicalSorter(import_graph()).static_order()  # It raises an error that shows the cycle.
+    assert set(order) == set(import_graph())
+
+
+def test_each_folder_says_what_it_is_for():
+    inits = [path for package, root in ROOTS.items() for path in (CHECKOUT / root / package).rglob("__init__.py")]
+    assert [path for path in inits if len((ast.get_docstring(ast.parse(path.read_text())) or "").split()) < 5] == []
+
+
+@pytest.mark.parametrize("forbidden", ["numpy", "asyncio", "socket", "grpc"])
+def test_algorithms_are_pure(forbidden):
+    assert importers("hcomm_service/algorithms", forbidden) == set()
+
+
+@pytest.mark.parametrize("directory", ["client/hcomm", "hcomm_service", "proto/hcomm_proto"])
+def test_only_the_torch_backend_and_the_way_to_join_under_torchrun_import_torch(directory):
+    assert {path for path in importers(directory, "torch") if not path.startswith("torch/")} <= {"_init/torch_store.py"}
 
 
 def test_the_clients_python_needs_the_daemons_code_only_to_embed_or_start_one():
-    assert importers("client/hcomm", "hcomm_service", suffixes=[".py"]) == {"_process.py", "cli/daemon.py"}
+    assert importers("client/hcomm", "hcomm_service", suffixes=[".py"]) == {"_state/process.py", "cli/daemon.py"}
 
 
 def test_the_clients_compiled_modules_use_only_requests_links_and_transfer_frames():

@@ -71,15 +71,11 @@ def copy_top_files(destination):
 
 @pytest.fixture(scope="module")
 def repository(tmp_path_factory):
-    """A repository of the working tree's sources as they are now."""
+    """A copy of the working tree's sources as they are now."""
     path = tmp_path_factory.mktemp("repository")
     for folder in PACKAGES.values():
         shutil.copytree(CHECKOUT / folder, path / folder, ignore=shutil.ignore_patterns("__pycache__", "*.so"))
     copy_top_files(path)
-    run("git", "init", cwd=path)
-    run("git", "add", ".", cwd=path)
-    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
-    run("git", *identity, "commit", "--no-gpg-sign", "--no-verify", "-m", "Sources", cwd=path)
     return path
 
 
@@ -160,11 +156,6 @@ def test_two_ranks_run_from_the_wheel_on_a_cpu_without_avx(wheel, tmp_path):
     assert_two_ranks_run(install(wheel, tmp_path), tmp_path, emulated)
 
 
-def test_two_ranks_run_from_a_git_url(repository, tmp_path):
-    """pip clones it, and then builds it as it does any directory. -O0 only saves time."""
-    assert_two_ranks_run(install(f"git+{repository.as_uri()}", tmp_path, HCOMM_CFLAGS="-O0"), tmp_path)
-
-
 @pytest.fixture
 def miniature(tmp_path):
     """Our build files around two tiny modules. `user` reaches a header through another package's .pxd file."""
@@ -212,6 +203,16 @@ def test_an_editable_install_uses_the_modules_that_are_already_built(miniature, 
     programs = install(f"--editable={miniature}", elsewhere)
     assert run(programs / "python", "-c", "import hcomm_service.user", cwd=elsewhere) == "1 1 1\n"
     assert {module: module.stat().st_mtime_ns for module in built} == built
+
+
+def test_pip_builds_the_modules_from_a_git_url(miniature, tmp_path_factory):
+    """pip clones it, and then builds it as it does any directory. The image's test builds the whole of hcomm so."""
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--no-verify", "-m", "Sources"]):
+        run("git", *identity, *command, cwd=miniature)
+    elsewhere = tmp_path_factory.mktemp("from-git")
+    programs = install(f"git+{miniature.as_uri()}", elsewhere, HCOMM_CFLAGS="-O0")
+    assert run(programs / "python", "-c", "import hcomm_service.user", cwd=elsewhere) == "1 1 1\n"
 
 
 def test_without_a_compiler_pip_says_what_to_install(miniature):
