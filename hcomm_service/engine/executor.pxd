@@ -21,7 +21,7 @@ cdef class Executor(CompiledLane):
     cdef Word _running
     cdef Word _has_failed
 
-    # Of the running call:
+    # The state of the running call:
     cdef Gil* _gil
     cdef Record* _record
     cdef Header _header
@@ -47,9 +47,9 @@ cdef class Executor(CompiledLane):
     cdef bint _view(self, Link link, const char** payload) noexcept nogil
     cdef bint _flush(self) noexcept nogil
     cdef bint _idle(self, Wait* wait, Link link, uint32_t wants) noexcept nogil
-    cdef bint _settle(self, Wait* wait, Link link, Status status) noexcept nogil
-    cdef bint _attend_if_due(self, bint is_waiting) noexcept nogil
-    cdef bint _attend(self, bint is_overdue) noexcept with gil
+    cdef bint _end_wait(self, Wait* wait, Link link, Status status) noexcept nogil
+    cdef bint _check_if_due(self, bint is_waiting) noexcept nogil
+    cdef bint _check_deadline_and_signals(self, bint is_overdue) noexcept with gil
     cdef bint _link(self, Program program) noexcept with gil
     cdef bint _note_closed(self, Link link) noexcept with gil
     cdef bint _note_mismatch(self, Link link) noexcept with gil

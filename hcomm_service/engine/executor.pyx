@@ -27,6 +27,8 @@ cdef size_t GIL_HELD_BYTES_MAX = 16 << 10
 
 
 cdef class Executor(CompiledLane):
+    """The compiled base of `Lane`: it runs a program in rounds, and blocks until the call has finished or failed."""
+
     def __init__(self, LinkGroup group not None, cnp.ndarray scratch not None, uint64_t sequence, double timeout_s):
         """`sequence` is the number of the first call."""
         self.group, self.sequence, self.recorder, self.awaited_peer = group, sequence, Recorder(), -1
@@ -40,43 +42,48 @@ cdef class Executor(CompiledLane):
 
     @property
     def timeout_s(self):
-        """Of the running call."""
+        """The timeout of the running call."""
         return self._timeout_ns / 1e9
 
     def stop_calls(self):
-        """From any thread. The running call ends, and no later one touches a link."""
+        """Ends the running call, and keeps later ones from touching a link. Any thread may call this."""
         exchange(&self._has_failed, True)
         self.group.wake()
 
     def free_buffers(self):
-        """After `stop_calls`, once no call is running."""
+        """Frees the scratch buffer. Call it after `stop_calls`, once no call is running."""
         self._scratch_array, self._scratch = None, NULL
 
     def run_segments(self, call, segments, timeout_s):
-        """`segments` gives the offset of each, that of the next, and its parts. It may read outputs as it goes on."""
+        """Runs one call whose data comes a segment at a time.
+
+        `segments` yields the offset of a segment, the offset of the next, and the segment's parts. A segment's outputs
+        are ready when the next is asked for.
+        """
         cdef Program program = self.prepare(call)
         cdef Parts parts
         cdef Gil gil = Gil(True, NULL)
         cdef size_t start_bytes, stop_bytes
-        cdef bint is_well = self.begin(program, timeout_to_ns(timeout_s), &gil)
+        cdef bint is_ok = self.begin(program, timeout_to_ns(timeout_s), &gil)
         restore_gil(&gil)
         try:
-            for start_bytes, stop_bytes, arrays in segments if is_well else ():
+            for start_bytes, stop_bytes, arrays in segments if is_ok else ():
                 parts = checked_parts(program, arrays, start_bytes, stop_bytes)
                 if program.size_bytes > GIL_HELD_BYTES_MAX:
                     drop_gil(&gil)
-                is_well = self.run_span(program, parts.addresses, start_bytes, stop_bytes)
+                is_ok = self.run_span(program, parts.addresses, start_bytes, stop_bytes)
                 restore_gil(&gil)
-                if not is_well:
+                if not is_ok:
                     break
         except BaseException as error:
-            is_well = self.abandon(program, error)
-        if is_well:
+            is_ok = self.abandon(program, error)
+        if is_ok:
             self.end(program)
         else:
             self.raise_error()
 
     def record_refusal(self, uint64_t serial):
+        """Counts a call that was refused for its arguments, so that sequence numbers stay in step with peers."""
         with nogil:
             lock(&self._running)
         cdef Record* record = self.recorder.add(self.sequence, serial)
@@ -101,7 +108,7 @@ cdef class Executor(CompiledLane):
         return 0
 
     cdef bint begin(self, Program program, int64_t timeout_ns, Gil* gil) noexcept nogil:
-        """Takes the lane. `end` gives it back, or else `raise_error`."""
+        """Locks the lane and starts a call. `end` unlocks it after success, and `raise_error` after failure."""
         if not try_lock(&self._running):  # Only if a client has attached to one stream twice.
             drop_gil(gil)
             lock(&self._running)
@@ -122,19 +129,22 @@ cdef class Executor(CompiledLane):
         return True
 
     cdef bint run_span(self, Program program, char** parts, size_t start_bytes, size_t stop_bytes) noexcept nogil:
-        """Runs the rounds of that range of the call's parts, where `parts` begin. It starts on a whole window."""
+        """Runs the rounds that cover bytes `start_bytes` to `stop_bytes` of each of the call's parts.
+
+        `parts` holds the addresses of the start of that range, and `start_bytes` is a multiple of the window.
+        """
         cdef size_t offset_bytes = start_bytes
         stop_bytes = min(stop_bytes, program.length_bytes)
         while True:
             self._lay_out_round(program, parts, offset_bytes, offset_bytes - start_bytes)
-            if (offset_bytes and not self._attend_if_due(False)) or not self._run_round(program, offset_bytes == 0):
+            if (offset_bytes and not self._check_if_due(False)) or not self._run_round(program, offset_bytes == 0):
                 return self._note_call(program)
             offset_bytes += program.window_bytes
             if offset_bytes >= stop_bytes:
                 return not self.group.backlog.link_count or self._flush() or self._note_call(program)
 
     cdef bint abandon(self, Program program, error) noexcept:
-        """For a call that has begun, and whose next segment will not come. `raise_error` must follow."""
+        """Stops a call that has begun, because its next segment will not come. `raise_error` must follow."""
         self._error = error
         return self._note_call(program)
 
@@ -146,7 +156,10 @@ cdef class Executor(CompiledLane):
     cdef void _lay_out_round(
         self, Program program, char** parts, size_t offset_bytes, size_t span_bytes
     ) noexcept nogil:
-        """The round starts at `offset_bytes` of the call's parts, which is `span_bytes` into `parts`."""
+        """Works out the address and size of each block in the next round.
+
+        The round starts at `offset_bytes` of the call's parts, which is `span_bytes` into `parts`.
+        """
         cdef Block* block
         cdef size_t index, start_bytes = 0
         for index in range(program.routine.block_count):
@@ -164,7 +177,7 @@ cdef class Executor(CompiledLane):
         cdef Block* block
         cdef Block* source
         cdef size_t index, each
-        cdef bint is_well = True
+        cdef bint is_ok = True
         for index in range(program.routine.instruction_count):
             instruction = &program.routine.instructions[index]
             block = &bare if instruction.block == NO_BLOCK else &program.routine.blocks[instruction.block]
@@ -174,24 +187,24 @@ cdef class Executor(CompiledLane):
                 if instruction.operand_count > 1:
                     self.group.outbox.share_next()
                 for each in range(instruction.operand_count):
-                    is_well = is_well and self._send(
+                    is_ok = is_ok and self._send(
                         program, <Link>self.group.by_peer[instruction.operands[each].index], block, instruction.mode
                     )
                 self.group.outbox.stop_sharing()
             elif instruction.action == RECEIVE:
-                is_well = self._receive(program, <Link>self.group.by_peer[instruction.operands[0].index], block)
+                is_ok = self._receive(program, <Link>self.group.by_peer[instruction.operands[0].index], block)
             elif instruction.action == COPY:
                 source = &program.routine.blocks[instruction.operands[0].index]
                 copy(block.address, source.address, block.size_bytes, self._streams_outputs)
                 block.term_count, block.is_scaled = source.term_count, source.is_scaled
             else:
-                is_well = self._reduce(program, instruction, block)
-            if not is_well:
+                is_ok = self._reduce(program, instruction, block)
+            if not is_ok:
                 return False
         return True
 
     cdef void _set_header(self, Program program, const Block* block) noexcept nogil:
-        """That of a frame which carries the block. Its sender and its receiver each work it out."""
+        """Fills in the header of the frame that carries the block. Sender and receiver each work it out."""
         self._header.payload_bytes = block.size_bytes
         # In an uneven all-to-all the signature cannot hold the counts, since no two ranks know the same ones.
         self._header.whole_bytes = program.part_bytes[block.part] if program.is_uneven and block.part != SCRATCH else 0
@@ -203,7 +216,7 @@ cdef class Executor(CompiledLane):
         cdef Status status = link.send(&self._header, block.address, <Mode>mode)
         while status == PENDING and self._idle(&wait, link, WANTS_ROOM):
             status = link.send(&self._header, block.address, <Mode>mode)
-        return self._settle(&wait, link, status)
+        return self._end_wait(&wait, link, status)
 
     cdef bint _receive(self, Program program, Link link, Block* block) noexcept nogil:
         cdef Wait wait = Wait(0, 0, False, False)
@@ -213,7 +226,7 @@ cdef class Executor(CompiledLane):
         cdef Status status = link.read_into(block.address, streams)
         while status == PENDING and self._idle(&wait, link, WANTS_CELLS):
             status = link.read_into(block.address, streams)
-        return self._settle(&wait, link, status)
+        return self._end_wait(&wait, link, status)
 
     cdef bint _reduce(self, Program program, const Instruction* instruction, Block* target) noexcept nogil:
         cdef Operands operands = Operands(
@@ -255,12 +268,12 @@ cdef class Executor(CompiledLane):
         return True
 
     cdef bint _expect(self, Program program, Link link, Block* block) noexcept nogil:
-        """Waits for the link's next frame, which must be the one that carries this block of this call."""
+        """Waits for the link's next frame, and checks that it is the one that carries this block of this call."""
         cdef Wait wait = Wait(0, 0, False, False)
         cdef Status status = link.peek(block.size_bytes)
         while status == PENDING and self._idle(&wait, link, WANTS_CELLS):
             status = link.peek(block.size_bytes)
-        if not self._settle(&wait, link, status):
+        if not self._end_wait(&wait, link, status):
             return False
         if program.averages:
             block.term_count, block.is_scaled = <uint32_t>(link.header.tag >> 1), link.header.tag & 1
@@ -272,7 +285,7 @@ cdef class Executor(CompiledLane):
         cdef Status status = link.view(payload)
         while status == PENDING and self._idle(&wait, link, WANTS_CELLS):
             status = link.view(payload)
-        return self._settle(&wait, link, status)
+        return self._end_wait(&wait, link, status)
 
     cdef bint _flush(self) noexcept nogil:
         """Waits until no link needs the caller's memory."""
@@ -285,14 +298,14 @@ cdef class Executor(CompiledLane):
                 status = (<Link>self.group.added[index]).flush()
                 if status == PENDING and not self._idle(&wait, <Link>self.group.added[index], WANTS_ROOM):
                     break
-            if not self._settle(&wait, <Link>self.group.added[index], status):
+            if not self._end_wait(&wait, <Link>self.group.added[index], status):
                 return False
         return True
 
     cdef bint _idle(self, Wait* wait, Link link, uint32_t wants) noexcept nogil:
         """Lets time pass before the next attempt on a link: it spins, or gets ready to sleep, or sleeps."""
         if self.group.is_armed():
-            if not self._attend_if_due(True):
+            if not self._check_if_due(True):
                 return False
             self.group.sleep(min(self._deadline_ns, self._signals_at_ns) - now_ns())
             return True
@@ -306,8 +319,8 @@ cdef class Executor(CompiledLane):
         self.group.arm_for(link, wants)
         return True
 
-    cdef bint _settle(self, Wait* wait, Link link, Status status) noexcept nogil:
-        """Ends a wait. PENDING means that it was stopped."""
+    cdef bint _end_wait(self, Wait* wait, Link link, Status status) noexcept nogil:
+        """Cleans up after a wait on a link, and returns whether it succeeded. PENDING means it was stopped."""
         if wait.attempts:
             if self.group.is_armed():
                 self.group.disarm()
@@ -315,16 +328,19 @@ cdef class Executor(CompiledLane):
                 self.awaited_peer = -1
         return status == READY or (status != PENDING and self._note_closed(link))
 
-    cdef bint _attend_if_due(self, bint is_waiting) noexcept nogil:
-        """Between rounds, and before each sleep."""
+    cdef bint _check_if_due(self, bint is_waiting) noexcept nogil:
+        """Checks for failure, and if it is time, for signals and a timeout. Returns whether to go on.
+
+        It is called between rounds, and before each sleep.
+        """
         cdef int64_t clock_ns = now_ns()
         if load(&self._has_failed):
             return False
         self._signals_at_ns = self._signals_at_ns or self._record.start_ns + sleep_limit_ns(to_ns(3600))
         cdef bint is_overdue = is_waiting and clock_ns >= self._deadline_ns
-        return not (is_overdue or clock_ns >= self._signals_at_ns) or self._attend(is_overdue)
+        return not (is_overdue or clock_ns >= self._signals_at_ns) or self._check_deadline_and_signals(is_overdue)
 
-    cdef bint _attend(self, bint is_overdue) noexcept with gil:
+    cdef bint _check_deadline_and_signals(self, bint is_overdue) noexcept with gil:
         try:
             PyErr_CheckSignals()
             if is_overdue:
@@ -336,6 +352,7 @@ cdef class Executor(CompiledLane):
         return not load(&self._has_failed)
 
     cdef bint _link(self, Program program) noexcept with gil:
+        """Waits until there is a link to every peer of the program."""
         try:
             # All are dialled at once.
             for peer in [peer for peer in program.routine.peers if not self.group.link(peer)]:
@@ -366,6 +383,6 @@ cdef class Executor(CompiledLane):
         return False
 
     cdef bint _note_call(self, Program program) noexcept with gil:
-        """The last thing that a call does when it stops."""
+        """Remembers which call has stopped, for `raise_error`. It always returns False."""
         self._stopped_call = program.call
         return False

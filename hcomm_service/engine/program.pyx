@@ -9,8 +9,10 @@ from libc.string cimport memcpy
 
 
 cdef class Routine:
+    """A schedule as arrays of instructions and blocks, which calls of any size can share."""
+
     def __init__(self, schedule, list blocks, list instructions):
-        """These are the `Location`s and `Instruction`s of compiler.py."""
+        """`blocks` and `instructions` are the `Location`s and `Instruction`s of compiler.py."""
         cdef size_t operand_count = sum([len(each.operands) for each in instructions]), index
         self.instructions = <Instruction*>PyMem_Calloc(len(instructions), sizeof(Instruction))
         self.blocks = <Block*>PyMem_Calloc(len(blocks), sizeof(Block))
@@ -41,7 +43,10 @@ cdef class Routine:
         PyMem_Free(self.is_scaled)
 
     def bind(self, set memory_peers):
-        """Once there is a link to every peer. `memory_peers` are those whose link is a ring."""
+        """Marks the reductions whose result is sent over shared memory next, once every peer has a link.
+
+        `memory_peers` are the peers whose link is a ring.
+        """
         cdef Instruction* send
         cdef size_t index
         for index in range(1, self.instruction_count):
@@ -54,6 +59,8 @@ cdef class Routine:
 
 
 cdef class Program(PreparedCall):
+    """A routine together with the sizes, kernel and frame header of one call."""
+
     def __init__(
         self, call, lane, geometry, Routine routine not None, *, str algorithm, Kernel kernel, size_t window_bytes
     ):
@@ -66,7 +73,7 @@ cdef class Program(PreparedCall):
         memcpy(self.header.signature, <const char*>call.signature, sizeof(self.header.signature))
 
     def sent_bytes(self, size_t offset_bytes):
-        """In the round that starts there."""
+        """Returns how many bytes this rank sends in the round that starts at `offset_bytes`."""
         cdef size_t total_bytes = 0, start_bytes = 0
         cdef Instruction instruction
         for instruction in self.routine.instructions[:self.routine.instruction_count]:

@@ -8,6 +8,8 @@ from hcomm_proto.limits import RECORDS_MAX
 
 
 cdef class Recorder:
+    """A circular buffer with the start and end times of the latest calls."""
+
     cdef Record* add(self, uint64_t sequence, uint64_t serial) noexcept nogil:
         """Notes that a call starts. `serial` is the lane's number for it, and is not 0. The caller sets `end_ns`."""
         cdef uint32_t count = load(&self._count)
@@ -17,7 +19,10 @@ cdef class Recorder:
         return record
 
     def latest(self):
-        """Oldest first: the sequence number, the serial, and the monotonic start and end. A running call ends at 0."""
+        """Returns the latest calls, oldest first, as (sequence number, serial, start, end).
+
+        The times are monotonic nanoseconds. The end of a running call is 0.
+        """
         cdef Record[RECORD_SLOTS] copies
         cdef Record record
         cdef uint32_t count = 0, age, kept = RECORDS_MAX

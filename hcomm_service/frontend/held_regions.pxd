@@ -20,6 +20,6 @@ cdef class HeldRegions:
     cdef size_t _count
 
     cdef Held* hold(self, Place place, uint64_t size_bytes) noexcept nogil
-    cdef void tidy(self) noexcept nogil
+    cdef void release_unused(self) noexcept nogil
     cdef Held* _add(self, uint64_t region_id, char* start) noexcept with gil
     cdef void _drop(self, Held* held) noexcept with gil

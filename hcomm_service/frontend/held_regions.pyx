@@ -13,7 +13,7 @@ cdef size_t HELD_MAX = 64
 
 
 cdef class HeldRegions:
-    """For one thread at a time."""
+    """The regions of one client that the daemon is keeping mapped. Only one thread at a time may use it."""
 
     def __cinit__(self, RingEnd end not None):
         self._end = end
@@ -24,7 +24,10 @@ cdef class HeldRegions:
             self._drop(<Held*>first(&self._held))
 
     cdef Held* hold(self, Place place, uint64_t size_bytes) noexcept nogil:
-        """The region with those bytes, or NULL. The caller takes one from its `user_count` when it has finished."""
+        """Returns the region that has those bytes, with one more user, or NULL if there is none.
+
+        The caller subtracts one from its `user_count` when it has finished.
+        """
         cdef char* data = self._end.resolve(place, size_bytes)
         cdef Node* node = self._held.next
         if not data:
@@ -37,8 +40,8 @@ cdef class HeldRegions:
             held.user_count += 1
         return held
 
-    cdef void tidy(self) noexcept nogil:
-        """Lets go of the unused regions that the client has freed."""
+    cdef void release_unused(self) noexcept nogil:
+        """Lets go of the unused regions that the client has freed, and of any beyond `HELD_MAX`."""
         cdef Node* node = self._held.next
         cdef Held* held
         while node.item:
@@ -49,7 +52,7 @@ cdef class HeldRegions:
                 self._drop(held)
 
     cdef Held* _add(self, uint64_t region_id, char* start) noexcept with gil:
-        self.tidy()
+        self.release_unused()
         array = self._end.hold(Place(region_id, 0), 0)
         cdef Held* held = NULL if array is None else <Held*>malloc(sizeof(Held))
         if held:

@@ -39,6 +39,8 @@ cdef size_t ERROR_CHARS_MAX = NOTE_BYTES_MAX // 8
 
 
 cdef class RingCollectiveServer:
+    """The daemon's end of a client's `RingLane`: it reads calls from the ring, and runs them on a lane."""
+
     cdef Executor _lane
     cdef StagingRing _ring
     cdef int _size
@@ -60,7 +62,7 @@ cdef class RingCollectiveServer:
         PyMem_Free(self._parts)
 
     def serve(self):
-        """Until the client has gone."""
+        """Serves calls on this thread until the client has gone or has broken the protocol."""
         cdef Message request
         cdef const Cell* cell
         with nogil:
@@ -86,11 +88,11 @@ cdef class RingCollectiveServer:
         elif request.verb == NEXT_SEGMENT:  # Of a call that has failed.
             ring_consume(&self._ring.end.ring, False)
         elif not is_call or request.call_slot >= KNOWN_CALLS or not 0 <= request.timeout_ns <= FOR_EVER_NS:
-            self._give_up("a request makes no sense")
+            self._drop_client("a request makes no sense")
         elif request.note_bytes and not self._learn(request.call_slot, request.note_bytes):
             ring_consume(&self._ring.end.ring, False)
         elif not self._known[request.call_slot]:
-            self._give_up("it named a call that it had not described")
+            self._drop_client("it named a call that it had not described")
         elif request.verb == RUN_STAGED:
             ring_consume(&self._ring.end.ring, False)
             self._run_staged(<Program>self._known[request.call_slot], request.timeout_ns)
@@ -100,7 +102,7 @@ cdef class RingCollectiveServer:
     cdef void _run_in_place(self, Program program, int64_t timeout_ns) noexcept nogil:
         cdef size_t index
         if program.part_count > PLACES_MAX:
-            self._give_up("it placed more parts than a request holds")
+            self._drop_client("it placed more parts than a request holds")
             return
         snapshot(self._places, ring_body_to_read(&self._ring.end.ring), program.part_count * sizeof(Place))
         ring_consume(&self._ring.end.ring, False)
@@ -121,19 +123,19 @@ cdef class RingCollectiveServer:
     cdef void _run_staged(self, Program program, int64_t timeout_ns) noexcept nogil:
         cdef Layout layout = self._ring.lay_out(program)
         cdef size_t segment, index
-        cdef bint is_well = self._lane.begin(program, timeout_ns, &self._gil)
-        for segment in range(layout.segment_count if is_well else 0):
+        cdef bint is_ok = self._lane.begin(program, timeout_ns, &self._gil)
+        for segment in range(layout.segment_count if is_ok else 0):
             if segment:
                 self._reply(SEGMENT_DONE, 0)
-                is_well = self._await_segment(program)
+                is_ok = self._await_segment(program)
             for index in range(program.part_count):
                 self._parts[index] = self._ring.address(&layout, segment, index)
-            is_well = is_well and self._lane.run_span(
+            is_ok = is_ok and self._lane.run_span(
                 program, self._parts, segment * layout.step_bytes, (segment + 1) * layout.step_bytes
             )
-            if not is_well:
+            if not is_ok:
                 break
-        if is_well:
+        if is_ok:
             self._lane.end(program)
             self._reply(SEGMENT_DONE, 0)
         else:
@@ -155,7 +157,7 @@ cdef class RingCollectiveServer:
     # The rest is rare, and takes the GIL.
 
     cdef bint _learn(self, uint32_t slot, uint64_t note_bytes) noexcept with gil:
-        """False if the call was refused."""
+        """Prepares the call that the note describes, and keeps it in a slot. False if it is refused."""
         self._known[slot], self._programs[slot] = NULL, None
         try:
             note = self._ring.note[:min(note_bytes, <uint64_t>NOTE_BYTES_MAX)]
@@ -166,7 +168,7 @@ cdef class RingCollectiveServer:
         except HcommError as error:
             self._refuse_call(error)
         except DecodeError:
-            self._give_up("it described a call that cannot be decoded")
+            self._drop_client("it described a call that cannot be decoded")
         except Exception:  # `prepare` has ended the communicator.
             self._is_over = True
         return self._known[slot] != NULL
@@ -189,9 +191,9 @@ cdef class RingCollectiveServer:
         error = BadClientError("it left a call unfinished") if has_sent_something else ClientGoneError()
         return self._lane.abandon(program, error)
 
-    cdef void _give_up(self, const char* complaint) noexcept with gil:
+    cdef void _drop_client(self, const char* violation) noexcept with gil:
         self._is_over = True
-        self._lane.interrupted("a collective", BadClientError(complaint.decode()))
+        self._lane.interrupted("a collective", BadClientError(violation.decode()))
 
     cdef void _reply_with_lanes_error(self) noexcept with gil:
         try:

@@ -1,7 +1,7 @@
-"""Runs a client's sends and receives. transfer_frames.pxd has the protocol.
+"""Runs the sends and receives of a client on this machine. transfer_frames.pxd describes the protocol.
 
-Its thread takes the mailbox's turn and keeps it, so a message goes from the client's link to the peer's with no
-hand-over.
+The serving thread takes the mailbox's turn (see engine/p2p/progress.pyx) and keeps it. So one thread moves a message
+all the way from the client's link to the peer's.
 """
 
 from cpython.ref cimport PyObject
@@ -42,7 +42,7 @@ cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
 cdef size_t WINDOW_BYTES = 1 << 20
 
 
-# The data of a small message follows it in memory.
+# One request of the client. The data of a small message follows this struct in memory.
 cdef struct Served:
     Request request
     uint64_t number
@@ -54,13 +54,15 @@ cdef struct Served:
     size_t spilled_bytes
 
 
-# Its data follows it in memory.
+# A piece of a send that has been copied off the link. Its data follows this struct in memory.
 cdef struct Piece:
     Node node
     size_t size_bytes
 
 
 cdef class RingTransferServer(Requester):
+    """The daemon's end of a client's `RingMailbox`: it turns frames into requests, and sends the replies."""
+
     cdef TransferLane _mailbox
     # For sleeping once the mailbox is over, and for the link's outbox.
     cdef LinkGroup _group
@@ -83,26 +85,26 @@ cdef class RingTransferServer(Requester):
         init_list(&self._fetching)
 
     def serve(self):
-        """Until the client has gone, and all its requests have ended."""
+        """Serves the client on this thread until it has gone, and all its requests have ended."""
         cdef Gil gil = Gil(False, NULL)
-        cdef bint is_well
+        cdef bint is_ok
         self._mailbox.requesters.add(self)
         try:
             self._is_in_turn = True
             with nogil:
-                is_well = self._mailbox.call(self, NULL, 0, &gil)
+                is_ok = self._mailbox.call(self, NULL, 0, &gil)
             self._is_in_turn = self._mailbox.owes_replies = False
             self._mailbox.hurry()
-            if not is_well:
+            if not is_ok:
                 self._mailbox.interrupted("a send or receive", self._mailbox.take_error())
-            if not is_well or self._mailbox.is_over():
+            if not is_ok or self._mailbox.is_over():
                 self._mailbox.await_failure()
                 self._mailbox.step_once()  # All have ended after this, and no other thread touches ours again.
             with nogil:
                 self._serve_after_the_end()
         finally:
             self._group.close()
-            self._regions.tidy()
+            self._regions.release_unused()
             self._mailbox.requesters.discard(self)
 
     cdef bint advance(self) noexcept nogil:
@@ -111,7 +113,7 @@ cdef class RingTransferServer(Requester):
             self._free(<Served*>pop(&self._replies))
             has_progressed = True
         # A client that takes no replies is not listened to, so they cannot pile up.
-        if not first(&self._replies) and not self._is_gone and self._take() != PENDING:
+        if not first(&self._replies) and not self._is_gone and self._receive_frame() != PENDING:
             has_progressed = True
         self._mailbox.owes_replies = first(&self._replies) != NULL and not self._is_gone
         return has_progressed
@@ -122,7 +124,7 @@ cdef class RingTransferServer(Requester):
     cdef bint watch(self) noexcept nogil:
         if not self._is_gone:
             self._link.unview()
-            self._regions.tidy()
+            self._regions.release_unused()
             self._mailbox.group.watch(self._link, self._wants())
         return not self._is_gone
 
@@ -165,7 +167,7 @@ cdef class RingTransferServer(Requester):
         append(&self._replies, &request.by_stage, request)
 
     cdef void _serve_after_the_end(self) noexcept nogil:
-        """The client is still owed its replies, and an error for each later request."""
+        """Once the mailbox is over, sends the remaining replies and fails later requests."""
         while first(&self._replies) or not self._is_gone:
             if self.advance():
                 self._group.disarm()
@@ -175,12 +177,16 @@ cdef class RingTransferServer(Requester):
                 self._group.arm_for(self._link, self._wants())
 
     cdef uint32_t _wants(self) noexcept nogil:
-        """An unfinished request may find that it needs room only after the sleep has been armed."""
+        """Returns the events on the client's link that should end a sleep.
+
+        Room is one whenever a request is unfinished, since that may find that it needs room only after the sleep has
+        been armed.
+        """
         if first(&self._replies):
             return WANTS_ROOM
         return WANTS_CELLS | (WANTS_ROOM if self._unfinished_count else 0)
 
-    cdef Status _take(self) noexcept nogil:
+    cdef Status _receive_frame(self) noexcept nogil:
         cdef const char* payload = NULL
         cdef const Header* header = &self._link.header
         cdef Status status = self._link.peek(0)
@@ -213,13 +219,14 @@ cdef class RingTransferServer(Requester):
         return <Served*>node.item
 
     cdef bint _fits(self, Served* send, size_t size_bytes) noexcept nogil:
-        """Whether this can be the size of the next piece to come. If not, the client is stopped."""
+        """Returns whether the send's next piece may have this size. If not, it drops the client."""
         cdef size_t offset_bytes = send.request.moved_bytes + send.spilled_bytes
         if offset_bytes < send.request.granted_bytes and 0 < size_bytes <= send.request.size_bytes - offset_bytes:
             return True
         return self._stop("it sent a piece that does not fit") == READY
 
     cdef bint _spill(self, Served* send, const char* payload, size_t size_bytes) noexcept nogil:
+        """Copies a piece off the link, so that the frames behind it need not wait for its receiver."""
         if not self._fits(send, size_bytes):
             return False
         cdef Piece* piece = <Piece*>malloc(sizeof(Piece) + size_bytes)
@@ -244,6 +251,7 @@ cdef class RingTransferServer(Requester):
             append(&self._fetching, &send.by_fetch, send)
 
     cdef bint _start(self, const Header* header, const char* payload) noexcept nogil:
+        """Checks a request from the client, and submits it. Returns False if the client was dropped."""
         cdef uint32_t kind = header.kind % (1 << PURPOSE_SHIFT), purpose = header.kind >> PURPOSE_SHIFT
         cdef uint64_t peer_or_any = header.sequence >> PEER_SHIFT
         cdef Options options = self._options
@@ -287,7 +295,7 @@ cdef class RingTransferServer(Requester):
         return True
 
     cdef bint _reply(self, Served* served) noexcept nogil:
-        """False if the link has no room yet."""
+        """Tells the client how a request ended. Returns False if the link has no room yet."""
         cdef Request* request = &served.request
         cdef bint has_data = not request.is_send and request.size_bytes <= EAGER_BYTES_MAX
         if self._is_gone and self._link.send_failure:
@@ -323,9 +331,13 @@ cdef class RingTransferServer(Requester):
         cdef bytes encoded = error_to_proto(error).SerializeToString()
         return self._send(REFUSED, served, encoded, min(<size_t>len(encoded), self._link.frame_bytes_max))
 
-    cdef Status _stop(self, const char* complaint) noexcept with gil:
-        """The client has broken the protocol, or without a complaint has gone in the middle of a message."""
+    cdef Status _stop(self, const char* violation) noexcept with gil:
+        """Drops the client, which fails its communicator, and returns CLOSED.
+
+        `violation` says how the client broke the protocol. It is NULL if the client went away in the middle of a
+        message.
+        """
         self._is_gone = True
         if not self._mailbox.is_over():
-            self._mailbox.keep_error(BadClientError(complaint.decode()) if complaint else ClientGoneError())
+            self._mailbox.keep_error(BadClientError(violation.decode()) if violation else ClientGoneError())
         return CLOSED

@@ -13,7 +13,7 @@ from hcomm_proto.ipc.region_table cimport Place
 cdef enum:
     # From the client:
     OPTIONS = 1  # For the next request. The payload is an `Options`.
-    SEND = 2  # A request has the fields of an offer, and one more than its peer above the number.
+    SEND = 2  # The header is as for an offer. Above PEER_SHIFT, `sequence` has the peer plus 1, or 0 for any peer.
     RECEIVE = 3
     SYNC = 4  # A request that ends at once, and so shows that the daemon has all that came before.
     # Both ways:

@@ -19,7 +19,10 @@ from hcomm_service.links.link import LinkClosedError
 
 
 cdef class LinkGroup:
-    """The control loop adds links and closes the group. All else is for the thread that runs the lane."""
+    """The links of one lane, by peer.
+
+    The control loop adds links and closes the group. Everything else is for the thread that runs the lane.
+    """
 
     def __cinit__(self):
         self._wake_descriptor = -1
@@ -46,7 +49,7 @@ cdef class LinkGroup:
         PyMem_Free(self._descriptors)
 
     def add(self, Link link not None):
-        """If both ranks dialled and a link is here already, that one stays."""
+        """Adds a link. If both ranks dialled and there is one to that peer already, the new one is closed."""
         if not 0 <= link.peer < self.size:
             raise ValueError(f"there is no rank {link.peer}")
         if link.peer in self.links:
@@ -61,12 +64,13 @@ cdef class LinkGroup:
         self.interrupt()
 
     def give_up(self, int peer, str reason):
+        """Notes that no link to `peer` can be made."""
         self.unreachable[peer] = reason
         add(&self.changes, 1)
         self.interrupt()
 
     def link(self, int peer):
-        """The link to `peer`, once there is one."""
+        """Returns the link to `peer`, or None while it is being made. The first call starts dialling."""
         if peer in self.links:
             return self.links[peer]
         if peer in self.unreachable:
@@ -77,7 +81,7 @@ cdef class LinkGroup:
         return None
 
     def wake(self):
-        """From any thread, after changing something that the lane's thread looks at before it sleeps."""
+        """Wakes the lane's thread. Any thread calls this after changing something that the lane must act on."""
         self.interrupt()
 
     def wait(self, attempt, links, check, *, bint reading=True, bint spin=True):
@@ -110,7 +114,7 @@ cdef class LinkGroup:
             link.poison()
 
     def close(self):
-        """Once no thread uses the links, nor will again."""
+        """Closes every link. No thread may be using them, or use them afterwards."""
         store(&self.added_count, 0)
         for link in self.links.values():
             self.by_peer[link.peer] = NULL
@@ -135,7 +139,7 @@ cdef class LinkGroup:
         return load(&self._is_armed)
 
     cdef void arm_for(self, Link link, uint32_t wants) noexcept nogil:
-        """For a sleep until this one link has what we want."""
+        """Prepares to sleep until this one link has what `wants` names: a frame, room, or either."""
         if not link.ring or self.backlog.socket_count:
             self.watch(link, wants)
             self.arm()
@@ -155,7 +159,7 @@ cdef class LinkGroup:
         self._descriptors[self._watched_count] = pollfd(link.descriptor if events else -1, events, 0)
 
     cdef void arm(self) noexcept nogil:
-        """For a sleep in poll(). It also ends when a socket can take more of what we have sent."""
+        """Prepares to sleep in poll() on the watched links, and on sockets that have frames left to write."""
         cdef uint32_t index
         cdef PyObject* link
         for index in range(load(&self.added_count) if self.backlog.socket_count else 0):
@@ -166,7 +170,7 @@ cdef class LinkGroup:
         fence()
 
     cdef void sleep(self, int64_t limit_ns) noexcept nogil:
-        """It may end early, and leaves the group disarmed."""
+        """Sleeps for at most `limit_ns`, after arming. It may end early, and leaves the group disarmed."""
         cdef timespec limit = to_timespec(limit_ns)
         cdef uint64_t count = 0
         cdef int index
@@ -196,7 +200,7 @@ cdef class LinkGroup:
         store(&self._is_armed, False)
 
     cdef void interrupt(self) noexcept nogil:
-        """`wake`, without the GIL. It makes no system call unless the thread is asleep, or about to be."""
+        """Does what `wake` does, without the GIL. It makes a system call only if the group is armed."""
         fence()
         if not load(&self._is_armed):
             return

@@ -32,7 +32,10 @@ cdef class Link:
         self.cause = ""
 
     cdef Status send(self, const Header* header, const char* payload, Mode mode) noexcept nogil:
-        """PENDING if the window is full. If the frame still needs `flush`, the link counts itself in the backlog."""
+        """Sends a frame, or returns PENDING if the window is full.
+
+        If the frame still needs `flush`, the link counts itself in the backlog.
+        """
 
     cdef bint stages(self, const char* payload, size_t size_bytes) noexcept nogil:
         """Whether it would copy this payload for the peer to copy again, even if it were lent."""
@@ -66,20 +69,20 @@ cdef class Link:
         """Announces a sleep, for the reasons in ring.h. Gives the poll events on `descriptor` that would end it."""
 
     cdef void sleep(self, uint32_t wants, int64_t limit_ns) noexcept nogil:
-        """For a ring that was armed without IN_POLL."""
+        """Sleeps on the ring's futex. The link must be a ring that was armed without IN_POLL."""
 
     cdef void woken(self) noexcept nogil:
-        """The descriptor had an event."""
+        """Called when poll() has reported an event on the descriptor."""
 
     def poison(self):
-        """Ends the link at once, and withdraws lent payloads. From any thread."""
+        """Ends the link at once, and withdraws lent payloads. Any thread may call this."""
 
     def finish(self):
         """Says that no more will be sent. True once closing would lose nothing; call again until then."""
         return True
 
     def close(self):
-        """Once no thread uses the link."""
+        """Frees the link's resources. No thread may be using it."""
 
     cdef Status fail(self, const char* reason) noexcept nogil:
         self.last_failure = reason
@@ -97,7 +100,7 @@ cdef class Link:
             self._backlog.socket_count += change
 
     def closed_error(self):
-        """After CLOSED."""
+        """Returns the error that explains why a method has returned CLOSED."""
         return LinkClosedError(self.peer, self.last_failure.decode() if self.last_failure else self.cause)
 
     # The same operations for Python. They raise LinkClosedError, and give False or None where they are PENDING.
@@ -128,7 +131,7 @@ cdef class Link:
         )
 
     def try_view(self, use):
-        """`use(header, payload)` for the next frame, which stays. The payload lasts only until `use` returns."""
+        """Calls `use(header, payload)` on the next frame without consuming it. The payload is valid only in `use`."""
         cdef const char* payload = NULL
         if (header := self.try_peek()) is None or not self._is_ready(self.view(&payload)):
             return None
@@ -139,7 +142,7 @@ cdef class Link:
             memory.release()
 
     def try_release(self):
-        """After `try_view`."""
+        """Consumes the frame that `try_view` has shown."""
         return self._is_ready(self.release())
 
     cdef bint _is_ready(self, Status status) except -1:

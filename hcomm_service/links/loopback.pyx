@@ -7,7 +7,7 @@ from hcomm_service.links.link cimport PENDING, READY, Header, Link, Mode, Status
 
 
 cdef class LoopbackLink(Link):
-    """It holds one frame. That is enough for sends and receives, whose frames wait for room without blocking."""
+    """A link that holds one frame. That is enough for sends and receives, which never block waiting for room."""
 
     cdef char* _payload
     cdef Header _sent

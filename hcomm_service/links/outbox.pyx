@@ -22,7 +22,7 @@ cdef int VOTES_MAX = 3
 
 
 cdef class Outbox:
-    """It has a slot for every frame that can be unread, so staging never waits."""
+    """Shared memory with a slot for every frame that can be unread at once, so that staging never waits."""
 
     def __init__(self, size_t size, size_t slot_bytes):
         """`size` is the number of ranks."""
@@ -32,7 +32,7 @@ cdef class Outbox:
         PyMem_Free(self._readers)
 
     def open(self):
-        """Before a link first uses it. A lane that has only sockets never does."""
+        """Creates the shared memory, before a link first uses it. A lane that has only sockets never needs it."""
         if self._region is not None:
             return
         self._readers = self._readers or <uint32_t*>PyMem_Calloc(self._slot_count, sizeof(uint32_t))
@@ -42,18 +42,18 @@ cdef class Outbox:
         self.region_id, self._memory = self._region.id, <char*><uintptr_t>self._region.address
 
     def close(self):
-        """Once no thread uses its links."""
+        """Frees the shared memory. No thread may be using the lane's links."""
         self._region, self._memory = None, NULL
 
     cdef void share_next(self) noexcept nogil:
-        """Until `stop_sharing`, every frame has the same payload, so it is staged only once."""
+        """Declares that every frame until `stop_sharing` has the same payload, so that it is staged only once."""
         self.is_shared = True
 
     cdef void stop_sharing(self) noexcept nogil:
         self.is_shared = self._is_staged = False
 
     cdef char* reserve(self) noexcept nogil:
-        """A free slot, which the caller fills with the next shared payload."""
+        """Returns a free slot, which the caller fills with the next shared payload."""
         self._slot = 0
         while self._readers[self._slot]:  # The lowest is the likeliest to be in cache.
             self._slot += 1
@@ -64,7 +64,10 @@ cdef class Outbox:
         self._readers[slot] -= 1
 
     cdef size_t stage(self, const char* payload, size_t size_bytes, bint is_read_here) noexcept nogil:
-        """Gives the slot, which now has one more reader. `is_read_here` says that this reader runs on our own core."""
+        """Copies a payload to a slot unless it is there already, counts one more reader, and returns the slot.
+
+        `is_read_here` says that this reader runs on our own core.
+        """
         cdef size_t done_bytes = 0
         cdef char* slot
         if not self._is_staged:
@@ -78,7 +81,7 @@ cdef class Outbox:
         return self._slot
 
     cdef size_t _probe(self, char* slot, const char* payload) noexcept nogil:
-        """Gives how much of the payload it has staged."""
+        """Times both kinds of store on the start of a payload, and returns how many bytes that has staged."""
         prefetch(payload, 2 * PROBE_BYTES)  # Only the stores are to be timed.
         cdef int64_t start_ns = now_ns()
         copy(slot, payload, PROBE_BYTES, True)

@@ -53,6 +53,8 @@ cdef struct Reference:
 
 
 cdef class ShmLink(Link):
+    """A link to a process on this machine, over a ring in shared memory."""
+
     def __init__(self, int peer, group, RingEnd end not None, *, str kind="shm"):
         """A link of another `kind` leads to a pump in this process, and its frames are flushed only once read."""
         Link.__init__(self, peer, kind, group.backlog, group.frame_bytes_max)
@@ -173,7 +175,7 @@ cdef class ShmLink(Link):
         self._end.hang_up()
 
     def close(self):
-        """The peer's mappings keep what we sent alive."""
+        """Closes this end. The peer can still read what was sent, since its own mappings keep that alive."""
         self._end.close()
         self._peeked, self._viewed, self.descriptor = NULL, NULL, -1
 

@@ -30,6 +30,8 @@ JOINED_BYTES_MAX = (JOINED_SEND_BYTES_MAX, JOINED_RECEIVE_BYTES_MAX)
 
 
 cdef class TcpLink(Link):
+    """A link over a connected TCP socket, which it owns."""
+
     def __init__(self, int peer, group, connection):
         Link.__init__(self, peer, "tcp", group.backlog, group.frame_bytes_max)
         self._capacity_bytes = FIRST_BYTE + sizeof(Header) + max(self.frame_bytes_max, <size_t>JOINED_RECEIVE_BYTES_MAX)

@@ -25,7 +25,7 @@ cdef str DTYPE = "bytes"
 
 
 # `Request` in protocol.py.
-cdef packed struct Wish:
+cdef packed struct AccessRequest:
     uint8_t writes
     uint64_t key
     uint64_t offset_bytes
@@ -41,6 +41,8 @@ cdef struct Step:
 
 
 cdef class Registration:
+    """An array that other ranks may access, with a count of the accesses that are under way."""
+
     cdef readonly object data
     cdef readonly bint read_only
     cdef readonly object gate
@@ -57,7 +59,7 @@ cdef class Registration:
         _release(self)
 
     def await_accesses(self):
-        """Once it has been removed from the registry."""
+        """Blocks until no access is under way. Remove it from the registry first, so none can start."""
         cdef uint32_t count = load(&self._accesses)
         while count:
             with nogil:
@@ -67,7 +69,7 @@ cdef class Registration:
 
 
 cdef class Registry:
-    """The open arrays, by key. Whoever adds one keeps it alive until it has been removed and has no accesses."""
+    """The registered arrays, by key. Whoever adds one keeps it alive until it is removed and has no accesses."""
 
     cdef Word _lock
     cdef RegionTable _table
@@ -84,15 +86,17 @@ cdef class Registry:
         unlock(&self._lock)
 
     def admit(self, request):
-        """The answer, and if that grants the access, the registration to release afterwards."""
+        """Checks an access request. Returns the answer, and if it is granted, the registration to release later."""
         cdef PyObject* found = NULL
-        answer = self._admit(Wish(request.writes, request.key, request.offset_bytes, request.size_bytes, 0), &found)
+        answer = self._admit(
+            AccessRequest(request.writes, request.key, request.offset_bytes, request.size_bytes, 0), &found
+        )
         return answer, <object>found if found else None
 
-    cdef uint8_t _admit(self, Wish wish, PyObject** granted) noexcept nogil:
+    cdef uint8_t _admit(self, AccessRequest access, PyObject** granted) noexcept nogil:
         lock(&self._lock)
-        cdef PyObject* found = <PyObject*>self._table.resolve(Place(wish.key, 0), 0)
-        cdef uint8_t answer = _judge(wish, <Registration>found) if found else UNKNOWN
+        cdef PyObject* found = <PyObject*>self._table.resolve(Place(access.key, 0), 0)
+        cdef uint8_t answer = _check_access(access, <Registration>found) if found else UNKNOWN
         if answer == GRANTED:
             add(&(<Registration>found)._accesses, 1)
             granted[0] = found
@@ -101,14 +105,14 @@ cdef class Registry:
 
 
 cdef class Server(Requester):
-    """For one epoch."""
+    """Answers the access requests that reach this rank during one epoch."""
 
     cdef Registry _registry
     cdef Submitter _mailbox
     cdef object _stopped
     cdef Request _blank
     cdef Request _listening
-    cdef Wish _wish
+    cdef AccessRequest _access
 
     def __init__(self, Registry registry not None, Submitter mailbox not None, stopped):
         """`stopped` is called once the communicator has ended, or every other rank has left."""
@@ -122,7 +126,7 @@ cdef class Server(Requester):
         cdef Step* step = <Step*>request
         if request == &self._listening:
             if request.outcome == DONE:
-                self._serve(self._wish, request.matched_peer)
+                self._serve(self._access, request.matched_peer)
                 self._listen()
             else:
                 self._stop()
@@ -136,21 +140,24 @@ cdef class Server(Requester):
     cdef void _listen(self) noexcept nogil:
         self._listening = self._blank
         self._listening.peer, self._listening.purpose, self._listening.timeout_ns = ANY_PEER, REQUEST, FOR_EVER_NS
-        self._listening.data, self._listening.size_bytes = <char*>&self._wish, sizeof(Wish)
+        self._listening.data, self._listening.size_bytes = <char*>&self._access, sizeof(AccessRequest)
         self._mailbox.submit(&self._listening)
 
-    cdef void _serve(self, Wish wish, int32_t origin) noexcept nogil:
-        """Without memory for the steps, the origin gets no answer, and times out."""
-        cdef Step* answer = self._new_step(True, origin, wish.number)
-        cdef Step* data = self._new_step(not wish.writes, origin, wish.number)
+    cdef void _serve(self, AccessRequest access, int32_t origin) noexcept nogil:
+        """Answers one access request, and if it is granted, starts to move the data.
+
+        If memory has run out, the origin gets no answer, and times out.
+        """
+        cdef Step* answer = self._new_step(True, origin, access.number)
+        cdef Step* data = self._new_step(not access.writes, origin, access.number)
         if not answer or not data:
             free(answer)
             free(data)
             return
-        answer.answer = self._registry._admit(wish, &data.registration)
+        answer.answer = self._registry._admit(access, &data.registration)
         self._start(answer, <char*>&answer.answer, 1)
         if data.registration:
-            self._start(data, (<Registration>data.registration)._address + wish.offset_bytes, wish.size_bytes)
+            self._start(data, (<Registration>data.registration)._address + access.offset_bytes, access.size_bytes)
         else:
             free(data)
 
@@ -171,10 +178,13 @@ cdef class Server(Requester):
         self._stopped()
 
 
-cdef uint8_t _judge(Wish wish, Registration registration) noexcept nogil:
-    if wish.offset_bytes > registration._size_bytes or wish.size_bytes > registration._size_bytes - wish.offset_bytes:
+cdef uint8_t _check_access(AccessRequest access, Registration registration) noexcept nogil:
+    if (
+        access.offset_bytes > registration._size_bytes
+        or access.size_bytes > registration._size_bytes - access.offset_bytes
+    ):
         return OUT_OF_BOUNDS
-    return READ_ONLY if wish.writes and registration.read_only else GRANTED
+    return READ_ONLY if access.writes and registration.read_only else GRANTED
 
 
 cdef void _release(Registration registration) noexcept nogil:

@@ -11,7 +11,7 @@ import numpy as np
 
 
 cdef class PythonMailbox(Submitter):
-    """A subclass has `post(transfers)`. The requests must not be indirect."""
+    """Turns each request into a `Transfer` for the subclass's `post(transfers)`. None may be indirect."""
 
     cdef void submit(self, Request* request) noexcept nogil:
         with gil:

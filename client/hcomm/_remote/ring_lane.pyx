@@ -42,6 +42,8 @@ cdef Py_ssize_t PREPARED_MAX = KNOWN_CALLS
 
 
 cdef class DescribedCall(PreparedCall):
+    """A prepared call, with the encoded description that the daemon is sent the first time that it runs."""
+
     cdef uint64_t serial
     cdef bytes description
     cdef const char* note
@@ -49,6 +51,8 @@ cdef class DescribedCall(PreparedCall):
 
 
 cdef class RingLane(CompiledLane):
+    """The client's lane for one stream: it sends each call to the daemon through a ring, and waits for the reply."""
+
     cdef object _geometry
     cdef object _attach
     cdef object _why_ended
@@ -69,7 +73,10 @@ cdef class RingLane(CompiledLane):
     cdef object _stopped_call
 
     def __init__(self, geometry, attach, why_ended, abort):
-        """`attach` gives the pipe to the daemon, and the `StagingRing` on it."""
+        """`attach()` returns the pipe to the daemon, and the `StagingRing` on it.
+
+        `why_ended()` returns the error to raise once the daemon has hung up. `abort(reason)` aborts the communicator.
+        """
         self._geometry, self._attach, self._why_ended, self._abort = geometry, attach, why_ended, abort
         self._prepared, self._serials = {}, itertools.count(1)
 
@@ -97,7 +104,7 @@ cdef class RingLane(CompiledLane):
         cdef bytes text = printable(description)[:1000].encode()
         cdef Gil gil = Gil(True, NULL)
         cdef Cell* cell
-        self._take(&gil)
+        self._acquire(&gil)
         restore_gil(&gil)
         try:
             if self._ring is None:
@@ -111,7 +118,7 @@ cdef class RingLane(CompiledLane):
             self._release()
 
     def close(self):
-        """From any thread. A call that is running does it when it ends."""
+        """Closes the pipe, from any thread. If a call is running, the pipe is closed when that call ends."""
         self._is_closed = True
         if try_lock(&self._running):
             pipe, self._pipe, self._ring = self._pipe, None, None
@@ -121,8 +128,8 @@ cdef class RingLane(CompiledLane):
                 pipe.close()
 
     cdef bint execute(self, PreparedCall prepared, char** parts, int64_t timeout_ns, Gil* gil) noexcept nogil:
-        """Without `parts`, it takes `_indirect_parts`."""
-        self._take(gil)
+        """Runs a call in the daemon. If `parts` is NULL, the data is reached through `_indirect_parts`."""
+        self._acquire(gil)
         if prepared.size_bytes > SMALL_BYTES_MAX:
             drop_gil(gil)
         if self._ring is None and not self._try_open():
@@ -143,7 +150,7 @@ cdef class RingLane(CompiledLane):
         self._abort(f"it was interrupted in {call} by {error!r}")  # The daemon is still in the call.
         raise error
 
-    cdef void _take(self, Gil* gil) noexcept nogil:
+    cdef void _acquire(self, Gil* gil) noexcept nogil:
         if not try_lock(&self._running):
             drop_gil(gil)
             lock(&self._running)
@@ -187,7 +194,7 @@ cdef class RingLane(CompiledLane):
         return True
 
     cdef bint _place(self, PreparedCall prepared, char** parts, Place* places) noexcept nogil:
-        """False unless the daemon can reach every part where it lies."""
+        """Fills in where each part lies in shared memory. Returns False unless the daemon can reach them all."""
         cdef size_t index
         cdef Place place
         if prepared.part_count * sizeof(Place) > CELL_BODY_BYTES:
@@ -204,7 +211,7 @@ cdef class RingLane(CompiledLane):
     cdef bint _copy(
         self, PreparedCall prepared, char** parts, const Layout* layout, size_t segment, bint is_outward
     ) noexcept nogil:
-        """One segment of the inputs to the staging memory, or of the outputs from it."""
+        """Copies one segment of the inputs to the staging memory, or if `is_outward`, of the outputs from it."""
         cdef size_t index, size_bytes, offset_bytes = segment * layout.step_bytes
         cdef size_t start = prepared.input_count if is_outward else 0
         cdef char* staged

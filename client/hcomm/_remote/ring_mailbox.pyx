@@ -46,6 +46,8 @@ cdef uint32_t SYNC_PURPOSE = 255
 
 
 cdef class RingMailbox(TransferLane):
+    """The client's lane of sends and receives: it forwards each to the daemon, and ends it on the daemon's reply."""
+
     cdef object _pipe
     cdef object _why_ended
     cdef object _abort
@@ -83,7 +85,10 @@ cdef class RingMailbox(TransferLane):
         PyMem_Free(self._free_numbers)
 
     def await_posted(self):
-        """Returns when the daemon has all that was posted. CommDestroy goes another way, and could overtake it."""
+        """Blocks until the daemon has every request that was posted.
+
+        CommDestroy travels over gRPC, and could otherwise overtake them.
+        """
         cdef Batch batch = new_batch(self, 1, [])
         batch.requests[0].purpose, batch.requests[0].peer = SYNC_PURPOSE, ANY_PEER
         self.run(batch)
@@ -136,20 +141,23 @@ cdef class RingMailbox(TransferLane):
             return
         self.add_pending(request)
         append(&self._unsent, &request.by_stage, request)
-        self._give()
+        self._send_queued()
 
     cdef bint advance(self) noexcept nogil:
-        cdef Status status = self._take()
+        cdef Status status = self._receive_frame()
         if status == CLOSED:
             self._lose_link()
-        return self._give() | (status != PENDING)
+        return self._send_queued() | (status != PENDING)
 
     cdef void arm(self, bint is_alone) noexcept nogil:
         cdef bint needs_room = first(&self._unsent) != NULL or first(&self._outflows) != NULL
         self.group.arm_for(self._link, WANTS_CELLS | (WANTS_ROOM if needs_room else 0))
 
-    cdef bint _give(self) noexcept nogil:
-        """If the link fails here, what the daemon sent before it went can still be read."""
+    cdef bint _send_queued(self) noexcept nogil:
+        """Sends waiting requests and then one piece of data, and returns whether it made progress.
+
+        A failure of the link is not acted on here, since what the daemon sent before it went can still be read.
+        """
         cdef bint has_progressed = False
         while first(&self._unsent) and self._send_request(<Request*>first(&self._unsent)) == READY:
             has_progressed = True
@@ -199,7 +207,7 @@ cdef class RingMailbox(TransferLane):
         header.payload_bytes = size_bytes
         return self._link.send(&header, payload, CAPTURE)
 
-    cdef Status _take(self) noexcept nogil:
+    cdef Status _receive_frame(self) noexcept nogil:
         cdef const Header* header = &self._link.header
         cdef const char* payload = NULL
         cdef Status status = self._link.peek(0)
@@ -248,7 +256,10 @@ cdef class RingMailbox(TransferLane):
             self._errors[<size_t>request] = error.with_traceback(None)
 
     cdef void _lose_link(self) noexcept with gil:
-        """Finding out why may take a moment, so that is left until the turn is over."""
+        """Stops the lane because the link has closed.
+
+        Finding out why may take a moment, so `interrupted` does that after the turn has been released.
+        """
         if not self._has_error:
             self.keep_error(self._end.interruption or LinkClosedError(0, "the daemon has gone"))
 

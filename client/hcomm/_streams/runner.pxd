@@ -29,18 +29,18 @@ cdef class Runner:
     cdef readonly set _queued
     cdef readonly Holds waits
     cdef dict shortcuts
-    # The session's, once a transfer has gone the general way.
+    # The session's mailbox, once a transfer has gone the general way.
     cdef public object _mailbox
     cdef Word _turn
     cdef unsigned long _turn_owner
-    # Entries that the worker has yet to take. They are borrowed from `_unsettled`.
+    # Entries that the worker has yet to take. They are borrowed from `_outstanding`.
     cdef Word _list_lock
     cdef PyObject* _first
     cdef PyObject* _last
-    cdef object _unsettled
-    # Each counts up when there is news for that thread, which sleeps on it.
-    cdef Word _worker_news
-    cdef Word _notifier_news
+    cdef object _outstanding
+    # Futex words: each is incremented to wake the thread that sleeps on it.
+    cdef Word _worker_wake_count
+    cdef Word _notifier_wake_count
     cdef Word _is_stopping
 
     cdef TransferLane open_mailbox(self)

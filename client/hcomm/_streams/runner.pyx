@@ -1,7 +1,8 @@
-"""The compiled half of `CallQueue`: whose turn it is on a stream's lane, and the worker that runs queued calls.
+"""The compiled half of `CallQueue`: the lock on a stream's lane, called the *turn*, and the worker for queued calls.
 
-The worker runs prepared calls back to back, and never needs the GIL for them. Telling their futures does need it, so
-that is left to a second thread, the *notifier*. Any other job is Python code, which the worker runs and settles itself.
+The worker runs prepared calls back to back, and never needs the GIL for them. Completing their futures does need it, so
+that is left to a second thread, the *notifier*. Any other job is Python code, which the worker runs and completes
+itself.
 """
 
 from libc.stdint cimport SIZE_MAX, uint32_t
@@ -42,9 +43,11 @@ cdef class Holds:
 
 
 cdef class Runner:
+    """Runs one stream's calls in order: on the caller's thread if the stream is idle, and otherwise on the worker."""
+
     def __init__(self, CompiledLane lane not None, Holds waits not None):
         self.closed, self._lane, self.waits = "", lane, waits
-        self._queued, self._unsettled, self.shortcuts = set(), deque(), {}
+        self._queued, self._outstanding, self.shortcuts = set(), deque(), {}
 
     @property
     def is_in_use(self):
@@ -52,11 +55,11 @@ cdef class Runner:
 
     @property
     def is_in_use_here(self):
-        """By a call on this very thread, which a signal handler has interrupted."""
+        """Whether this very thread holds the turn, as when a signal handler has interrupted its call."""
         return self._turn_owner == PyThread_get_thread_ident()
 
     def run_if_idle(self, job):
-        """Whether nothing was ahead of the job, so that it has run on this thread, and then its result."""
+        """Runs the job on this thread if nothing is ahead of it. Returns whether it ran, and its result."""
         if not self.try_turn():
             return False, None
         try:
@@ -77,7 +80,7 @@ cdef class Runner:
 
     def push(self, Entry entry not None):
         self._queued.add(entry.future)
-        self._unsettled.append(entry)
+        self._outstanding.append(entry)
         lock(&self._list_lock)
         if self._first:
             (<Entry>self._last)._next = <PyObject*>entry
@@ -85,15 +88,18 @@ cdef class Runner:
             self._first = <PyObject*>entry
         self._last = <PyObject*>entry
         unlock(&self._list_lock)
-        _announce(&self._worker_news)
+        _wake(&self._worker_wake_count)
 
     def stop_worker(self):
-        """Once it has run what is queued."""
+        """Tells the worker to stop once it has run what is queued."""
         store(&self._is_stopping, True)
-        _announce(&self._worker_news)
+        _wake(&self._worker_wake_count)
 
     def run_prepared_entries(self):
-        """The worker's loop. It gives the next entry that Python must run, or None when it is time to stop."""
+        """Runs queued entries on the worker, until it comes to one that Python must run.
+
+        It returns that entry, or None when it is time to stop.
+        """
         cdef PyObject* entry = NULL
         cdef bint is_held_back = self.waits.failure is not None  # Only the worker's own jobs set that.
         with nogil:
@@ -107,31 +113,37 @@ cdef class Runner:
                 if is_held_back:
                     break
                 store(&(<Entry>entry)._is_finished, True)  # From here on, the notifier may free it.
-                _announce(&self._notifier_news)
+                _wake(&self._notifier_wake_count)
         return <Entry>entry if entry else None
 
     def finish(self, Entry entry not None):
-        """For an entry that Python has run."""
+        """Marks an entry that Python has run as finished."""
         store(&entry._is_finished, True)
 
     def pop_finished(self):
-        """The oldest entry, if it has finished."""
-        if self._unsettled and load(&(<Entry>self._unsettled[0])._is_finished):
-            return self._unsettled.popleft()
+        """Removes and returns the oldest entry if it has finished, and otherwise returns None."""
+        if self._outstanding and load(&(<Entry>self._outstanding[0])._is_finished):
+            return self._outstanding.popleft()
         return None
 
     def await_finished(self, uint32_t seen):
-        """For the notifier. It sleeps unless there is news since it was given `seen`, and gives the next such number."""
+        """Puts the notifier to sleep until it is woken, and returns the number to pass as `seen` next time.
+
+        It returns at once if there has been a wake-up since `seen` was returned.
+        """
         with nogil:
-            if load(&self._notifier_news) == seen:
-                futex_wait(&self._notifier_news, seen, FOR_EVER_NS)
-        return load(&self._notifier_news)
+            if load(&self._notifier_wake_count) == seen:
+                futex_wait(&self._notifier_wake_count, seen, FOR_EVER_NS)
+        return load(&self._notifier_wake_count)
 
     def wake_notifier(self):
-        _announce(&self._notifier_news)
+        _wake(&self._notifier_wake_count)
 
     cdef TransferLane open_mailbox(self):
-        """None unless it is compiled, the stream is open, and no event holds its transfers back."""
+        """Returns the mailbox if a transfer may go straight to it, and otherwise None.
+
+        It may if the mailbox is compiled, the stream is open, and no event holds the stream's transfers back.
+        """
         if not isinstance(self._mailbox, TransferLane) or self.closed:
             return None
         if self.waits.holding or self.waits.failure is not None:
@@ -150,7 +162,7 @@ cdef class Runner:
         unlock(&self._turn)
 
     cpdef interrupted(self, error):
-        """Peers must not be left waiting for a rank that Ctrl-C has stopped."""
+        """Aborts the communicator after Ctrl-C or the like, so that peers are not left waiting for this rank."""
         if not isinstance(error, Exception):
             self.abort(f"it was interrupted by {error!r}")
 
@@ -163,7 +175,7 @@ cdef class Runner:
         cdef uint32_t seen
         cdef bint is_stopping
         while True:
-            seen, is_stopping = load(&self._worker_news), load(&self._is_stopping)
+            seen, is_stopping = load(&self._worker_wake_count), load(&self._is_stopping)
             lock(&self._list_lock)
             entry = self._first
             if entry:
@@ -171,10 +183,10 @@ cdef class Runner:
             unlock(&self._list_lock)
             if entry or is_stopping:
                 return entry
-            futex_wait(&self._worker_news, seen, FOR_EVER_NS)
+            futex_wait(&self._worker_wake_count, seen, FOR_EVER_NS)
 
     cdef bint _execute(self, Entry entry, CompiledLane lane) noexcept nogil:
-        """False if the entry was prepared for the lane of an earlier epoch."""
+        """Runs an entry's call. Returns False, without running it, if it was prepared for an earlier epoch."""
         cdef Gil gil = Gil(False, NULL)
         if entry._prepared.lane is not lane:
             return False
@@ -189,6 +201,6 @@ cdef class Runner:
             entry.error = error
 
 
-cdef void _announce(Word* news) noexcept nogil:
-    add(news, 1)
-    futex_wake(news)
+cdef void _wake(Word* wakes) noexcept nogil:
+    add(wakes, 1)
+    futex_wake(wakes)

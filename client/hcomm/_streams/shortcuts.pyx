@@ -72,6 +72,8 @@ cdef struct Placement:
 
 @cython.final
 cdef class Shortcut:
+    """A prepared call, and how to find its parts and make its result from the arguments of a repeated call."""
+
     cdef Key key
     cdef object reduction
     cdef object label
@@ -101,7 +103,7 @@ cdef class Shortcut:
         return <object>arguments.x if self.result == X else <object>arguments.out if self.result == OUT else None
 
     cdef int run(self, Runner runner, Arguments* arguments, result) except -1:
-        """In the runner's turn."""
+        """Runs the call on these arguments. The caller must hold the runner's turn."""
         cdef char* starts[4]
         cdef char* start
         cdef size_t index
@@ -156,7 +158,7 @@ def blocking(prepare):
 
 
 cdef bint _parse(operation, tuple args, dict kwargs, Arguments* arguments) except -1:
-    """False if the arguments are not of the kinds that a key describes."""
+    """Fills in `arguments`. Returns False if they are not of the kinds that a key can describe."""
     cdef int overflow = 0
     memset(arguments, 0, sizeof(Arguments))
     arguments.key.operation, arguments.key.given = <PyObject*>operation, len(args)
@@ -218,7 +220,11 @@ cdef _digest(Arguments* arguments):
 
 
 cdef Shortcut _learn(job, Arguments* arguments, Runner runner):
-    """None unless the job's parts and result are all in the arguments, or in an array that it made for the result."""
+    """Makes a shortcut from a job that has just run.
+
+    It returns None unless the job's parts and result all lie in the arguments, or in an array that it made for the
+    result.
+    """
     cdef Shortcut shortcut = Shortcut.__new__(Shortcut)
     cdef ArrayKey new
     cdef size_t index

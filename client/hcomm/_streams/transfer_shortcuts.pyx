@@ -26,6 +26,8 @@ cdef object Send = transfers.Send, Recv = transfers.Recv
 
 
 cdef class KnownDtype:
+    """A dtype that has been used before, with its name and a blank request that has its signature."""
+
     cdef object dtype
     cdef str name
     cdef Request blank
@@ -97,7 +99,7 @@ cdef Batch _parse_batch(TransferLane mailbox, tuple args, dict kwargs):
 
 
 cdef bint _fill(Batch batch, Request* request, bint is_send, value, peer, tag, timeout) except -1:
-    """False unless the arguments are plainly right."""
+    """Fills in a request. Returns False unless the arguments are plainly valid."""
     cdef int peer_overflows = 0, tag_overflows = 0
     cdef int64_t rank = ANY_PEER
     if not cnp.PyArray_CheckExact(value) or type(tag) is not int:

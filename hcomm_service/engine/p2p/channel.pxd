@@ -23,7 +23,7 @@ cdef class Channel:
     cdef Matcher _matcher
     cdef uint64_t _credit_bytes
     cdef uint64_t _owed_bytes
-    # Of the peer's credit, what it has spent and we have not renewed.
+    # How much of its credit the peer has spent that we have not yet renewed.
     cdef uint64_t _lent_bytes
     cdef uint64_t _offer_count
     cdef Node _frames
@@ -38,7 +38,7 @@ cdef class Channel:
     cdef void send(self, Request* send) noexcept nogil
     cdef void deliver(self, Request* receive, const Header* header, const char* data) noexcept nogil
     cdef void decline(self, const Header* header) noexcept nogil
-    cdef void say_leaving(self) noexcept nogil
+    cdef void send_leaving(self) noexcept nogil
     cdef bint advance(self) noexcept nogil
     cdef bint has_frames_to_send(self) noexcept nogil
     cdef bint needs_room(self) noexcept nogil
@@ -48,11 +48,11 @@ cdef class Channel:
 
     cdef Header _header(self, uint32_t kind, uint64_t number, uint64_t whole_bytes) noexcept nogil
     cdef Status _put(self, const Header* header, const char* payload) noexcept nogil
-    cdef void _say(self, uint32_t kind, uint64_t number, uint64_t whole_bytes) noexcept nogil
+    cdef void _send_control(self, uint32_t kind, uint64_t number, uint64_t whole_bytes) noexcept nogil
     cdef void _finish(self, Request* request) noexcept nogil
-    cdef bint _give(self) noexcept nogil
-    cdef Status _give_piece(self, Request* send) noexcept nogil
-    cdef Status _take(self) noexcept nogil
-    cdef Status _take_message(self, const Header* header) noexcept nogil
-    cdef Status _take_piece(self, Request* receive, size_t size_bytes) noexcept nogil
+    cdef bint _send_queued(self) noexcept nogil
+    cdef Status _send_piece(self, Request* send) noexcept nogil
+    cdef Status _receive_frame(self) noexcept nogil
+    cdef Status _receive_message(self, const Header* header) noexcept nogil
+    cdef Status _receive_piece(self, Request* receive, size_t size_bytes) noexcept nogil
     cdef void _report_mismatch(self, Request* receive, const Header* header) noexcept with gil

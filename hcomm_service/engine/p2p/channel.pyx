@@ -1,7 +1,8 @@
 """Sends and receives between this rank and one other, as frames.
 
-A small message is sent at once, within a credit that the receiver renews. Any other is offered, and its data follows
-when a receive has accepted it. Either way its first frame holds its place in line, so messages with one tag keep order.
+As in MPI, there are two protocols. *Eager*: a small message is sent at once, within a credit that the receiver renews.
+*Rendezvous*: any other is offered, and its data follows in pieces when a receive has accepted it. Either way a message
+is matched by its first frame, so messages with one tag keep their order.
 """
 
 from libc.stdlib cimport free, malloc
@@ -44,6 +45,8 @@ cdef struct Frame:
 
 
 cdef class Channel:
+    """The state of the protocol with one peer. Only the thread that holds the lane's turn may use it."""
+
     def __cinit__(self):
         init_list(&self.receives)
         init_list(&self._frames)
@@ -61,16 +64,20 @@ cdef class Channel:
             free(pop(&self._frames))
 
     cdef void start(self) noexcept nogil:
-        """`link` has just been set. Sends that have waited for it go ahead of what was said meanwhile."""
-        cdef Node said, waiting
-        _move_all(&self._frames, &said)
+        """Starts the sends that were waiting for `link`, which has just been set.
+
+        They go ahead of any control frames that were queued meanwhile.
+        """
+        cdef Node queued_frames, waiting
+        _move_all(&self._frames, &queued_frames)
         _move_all(&self._unlinked, &waiting)
         while first(&waiting):
             self.send(<Request*>pop(&waiting))
-        while first(&said):
-            _move_first(&said, &self._frames)
+        while first(&queued_frames):
+            _move_first(&queued_frames, &self._frames)
 
     cdef void send(self, Request* send) noexcept nogil:
+        """Sends a message eagerly if it is small and there is credit for it, and otherwise offers it."""
         cdef const char* payload = send.data
         cdef size_t size_bytes = send.size_bytes
         cdef bint is_small = size_bytes <= EAGER_BYTES_MAX
@@ -109,7 +116,7 @@ cdef class Channel:
         if header.kind % (1 << PURPOSE_SHIFT) == OFFER:
             receive.number = header.sequence
             append(&self._inflows, &receive.by_stage, receive)
-            self._say(ACCEPT, header.sequence, 0)
+            self._send_control(ACCEPT, header.sequence, 0)
             return
         if not receive.is_indirect:
             copy(receive.data, data, receive.size_bytes, False)
@@ -118,25 +125,26 @@ cdef class Channel:
         self._owed_bytes += receive.size_bytes + MESSAGE_OVERHEAD_BYTES
         self._finish(receive)
         if self._owed_bytes >= CREDIT_BYTES // 4:
-            self._say(CREDIT, 0, self._owed_bytes)
+            self._send_control(CREDIT, 0, self._owed_bytes)
             self._lent_bytes, self._owed_bytes = self._lent_bytes - self._owed_bytes, 0
 
     cdef void decline(self, const Header* header) noexcept nogil:
+        """Tells the peer that its offer will never be received. An eager message needs no answer."""
         if header.kind % (1 << PURPOSE_SHIFT) == OFFER:
-            self._say(DECLINE, header.sequence, 0)
+            self._send_control(DECLINE, header.sequence, 0)
 
-    cdef void say_leaving(self) noexcept nogil:
-        self._say(LEAVING, 0, 0)
+    cdef void send_leaving(self) noexcept nogil:
+        self._send_control(LEAVING, 0, 0)
 
     cdef bint advance(self) noexcept nogil:
-        """Does what can be done without waiting, and says whether that was anything."""
+        """Receives and sends what it can without waiting, and returns whether it made progress."""
         cdef bint has_progressed = False
         cdef size_t pending_count = self._lane.pending_count
         cdef Status status
         if self.link is None or self.has_ended:
             return False
         for _ in range(FRAMES_PER_TURN):
-            status = self._take()
+            status = self._receive_frame()
             if status == PENDING:
                 break
             has_progressed, self.has_ended = True, status == CLOSED
@@ -144,7 +152,7 @@ cdef class Channel:
             if self.has_ended or self._lane.pending_count < pending_count:
                 break
         if first(&self._frames) or first(&self._outflows) or first(&self._flushing) or self.link.is_backlogged:
-            has_progressed |= self._give()
+            has_progressed |= self._send_queued()
         return has_progressed
 
     cdef bint has_frames_to_send(self) noexcept nogil:
@@ -156,7 +164,7 @@ cdef class Channel:
         return first(&self._frames) or first(&self._outflows) or self.link.is_backlogged
 
     cdef void abandon(self) noexcept nogil:
-        """The peer has left, and nothing more will come."""
+        """Fails the transfers that are under way, because the peer has left and nothing more will come."""
         self.end_all(&self._unlinked, PEER_LEFT_MIDWAY)
         self.end_all(&self._offered, PEER_LEFT_MIDWAY)
         self.end_all(&self._outflows, PEER_LEFT_MIDWAY)
@@ -197,7 +205,7 @@ cdef class Channel:
         append(&self._frames, &frame.node, frame)
         return READY
 
-    cdef void _say(self, uint32_t kind, uint64_t number, uint64_t whole_bytes) noexcept nogil:
+    cdef void _send_control(self, uint32_t kind, uint64_t number, uint64_t whole_bytes) noexcept nogil:
         cdef Header header = self._header(kind, number, whole_bytes)
         self._put(&header, NULL)
 
@@ -205,15 +213,18 @@ cdef class Channel:
         request.matched_peer = self.peer
         self._lane.end(request, DONE)
 
-    cdef bint _give(self) noexcept nogil:
-        """If the link fails here, what the peer sent before it went can still be read."""
+    cdef bint _send_queued(self) noexcept nogil:
+        """Sends queued frames and pieces while the link has room, and returns whether it made progress.
+
+        A failure of the link is not acted on here, since what the peer sent before it went can still be read.
+        """
         cdef bint has_progressed = False, was_backlogged = self.link.is_backlogged
         cdef Frame* frame
         for _ in range(FRAMES_PER_TURN):
             frame = <Frame*>first(&self._frames)
             if frame and self.link.send(&frame.header, <char*>&frame[1], CAPTURE) == READY:
                 free(pop(&self._frames))
-            elif frame or not first(&self._outflows) or self._give_piece(<Request*>first(&self._outflows)) != READY:
+            elif frame or not first(&self._outflows) or self._send_piece(<Request*>first(&self._outflows)) != READY:
                 break
             has_progressed = True
         if self.link.is_backlogged and self.link.flush() != READY:
@@ -223,7 +234,7 @@ cdef class Channel:
             return True
         return has_progressed or was_backlogged
 
-    cdef Status _give_piece(self, Request* send) noexcept nogil:
+    cdef Status _send_piece(self, Request* send) noexcept nogil:
         cdef const char* piece = send.data + send.moved_bytes if send.data else NULL
         cdef size_t size_bytes = min(send.size_bytes - send.moved_bytes, self.link.frame_bytes_max)
         cdef Status status = (<Requester>send.requester).fetch(send, &piece, &size_bytes) if send.is_indirect else READY
@@ -243,8 +254,8 @@ cdef class Channel:
             _move_first(&self._outflows, &self._flushing)
         return READY
 
-    cdef Status _take(self) noexcept nogil:
-        """Acts on the next frame, unless that or its payload has yet to come."""
+    cdef Status _receive_frame(self) noexcept nogil:
+        """Checks the next frame and acts on it. Returns PENDING if it or its payload has yet to come."""
         cdef Request* request = <Request*>first(&self._inflows)
         cdef Status status = self.link.peek(request.size_bytes - request.moved_bytes if request else 0)
         if status != READY:
@@ -256,9 +267,9 @@ cdef class Channel:
         if header.kind != DATA and header.payload_bytes != (header.whole_bytes if kind == EAGER else 0):
             return self.link.fail("it sent a frame whose lengths disagree")
         if header.kind == DATA and request and request.number == header.sequence:
-            return self._take_piece(request, header.payload_bytes)
+            return self._receive_piece(request, header.payload_bytes)
         if kind == OFFER or (kind == EAGER and header.payload_bytes <= EAGER_BYTES_MAX):
-            return self._take_message(header)
+            return self._receive_message(header)
         request = self._matcher.find_offer(self.peer, header.sequence)
         if request and (header.kind == ACCEPT or header.kind == DECLINE):
             self._matcher.withdraw(&request.by_key)
@@ -275,7 +286,7 @@ cdef class Channel:
             return self.link.fail("it sent a frame that belongs to no message")
         return self.link.release()
 
-    cdef Status _take_message(self, const Header* header) noexcept nogil:
+    cdef Status _receive_message(self, const Header* header) noexcept nogil:
         cdef const char* data = NULL
         cdef Status status = self.link.view(&data)
         if status != READY:
@@ -295,7 +306,7 @@ cdef class Channel:
             self.out_of_memory()
         return self.link.release()
 
-    cdef Status _take_piece(self, Request* receive, size_t size_bytes) noexcept nogil:
+    cdef Status _receive_piece(self, Request* receive, size_t size_bytes) noexcept nogil:
         cdef const char* piece = NULL
         cdef Status status
         if size_bytes > receive.size_bytes - receive.moved_bytes:

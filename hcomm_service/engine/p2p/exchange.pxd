@@ -15,32 +15,32 @@ cdef class Exchange(TransferLane):
     cdef public size_t pending_max
     cdef Matcher _matcher
     cdef dict _channels
-    # Borrowed from `_channels`: by peer, and in the order in which they began.
+    # Borrowed from `_channels`: by peer, and in the order in which they were opened.
     cdef PyObject** _by_peer
-    cdef PyObject** _begun
-    cdef size_t _begun_count
+    cdef PyObject** _opened
+    cdef size_t _opened_count
     # Receives from any peer that no message has matched yet.
     cdef Node _open_receives
-    # Ranks that have said goodbye. The control loop adds to the set, and the turn copies it into the flags.
+    # Ranks that have left. The control loop adds to the set, and the holder of the turn copies it into the flags.
     cdef set _departed
     cdef bint* _has_departed
-    cdef Word _has_news
+    cdef Word _has_updates
     cdef unsigned int _group_changes_seen
     # Ranks that will send no more.
-    cdef bint* _is_silent
-    cdef int32_t _silent_peer_count
+    cdef bint* _is_done_sending
+    cdef int32_t _done_peer_count
     cdef int64_t _next_deadline_ns
-    cdef bint _is_doomed
+    cdef bint _has_reported_timeout
 
     cdef void _start_receive(self, Request* receive) noexcept nogil
     cdef PyObject* _channel(self, int32_t peer) noexcept nogil
-    cdef PyObject* _begin(self, int32_t peer, bint greets) noexcept with gil
+    cdef PyObject* _open_channel(self, int32_t peer, bint sends_leaving) noexcept with gil
     cdef bint _advance_one(self, Channel channel) noexcept nogil
-    cdef void _review(self, Channel channel) noexcept nogil
-    cdef void _silence(self, int32_t peer) noexcept nogil
+    cdef void _check_peer_gone(self, Channel channel) noexcept nogil
+    cdef void _mark_done_sending(self, int32_t peer) noexcept nogil
     cdef bint _is_nobody_left(self) noexcept nogil
-    cdef void _meet_news(self) noexcept with gil
-    cdef int _meet_link(self, Channel channel) except -1
+    cdef void _apply_updates_with_gil(self) noexcept with gil
+    cdef int _attach_link(self, Channel channel) except -1
     cdef void _report_closure(self, Channel channel) noexcept with gil
     cdef int64_t _deadline_ns(self, const Request* request) noexcept nogil
     cdef void _expire_overdue(self, int64_t clock_ns) noexcept nogil

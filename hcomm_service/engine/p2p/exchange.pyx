@@ -24,35 +24,39 @@ from hcomm_service.links.loopback import LoopbackLink
 
 
 cdef class Exchange(TransferLane):
-    """`Mailbox` in mailbox.py adds the reports and the wording of errors."""
+    """Routes each request to its peer's channel, and ends those that time out or whose peer has left.
+
+    Its subclass `Mailbox`, in mailbox.py, adds the reports and the wording of errors.
+    """
 
     def __init__(self, group, int32_t rank, int32_t size, double timeout_s, size_t pending_max):
         TransferLane.__init__(self, group, size)
         self._rank, self._default_timeout_ns, self.pending_max = rank, to_ns(timeout_s), pending_max
         self._matcher, self._channels, self._departed, self._next_deadline_ns = Matcher(), {}, set(), INT64_MAX
         self._by_peer = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
-        self._begun = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
+        self._opened = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
         self._has_departed = <bint*>PyMem_Calloc(size, sizeof(bint))
-        self._is_silent = <bint*>PyMem_Calloc(size, sizeof(bint))
-        if not (self._by_peer and self._begun and self._has_departed and self._is_silent):
+        self._is_done_sending = <bint*>PyMem_Calloc(size, sizeof(bint))
+        if not (self._by_peer and self._opened and self._has_departed and self._is_done_sending):
             raise MemoryError
         init_list(&self._open_receives)
 
     def __dealloc__(self):
         PyMem_Free(self._by_peer)
-        PyMem_Free(self._begun)
+        PyMem_Free(self._opened)
         PyMem_Free(self._has_departed)
-        PyMem_Free(self._is_silent)
+        PyMem_Free(self._is_done_sending)
 
     def peer_left(self, int32_t peer):
+        """Notes that a peer has left the communicator in good order. Any thread may call this."""
         if 0 <= peer < self.rank_count:
             self._departed.add(peer)
-            store(&self._has_news, True)
+            store(&self._has_updates, True)
             self.group.wake()
 
     def free_buffers(self):
-        """Once idle."""
-        self._begun_count = 0
+        """Frees the channels and the unmatched messages. The lane must be idle."""
+        self._opened_count = 0
         self._channels.clear()
         self._matcher.clear()
 
@@ -75,36 +79,36 @@ cdef class Exchange(TransferLane):
         if not channel:
             return
         (<Channel>channel).send(request)
-        self._review(<Channel>channel)
+        self._check_peer_gone(<Channel>channel)
         # What a rank sends itself must have arrived before a receive could find that nobody is left to send.
         while (<Channel>channel).peer == self._rank and self._advance_one(<Channel>channel):
             pass
 
-    cdef bint take_news(self) noexcept nogil:
-        if not load(&self._has_news) and load(&self.group.changes) == self._group_changes_seen:
+    cdef bint apply_updates(self) noexcept nogil:
+        if not load(&self._has_updates) and load(&self.group.changes) == self._group_changes_seen:
             return False
-        self._meet_news()
+        self._apply_updates_with_gil()
         return True
 
     cdef bint advance(self) noexcept nogil:
         cdef bint has_progressed = False
         cdef size_t index
-        for index in range(self._begun_count):
-            has_progressed |= self._advance_one(<Channel>self._begun[index])
+        for index in range(self._opened_count):
+            has_progressed |= self._advance_one(<Channel>self._opened[index])
         return has_progressed
 
     cdef bint has_frames_to_send(self) noexcept nogil:
         cdef size_t index
-        for index in range(self._begun_count):
-            if (<Channel>self._begun[index]).has_frames_to_send():
+        for index in range(self._opened_count):
+            if (<Channel>self._opened[index]).has_frames_to_send():
                 return True
         return False
 
     cdef void arm(self, bint is_alone) noexcept nogil:
         cdef PyObject* each
         cdef size_t index
-        for index in range(self._begun_count):
-            each = self._begun[index]
+        for index in range(self._opened_count):
+            each = self._opened[index]
             if (<Channel>each).link is not None and not (<Channel>each).has_ended:
                 self.group.watch(
                     (<Channel>each).link,
@@ -113,14 +117,17 @@ cdef class Exchange(TransferLane):
                 )
         self.group.arm()
 
-    cdef int64_t attend(self, int64_t clock_ns) noexcept nogil:
+    cdef int64_t check_deadlines(self, int64_t clock_ns) noexcept nogil:
         if clock_ns >= self._next_deadline_ns:
             self._expire_overdue(clock_ns)
             return clock_ns
         return self._next_deadline_ns
 
     cdef void start_leaving(self) noexcept nogil:
-        """Peers are told, or two ranks that left with receives open would both wait."""
+        """Tells peers that this rank will send no more, and declines the offers that it has not matched.
+
+        Without that, two ranks that left with receives open would wait for each other.
+        """
         cdef Node* node = self.pending.next
         cdef Request* request
         cdef Message* message
@@ -128,14 +135,14 @@ cdef class Exchange(TransferLane):
         cdef size_t index
         while node.item:
             request, node = <Request*>node.item, node.next
-            if is_standing(request) and request.by_key.line:
+            if is_standing(request) and request.by_key.queue:
                 self._matcher.withdraw(&request.by_key)
                 self.end(request, LEAVING)
         for peer in range(self.rank_count):
             if not self._by_peer[peer] and (first(&self._open_receives) or peer == self._rank):
-                self._begin(peer, False)
-        for index in range(self._begun_count):
-            (<Channel>self._begun[index]).say_leaving()
+                self._open_channel(peer, False)
+        for index in range(self._opened_count):
+            (<Channel>self._opened[index]).send_leaving()
         message = self._matcher.take_oldest_message()
         while message:
             (<Channel>self._by_peer[message.peer]).decline(&message.header)
@@ -152,9 +159,9 @@ cdef class Exchange(TransferLane):
             channel = self._by_peer[message.peer]
             (<Channel>channel).deliver(receive, &message.header, <char*>&message[1])
             free(message)
-            self._review(<Channel>channel)
+            self._check_peer_gone(<Channel>channel)
             return
-        if self._is_nobody_left() if receive.peer == ANY_PEER else self._is_silent[receive.peer]:
+        if self._is_nobody_left() if receive.peer == ANY_PEER else self._is_done_sending[receive.peer]:
             self.end(receive, SENDER_LEFT)
             return
         if not self._matcher.keep_receive(receive):
@@ -168,25 +175,25 @@ cdef class Exchange(TransferLane):
                 append(&(<Channel>channel).receives, &receive.by_stage, receive)
 
     cdef PyObject* _channel(self, int32_t peer) noexcept nogil:
-        """NULL if there was an error."""
-        cdef PyObject* channel = self._by_peer[peer] or self._begin(peer, True)
+        """Returns the channel to a peer, opening it on first use, or NULL if there was an error."""
+        cdef PyObject* channel = self._by_peer[peer] or self._open_channel(peer, True)
         if channel and (<Channel>channel).link is not None:
             self.awaited_ring = (<Channel>channel).link.ring
         return channel
 
-    cdef PyObject* _begin(self, int32_t peer, bint greets) noexcept with gil:
+    cdef PyObject* _open_channel(self, int32_t peer, bint sends_leaving) noexcept with gil:
         try:
             channel = self._channels[peer] = Channel(peer, self, self._matcher)
         except BaseException as error:
             self.keep_error(error)
             return NULL
-        self._by_peer[peer] = self._begun[self._begun_count] = <PyObject*>channel
-        self._begun_count += 1
-        if self.is_leaving and greets:
-            (<Channel>channel).say_leaving()
-        store(&self._has_news, True)
+        self._by_peer[peer] = self._opened[self._opened_count] = <PyObject*>channel
+        self._opened_count += 1
+        if self.is_leaving and sends_leaving:
+            (<Channel>channel).send_leaving()
+        store(&self._has_updates, True)
         try:
-            self._meet_link(channel)
+            self._attach_link(channel)
         except BaseException as error:
             self.keep_error(error)
         return self._by_peer[peer]
@@ -194,10 +201,10 @@ cdef class Exchange(TransferLane):
     cdef bint _advance_one(self, Channel channel) noexcept nogil:
         if not channel.advance():
             return False
-        self._review(channel)
+        self._check_peer_gone(channel)
         return True
 
-    cdef void _review(self, Channel channel) noexcept nogil:
+    cdef void _check_peer_gone(self, Channel channel) noexcept nogil:
         """Fails the transfers that need this peer, if it will send no more."""
         if not channel.has_ended and not channel.peer_is_leaving:
             return
@@ -209,24 +216,26 @@ cdef class Exchange(TransferLane):
         if channel.has_ended:
             channel.abandon()
         channel.end_all(&channel.receives, SENDER_LEFT)
-        self._silence(channel.peer)
+        self._mark_done_sending(channel.peer)
 
-    cdef void _silence(self, int32_t peer) noexcept nogil:
+    cdef void _mark_done_sending(self, int32_t peer) noexcept nogil:
+        """Notes that a peer will send no more. If it was the last, receives from any peer fail."""
         cdef Request* receive
-        if self._is_silent[peer]:
+        if self._is_done_sending[peer]:
             return
-        self._is_silent[peer] = True
-        self._silent_peer_count += peer != self._rank
+        self._is_done_sending[peer] = True
+        self._done_peer_count += peer != self._rank
         while self._is_nobody_left() and first(&self._open_receives):
             receive = <Request*>first(&self._open_receives)
             self._matcher.withdraw(&receive.by_key)
             self.end(receive, SENDER_LEFT)
 
     cdef bint _is_nobody_left(self) noexcept nogil:
-        return self._is_silent[0] if self.rank_count == 1 else self._silent_peer_count == self.rank_count - 1
+        return self._is_done_sending[0] if self.rank_count == 1 else self._done_peer_count == self.rank_count - 1
 
-    cdef void _meet_news(self) noexcept with gil:
-        exchange(&self._has_news, False)
+    cdef void _apply_updates_with_gil(self) noexcept with gil:
+        """Gives new links to their channels, and acts on peers that have left."""
+        exchange(&self._has_updates, False)
         self._group_changes_seen = load(&self.group.changes)
         try:
             departed = tuple(self._departed)  # Before the links, since a rank's link comes before its goodbye.
@@ -235,14 +244,14 @@ cdef class Exchange(TransferLane):
             for peer in departed:
                 self._has_departed[<int32_t>peer] = True
                 if peer not in self._channels:
-                    self._silence(peer)
+                    self._mark_done_sending(peer)
             for channel in tuple(self._channels.values()):
-                self._meet_link(channel)
-                self._review(channel)
+                self._attach_link(channel)
+                self._check_peer_gone(channel)
         except BaseException as error:
             self.keep_error(error)
 
-    cdef int _meet_link(self, Channel channel) except -1:
+    cdef int _attach_link(self, Channel channel) except -1:
         if channel.link is not None or channel.has_ended:
             return 0
         try:
@@ -269,18 +278,19 @@ cdef class Exchange(TransferLane):
         return request.started_ns + (request.timeout_ns or self._default_timeout_ns)
 
     cdef void _expire_overdue(self, int64_t clock_ns) noexcept nogil:
+        """Ends overdue receives that are still unmatched. Any other timeout fails the communicator."""
         cdef Node* node = self.pending.next
         cdef Request* request
         self._next_deadline_ns = INT64_MAX
-        while node.item and not self._is_doomed:
+        while node.item and not self._has_reported_timeout:
             request, node = <Request*>node.item, node.next
             if clock_ns < self._deadline_ns(request):
                 self._next_deadline_ns = min(self._next_deadline_ns, self._deadline_ns(request))
-            elif not request.is_send and request.by_key.line:
+            elif not request.is_send and request.by_key.queue:
                 self._matcher.withdraw(&request.by_key)
                 self.end(request, EXPIRED)
             else:
-                self._is_doomed = True  # The verdict will fail every transfer.
+                self._has_reported_timeout = True  # The verdict will fail every transfer.
                 self._report_timeout(request)
 
     cdef void _report_timeout(self, Request* request) noexcept with gil:

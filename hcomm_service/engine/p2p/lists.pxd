@@ -12,7 +12,7 @@ cdef inline void init_list(Node* head) noexcept nogil:
 
 
 cdef inline void* first(const Node* head) noexcept nogil:
-    """NULL if the list is empty."""
+    """Returns the first item, or NULL if the list is empty."""
     return head.next.item
 
 
@@ -23,7 +23,7 @@ cdef inline void append(Node* head, Node* node, void* item) noexcept nogil:
 
 
 cdef inline void remove(Node* node) noexcept nogil:
-    """From whichever list it is in, if any. A node that is in none has no `next`."""
+    """Removes a node from whichever list it is in, if any. A node that is in none has no `next`."""
     if node.next:
         node.previous.next, node.next.previous = node.next, node.previous
         node.next = NULL

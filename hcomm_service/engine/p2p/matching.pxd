@@ -5,25 +5,25 @@ from hcomm_service.engine.p2p.request cimport Keyed, Request
 from hcomm_service.links.link cimport Header
 
 
-# What a line of the table holds. Lines for receives and messages of any tag would be two more kinds.
-cdef enum LineKind:
+# What a queue of the table holds. Queues for receives and messages of any tag would be two more kinds.
+cdef enum QueueKind:
     RECEIVES
     MESSAGES
     OFFERS
 
 
 cdef struct Key:
-    LineKind kind
+    QueueKind kind
     uint32_t purpose
     int32_t peer
     int64_t tag
 
 
-# All that have one key, earliest first.
-cdef struct Line:
+# The entries that have one key, earliest first.
+cdef struct Queue:
     Key key
     Node entries
-    Line* next_in_bucket
+    Queue* next_in_bucket
 
 
 # A message that has no receive yet. An eager one's data follows it in memory.
@@ -36,9 +36,9 @@ cdef struct Message:
 
 
 cdef class Matcher:
-    cdef Line** _buckets
+    cdef Queue** _buckets
     cdef size_t _bucket_count
-    cdef size_t _line_count
+    cdef size_t _queue_count
     cdef uint64_t _receive_count
     cdef Node _messages
 
@@ -52,7 +52,7 @@ cdef class Matcher:
     cdef void withdraw(self, Keyed* entry) noexcept nogil
     cdef void clear(self) noexcept nogil
 
-    cdef Line** _find(self, Key key) noexcept nogil
+    cdef Queue** _find(self, Key key) noexcept nogil
     cdef void* _first(self, Key key) noexcept nogil
     cdef bint _keep(self, Key key, Keyed* entry, void* item) noexcept nogil
     cdef void _grow(self) noexcept nogil

@@ -1,7 +1,8 @@
-"""Pairs messages with receives: by peer and tag, and the earliest of each first. Every step takes constant time.
+"""Pairs messages with receives by peer and tag, earliest first. Every step takes constant time.
 
-One hash table has a *line* for each key that is in use. A receive stands in one line, which is for its peer or for any.
-A message stands in both lines in which a receive might look for it. Offers of ours wait here for their answers too.
+One hash table has a queue for each key that is in use. A posted receive is in one queue: that of its peer, or that of
+any peer. An unexpected message is in both queues in which a receive might look for it. This rank's own offers are kept
+here too, until they are answered.
 """
 
 from libc.stdlib cimport calloc, free, malloc
@@ -13,11 +14,11 @@ from hcomm_service.links.link cimport PURPOSE_SHIFT
 
 
 cdef class Matcher:
-    """The methods that keep something give False if there is no memory for it."""
+    """The posted receives, unexpected messages and open offers. `keep_*` return False if memory has run out."""
 
     def __cinit__(self):
         init_list(&self._messages)
-        self._buckets = <Line**>calloc(64, sizeof(Line*))
+        self._buckets = <Queue**>calloc(64, sizeof(Queue*))
         if not self._buckets:
             raise MemoryError
         self._bucket_count = 64
@@ -32,18 +33,19 @@ cdef class Matcher:
         return self._keep(Key(RECEIVES, receive.purpose, receive.peer, receive.tag), &receive.by_key, receive)
 
     cdef Request* find_receive(self, int32_t peer, const Header* header) noexcept nogil:
+        """Returns the earliest posted receive that matches a message, or NULL. It stays in the table."""
         cdef uint32_t purpose = header.kind >> PURPOSE_SHIFT
         cdef Request* named = <Request*>self._first(Key(RECEIVES, purpose, peer, header.tag))
         cdef Request* unnamed = <Request*>self._first(Key(RECEIVES, purpose, ANY_PEER, header.tag))
         return named if named and (not unnamed or named.number < unnamed.number) else unnamed
 
     cdef bint keep_message(self, int32_t peer, const Header* header, const char* data) noexcept nogil:
-        """It copies the data."""
+        """Keeps a copy of a message that no receive has matched yet."""
         cdef uint32_t purpose = header.kind >> PURPOSE_SHIFT
         cdef Message* message = <Message*>malloc(sizeof(Message) + header.payload_bytes)
         if not message:
             return False
-        message.header, message.peer, message.by_peer.line, message.by_any_peer.line = header[0], peer, NULL, NULL
+        message.header, message.peer, message.by_peer.queue, message.by_any_peer.queue = header[0], peer, NULL, NULL
         copy(<char*>&message[1], data, header.payload_bytes, False)
         append(&self._messages, &message.by_age, message)
         return self._keep(Key(MESSAGES, purpose, peer, header.tag), &message.by_peer, message) and self._keep(
@@ -51,7 +53,7 @@ cdef class Matcher:
         )
 
     cdef Message* take_message(self, const Request* receive) noexcept nogil:
-        """The caller frees it."""
+        """Removes and returns the earliest message that matches a receive, or NULL. The caller frees it."""
         return self._take(<Message*>self._first(Key(MESSAGES, receive.purpose, receive.peer, receive.tag)))
 
     cdef Message* take_oldest_message(self) noexcept nogil:
@@ -64,63 +66,63 @@ cdef class Matcher:
         return <Request*>self._first(Key(OFFERS, 0, peer, number))
 
     cdef void withdraw(self, Keyed* entry) noexcept nogil:
-        """If it is here."""
-        cdef Line* line = <Line*>entry.line
-        if not line:
+        """Removes an entry from the table, if it is there."""
+        cdef Queue* queue = <Queue*>entry.queue
+        if not queue:
             return
-        entry.line = NULL
+        entry.queue = NULL
         remove(&entry.node)
-        if not first(&line.entries):
-            self._find(line.key)[0] = line.next_in_bucket
-            self._line_count -= 1
-            free(line)
+        if not first(&queue.entries):
+            self._find(queue.key)[0] = queue.next_in_bucket
+            self._queue_count -= 1
+            free(queue)
 
     cdef void clear(self) noexcept nogil:
-        """It does not touch the requests, and so they must not be withdrawn afterwards."""
+        """Empties the table. It does not touch the requests, so they must not be withdrawn afterwards."""
         _clear(self._buckets, self._bucket_count, &self._messages)
-        self._line_count = 0
+        self._queue_count = 0
 
-    cdef Line** _find(self, Key key) noexcept nogil:
-        """The pointer to the key's line, or the NULL at the end of its bucket."""
-        cdef Line** found = &self._buckets[_hash(key) & (self._bucket_count - 1)]
+    cdef Queue** _find(self, Key key) noexcept nogil:
+        """Returns the address of the pointer to the key's queue, or of the NULL at the end of its bucket."""
+        cdef Queue** found = &self._buckets[_hash(key) & (self._bucket_count - 1)]
         while found[0] and not _is_same(found[0].key, key):
             found = &found[0].next_in_bucket
         return found
 
     cdef void* _first(self, Key key) noexcept nogil:
-        cdef Line* line = self._find(key)[0] if self._line_count else NULL
-        return first(&line.entries) if line else NULL
+        cdef Queue* queue = self._find(key)[0] if self._queue_count else NULL
+        return first(&queue.entries) if queue else NULL
 
     cdef bint _keep(self, Key key, Keyed* entry, void* item) noexcept nogil:
-        if self._line_count >= self._bucket_count:
+        if self._queue_count >= self._bucket_count:
             self._grow()
-        cdef Line** found = self._find(key)
+        cdef Queue** found = self._find(key)
         if not found[0]:
-            found[0] = <Line*>malloc(sizeof(Line))
+            found[0] = <Queue*>malloc(sizeof(Queue))
             if not found[0]:
                 return False
             found[0].key, found[0].next_in_bucket = key, NULL
             init_list(&found[0].entries)
-            self._line_count += 1
-        entry.line = found[0]
+            self._queue_count += 1
+        entry.queue = found[0]
         append(&found[0].entries, &entry.node, item)
         return True
 
     cdef void _grow(self) noexcept nogil:
-        """Without memory for that, the buckets only get longer."""
-        cdef Line** old = self._buckets
-        cdef Line** grown = <Line**>calloc(2 * self._bucket_count, sizeof(Line*))
-        cdef Line* line
+        """Doubles the number of buckets. If there is no memory for that, their chains just get longer."""
+        cdef Queue** old = self._buckets
+        cdef Queue** grown = <Queue**>calloc(2 * self._bucket_count, sizeof(Queue*))
+        cdef Queue* queue
         cdef size_t index, old_count = self._bucket_count
         if not grown:
             return
         self._buckets, self._bucket_count = grown, 2 * old_count
         for index in range(old_count):
             while old[index]:
-                line = old[index]
-                old[index] = line.next_in_bucket
-                line.next_in_bucket = NULL
-                self._find(line.key)[0] = line
+                queue = old[index]
+                old[index] = queue.next_in_bucket
+                queue.next_in_bucket = NULL
+                self._find(queue.key)[0] = queue
         free(old)
 
     cdef Message* _take(self, Message* message) noexcept nogil:
@@ -131,15 +133,15 @@ cdef class Matcher:
         return message
 
 
-cdef void _clear(Line** buckets, size_t bucket_count, Node* messages) noexcept nogil:
-    cdef Line* line
+cdef void _clear(Queue** buckets, size_t bucket_count, Node* messages) noexcept nogil:
+    cdef Queue* queue
     cdef void* message
     cdef size_t index
     for index in range(bucket_count):
         while buckets[index]:
-            line = buckets[index]
-            buckets[index] = line.next_in_bucket
-            free(line)
+            queue = buckets[index]
+            buckets[index] = queue.next_in_bucket
+            free(queue)
     while first(messages):
         message = first(messages)
         remove(messages.next)

@@ -11,7 +11,7 @@ from hcomm_service.links.group cimport LinkGroup
 cdef class Progress(Submitter):
     cdef readonly LinkGroup group
 
-    # For whoever has the turn:
+    # Only the thread that holds the turn may use these:
     cdef size_t pending_count
     cdef size_t standing_count
     cdef bint is_leaving
@@ -32,11 +32,11 @@ cdef class Progress(Submitter):
 
     cdef Word _turn
     cdef unsigned long _turn_owner
-    # Callers that could not get the turn sleep on the news.
+    # Callers that could not get the turn sleep on `_caller_wake_count`, and the progress thread on `_wake_count`.
     cdef Word _waiting_callers
-    cdef Word _turn_news
+    cdef Word _caller_wake_count
     cdef Word _calls
-    cdef Word _summons
+    cdef Word _wake_count
     cdef Word _thread_is_parked
     cdef Word _has_failed
     cdef Word _must_leave
@@ -45,10 +45,10 @@ cdef class Progress(Submitter):
 
     cdef void start(self, Request* request) noexcept nogil
     cdef bint advance(self) noexcept nogil
-    cdef bint take_news(self) noexcept nogil
+    cdef bint apply_updates(self) noexcept nogil
     cdef bint has_frames_to_send(self) noexcept nogil
     cdef void arm(self, bint is_alone) noexcept nogil
-    cdef int64_t attend(self, int64_t clock_ns) noexcept nogil
+    cdef int64_t check_deadlines(self, int64_t clock_ns) noexcept nogil
     cdef void start_leaving(self) noexcept nogil
     cdef void forget_requests(self) noexcept nogil
 
@@ -62,8 +62,8 @@ cdef class Progress(Submitter):
 
     cdef bint _try_turn(self) noexcept nogil
     cdef void _end_turn(self) noexcept nogil
-    cdef void _summon(self) noexcept nogil
-    cdef void _announce(self) noexcept nogil
+    cdef void _wake_progress_thread(self) noexcept nogil
+    cdef void _wake_waiting_callers(self) noexcept nogil
     cdef void _queue(self, Request* request) noexcept nogil
     cdef bint _start_submitted(self) noexcept nogil
     cdef bint _is_busy(self) noexcept nogil

@@ -18,21 +18,21 @@ cdef enum:
 cpdef enum Outcome:
     UNFINISHED
     DONE
-    FAILED  # The communicator has.
+    FAILED  # The communicator has failed.
     TOO_MANY
-    LEAVING  # This rank is.
+    LEAVING  # This rank is leaving.
     PEER_HAD_LEFT
     PEER_LEFT_MIDWAY
     DECLINED
     SENDER_LEFT
     EXPIRED
-    REFUSED  # By the separate daemon, which has sent the error.
+    REFUSED  # The separate daemon has sent an error for it.
 
 
 # A node that the matcher can find by its key.
 cdef struct Keyed:
     Node node
-    void* line
+    void* queue
 
 
 # One send or receive. Its requester zeroes it, fills in the first part, and keeps it in place until it has ended.
@@ -83,7 +83,7 @@ cdef class Submitter:
 
 
 cdef inline bint is_standing(const Request* request) noexcept nogil:
-    """It waits for one-sided requests that may never come, and holds nothing up."""
+    """Returns whether this is the receive that stays posted for one-sided requests. Nobody waits for it."""
     return request.purpose == REQUEST and not request.is_send
 
 

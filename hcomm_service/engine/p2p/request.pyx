@@ -11,19 +11,22 @@ from hcomm_proto.collective.parts import Purpose, Transfer
 
 
 cdef class Requester:
-    """The first four methods are called by the thread that has the lane's turn, which may be any."""
+    """The owner of requests: it is told when each ends, and supplies the data of those that are indirect.
+
+    The first four methods are called by whichever thread holds the lane's turn (see progress.pyx).
+    """
 
     cdef Status fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept nogil:
-        """Finds the next piece of an indirect send, from `moved_bytes` on. It lasts until `fetched`."""
+        """Finds the next piece of an indirect send, from `moved_bytes` on. It stays valid until `fetched`."""
 
     cdef void fetched(self, Request* request) noexcept nogil:
-        pass
+        """Called when the piece from `fetch` has been sent."""
 
     cdef Status store(self, Request* request, const char* piece, size_t size_bytes) noexcept nogil:
         """Takes the next piece of an indirect receive. It is never PENDING for a message that is sent eagerly."""
 
     cdef void ended(self, Request* request) noexcept nogil:
-        """The request has its outcome, and is the requester's again."""
+        """Called when the request has its outcome. The lane does not touch it again."""
 
     # The rest is for a requester that advances the lane itself, on its own thread.
 
@@ -32,24 +35,27 @@ cdef class Requester:
         return False
 
     cdef bint is_done(self) noexcept nogil:
+        """Returns whether `Progress.call` may return."""
         return True
 
     cdef bint watch(self) noexcept nogil:
-        """Adds any link of its own to the lane's next sleep."""
+        """Adds the requester's own link to the lane's next sleep, and returns whether it has one."""
         return False
 
 
 cdef class Submitter:
+    """Anything that compiled code can start requests on."""
+
     def __cinit__(self):
         self.requesters = set()
 
     cdef void submit(self, Request* request) noexcept nogil:
-        """Starts a request in the background. From any thread."""
+        """Starts a request in the background. Any thread may call this."""
 
 
 @lru_cache(maxsize=256)
 def dtype_signature(name):
-    """The name itself where it fits, so that a mismatch can show it."""
+    """Returns the bytes that stand for a dtype in a header: its name if that fits, so errors can show it."""
     text = name.encode()
     if len(text) > SIGNATURE_BYTES:
         text = text[:5] + b"..." + hashlib.blake2b(text, digest_size=4).hexdigest().encode()
@@ -61,7 +67,7 @@ def shown_dtype(bytes signature):
 
 
 cdef int set_dtype(Request* request, str name) except -1:
-    """The caller keeps `name` alive."""
+    """Sets the request's dtype. The caller keeps `name` alive until the request has ended."""
     cdef bytes signature = dtype_signature(name)
     memcpy(request.signature, <char*>signature, sizeof(request.signature))
     request.dtype_name = <PyObject*>name
@@ -69,7 +75,7 @@ cdef int set_dtype(Request* request, str name) except -1:
 
 
 cdef describe(const Request* request):
-    """As a `Transfer` with no data, for messages."""
+    """Returns the request as a `Transfer` with no data, for use in error messages."""
     return Transfer(
         request.is_send,
         None if request.peer == ANY_PEER else request.peer,

@@ -14,12 +14,12 @@ cdef class TransferLane(Progress):
     cdef object thread
     cdef readonly object failure
     cdef object _failed
-    # Requests that nobody is blocked on, from when they end until their futures have been told.
+    # Requests that nobody is blocked on, from when they end until their futures are complete.
     cdef Node _ended
     cdef Word _ended_lock
-    cdef Word _notifier_news
+    cdef Word _notifier_wake_count
     cdef bint _is_thread_done
-    cdef object _settling
+    cdef object _completion_lock
 
     cdef int run(self, Batch batch) except -1
     cdef error_of(self, Request* request)
@@ -29,18 +29,18 @@ cdef class TransferLane(Progress):
 cdef class Batch(Requester):
     cdef Request* requests
     cdef size_t count
-    cdef size_t _unsettled_count
+    cdef size_t _open_future_count
     cdef Word _unfinished_count
     cdef bint _is_blocking
     cdef TransferLane _lane
-    # What the requests point into: `Transfer`s, or anything else if no future is to be told.
+    # What the requests point into: `Transfer`s, or anything else if there are no futures to complete.
     cdef list owners
     cdef dict _buffers
 
     cdef Status _fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept with gil
     cdef Status _store(self, Request* request, const char* piece, size_t size_bytes) noexcept with gil
     cdef _buffer(self, Request* request)
-    cdef int _settle(self, Request* request) except -1
+    cdef int _complete_future(self, Request* request) except -1
 
 
 cdef Batch new_batch(TransferLane lane, size_t count, list owners)

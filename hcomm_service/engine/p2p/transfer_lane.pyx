@@ -1,7 +1,7 @@
-"""The lane of sends and receives as Python sees it: `Transfer`s go in, and their futures are told the outcome.
+"""The Python interface to sends and receives: it takes `Transfer`s, and completes their futures.
 
-Telling a future takes the GIL, which the thread that moves messages must not wait for. So a blocked caller tells its
-own, and a second thread, the *notifier*, tells the rest.
+Completing a future takes the GIL, which the thread that moves messages must not wait for. So a blocked caller completes
+its own futures, and a second thread, the *notifier*, completes the rest.
 """
 
 cimport numpy as cnp
@@ -45,9 +45,10 @@ cdef size_t BUFFER_BYTES = PIECE_BYTES
 
 
 cdef class TransferLane(Progress):
-    """A subclass also has two methods.
+    """A lane of sends and receives, with its progress thread and its notifier.
 
-    They are `explain(outcome, transfer, peer)`, which gives the error, and `interrupted(description, error)`.
+    A subclass must define two more methods. `explain(outcome, transfer, peer)` returns the error for a request that has
+    failed. `interrupted(description, error)` fails the communicator after an exception in the middle of a transfer.
     """
 
     def __init__(self, group, int rank_count):
@@ -56,7 +57,7 @@ cdef class TransferLane(Progress):
         self.rank_count = rank_count
         # Set when all is sent after `leave`, or has failed after `fail`.
         self.finished = threading.Event()
-        self._failed, self._settling = threading.Event(), threading.RLock()
+        self._failed, self._completion_lock = threading.Event(), threading.RLock()
 
     def start_threads(self):
         self.thread = threading.Thread(target=self._serve, name="hcomm-mailbox", daemon=True)
@@ -64,7 +65,7 @@ cdef class TransferLane(Progress):
         threading.Thread(target=self._settle_in_background, name="hcomm-notifier", daemon=True).start()
 
     def post(self, transfers):
-        """Starts sends and receives."""
+        """Starts sends and receives, and returns without waiting for them."""
         cdef Batch batch = _batch_of(self, transfers)
         cdef size_t index
         if batch.count:
@@ -75,12 +76,12 @@ cdef class TransferLane(Progress):
             self._settle_ended()
 
     def transfer(self, transfers):
-        """The same, but it returns once all have their outcome."""
+        """Starts sends and receives, and returns once all their futures are complete."""
         cdef Batch batch = _batch_of(self, transfers)
         cdef size_t index
         self.run(batch)
         for index in range(batch.count):
-            batch._settle(&batch.requests[index])
+            batch._complete_future(&batch.requests[index])
 
     def fail(self, error):
         self.failure = error
@@ -88,14 +89,14 @@ cdef class TransferLane(Progress):
         self._failed.set()
 
     def await_failure(self):
-        """After `leave`, later requests wait for this."""
+        """Blocks until `fail` has been called. Requests that come after `leave` wait for that."""
         self._failed.wait()
 
     def is_idle(self):
         return self.finished.is_set() and not self.is_in_use
 
     cdef int run(self, Batch batch) except -1:
-        """Returns once every request has its outcome."""
+        """Starts a batch, and blocks until each of its requests has an outcome."""
         cdef Gil gil = Gil(True, NULL)
         cdef size_t index, size_bytes = 0
         if self._turn_owner == PyThread_get_thread_ident():
@@ -108,9 +109,9 @@ cdef class TransferLane(Progress):
             size_bytes += batch.requests[index].size_bytes
         if size_bytes > GIL_HELD_BYTES_MAX:
             drop_gil(&gil)
-        cdef bint is_well = self.call(batch, batch.requests, batch.count, &gil)
+        cdef bint is_ok = self.call(batch, batch.requests, batch.count, &gil)
         restore_gil(&gil)
-        if is_well:
+        if is_ok:
             return 0
         self.requesters.add(batch)  # A second Ctrl-C could get us out of here while the lane still has its requests.
         error = self.take_error()
@@ -129,11 +130,11 @@ cdef class TransferLane(Progress):
         append(&self._ended, &request.by_stage, request)
         unlock(&self._ended_lock)
         if is_first:
-            add(&self._notifier_news, 1)
-            futex_wake(&self._notifier_news)
+            add(&self._notifier_wake_count, 1)
+            futex_wake(&self._notifier_wake_count)
 
     def after_failure(self):
-        """On the lane's thread, once every request has ended and no link will be touched again."""
+        """A hook, run on the progress thread once every request has ended and the links are unused."""
 
     def _serve(self):
         try:
@@ -150,19 +151,19 @@ cdef class TransferLane(Progress):
         self.after_failure()
         self.finished.set()
         self._is_thread_done = True
-        add(&self._notifier_news, 1)
-        futex_wake(&self._notifier_news)
+        add(&self._notifier_wake_count, 1)
+        futex_wake(&self._notifier_wake_count)
 
     def _settle_in_background(self):
-        cdef uint32_t news = load(&self._notifier_news)
+        cdef uint32_t wakes = load(&self._notifier_wake_count)
         while not self._is_thread_done:
             self._settle_ended()
             with nogil:
-                futex_wait(&self._notifier_news, news, FOR_EVER_NS)
-            news = load(&self._notifier_news)
+                futex_wait(&self._notifier_wake_count, wakes, FOR_EVER_NS)
+            wakes = load(&self._notifier_wake_count)
 
     def _settle_ended(self):
-        with self._settling:  # So that whoever has called this knows that all have been told.
+        with self._completion_lock:  # So that whoever has called this knows that every future is complete.
             while self._settle_one():
                 pass
 
@@ -173,15 +174,15 @@ cdef class TransferLane(Progress):
         if not request:
             return False
         cdef Batch batch = <Batch>request.requester
-        batch._unsettled_count -= 1
-        if not batch._unsettled_count:
+        batch._open_future_count -= 1
+        if not batch._open_future_count:
             self.requesters.discard(batch)
-        batch._settle(request)
+        batch._complete_future(request)
         return True
 
 
 cdef class Batch(Requester):
-    """The requests of one call."""
+    """The requests of one call, and the Python objects that own their memory."""
 
     def __dealloc__(self):
         PyMem_Free(self.requests)
@@ -235,12 +236,12 @@ cdef class Batch(Requester):
         return READY
 
     cdef _buffer(self, Request* request):
-        """That of an indirect request, and the offset of what was last fetched into it."""
+        """Returns the staging buffer of an indirect request, and the offset of what was last fetched into it."""
         if request - self.requests not in self._buffers:
             self._buffers[request - self.requests] = np.empty(min(request.size_bytes, BUFFER_BYTES), np.uint8), None
         return self._buffers[request - self.requests]
 
-    cdef int _settle(self, Request* request) except -1:
+    cdef int _complete_future(self, Request* request) except -1:
         self._buffers.pop(request - self.requests, None)
         outcome = self.owners[request - self.requests].outcome
         if request.outcome == DONE:
@@ -251,13 +252,13 @@ cdef class Batch(Requester):
 
 
 cdef Batch new_batch(TransferLane lane, size_t count, list owners):
-    """The caller fills in the requests."""
+    """Returns a batch of `count` blank requests, which the caller fills in."""
     cdef Batch batch = Batch.__new__(Batch)
     cdef size_t index
     batch.requests = <Request*>PyMem_Calloc(count, sizeof(Request))
     if not batch.requests:
         raise MemoryError
-    batch._lane, batch.owners, batch.count, batch._unsettled_count = lane, owners, count, count
+    batch._lane, batch.owners, batch.count, batch._open_future_count = lane, owners, count, count
     store_word(&batch._unfinished_count, count)
     for index in range(count):
         batch.requests[index].requester = <PyObject*>batch

@@ -7,7 +7,7 @@ cdef class PreparedCall:
     cdef readonly object call
     cdef readonly object lane
     cdef readonly size_t size_bytes
-    # Of the longest part.
+    # The size of the longest part.
     cdef readonly size_t length_bytes
     # It has at most one input and one output, which may be the same memory.
     cdef bint has_one_part

@@ -1,4 +1,7 @@
-"""The seam between a stream and whatever runs its collectives: one whole call, which needs no GIL."""
+"""The interface between a stream and whatever runs its collectives. It runs one whole call without the GIL.
+
+A call's *parts* are its contiguous buffers: the inputs, and then the outputs.
+"""
 
 cimport cython
 cimport numpy as cnp
@@ -66,10 +69,10 @@ cdef Parts checked_parts(PreparedCall prepared, list arrays, size_t start_bytes,
 
 
 cdef class CompiledLane:
-    """The base of every `Lane`."""
+    """The base of every `Lane`. A subclass overrides `prepare`, `execute` and `raise_error`."""
 
     def prepare(self, call):
-        """What `execute` takes, or None if this lane runs the call only through its Python methods."""
+        """Returns what `execute` takes, or None if this lane runs the call only through its Python methods."""
         return None
 
     def run(self, call, list parts, timeout_s):
@@ -98,5 +101,5 @@ cdef class CompiledLane:
 
 
 cdef int64_t timeout_to_ns(timeout_s) except -1:
-    """For a timeout that has been checked, or None."""
+    """Converts a timeout that has been checked to nanoseconds. None becomes 0, which means the config's."""
     return 0 if timeout_s is None else max(to_ns(timeout_s), 1)

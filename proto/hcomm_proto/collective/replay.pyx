@@ -29,6 +29,8 @@ cdef struct Step:
 
 
 cdef class CopyList:
+    """Copies between fixed arrays, which `run` makes in order."""
+
     cdef Copy* _copies
     cdef list _arrays
     cdef size_t _total_bytes
@@ -40,7 +42,7 @@ cdef class CopyList:
         PyMem_Free(self._copies)
 
     def add(self, cnp.ndarray target not None, cnp.ndarray source not None):
-        """Before the first `run`."""
+        """Appends a copy. All must be added before the first `run`."""
         if not (target.flags.c_contiguous and source.flags.c_contiguous and target.nbytes == source.nbytes):
             raise ValueError("a copy needs contiguous arrays of one size")
         self._copies = <Copy*>_resized(self._copies, (len(self._arrays) + 1) * sizeof(Copy))
@@ -59,6 +61,8 @@ cdef class CopyList:
 
 
 cdef class CallList:
+    """Prepared calls on fixed arrays, which `run` makes in order on one lane."""
+
     cdef readonly CompiledLane lane
     cdef Step* _steps
     cdef list _calls
@@ -85,13 +89,13 @@ cdef class CallList:
         self._done_count = 0
         while self._done_count < count:
             PyErr_CheckSignals()
-            is_well = self._run(count, timeout_to_ns(timeout_s), &gil)
+            is_ok = self._run(count, timeout_to_ns(timeout_s), &gil)
             restore_gil(&gil)
-            if not is_well:
+            if not is_ok:
                 self.lane.raise_error()
 
     cdef bint _run(self, size_t count, int64_t timeout_ns, Gil* gil) noexcept nogil:
-        """It stops early when it is time for signal handlers."""
+        """Runs the remaining calls, but stops early when it is time for signal handlers. False if one failed."""
         cdef int64_t until_ns = now_ns() + sleep_limit_ns(FOR_EVER_NS)
         cdef size_t index
         for index in range(self._done_count, count):

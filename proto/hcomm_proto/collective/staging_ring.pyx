@@ -34,7 +34,7 @@ cdef size_t SLOTS_MAX = 3
 
 
 cdef class StagingRing:
-    """One end. For one thread at a time."""
+    """The client's or the daemon's end of the ring and its staging memory. One thread at a time may use it."""
 
     def __init__(self, RingEnd end not None, memory, geometry, share):
         """`memory` is a byte array with room for the note, and for the staging that `geometry` gives."""
@@ -48,6 +48,7 @@ cdef class StagingRing:
         self._split_step_bytes = min(FRAME_BYTES_MAX, geometry.split_segment_bytes)
 
     cdef Layout lay_out(self, PreparedCall prepared) noexcept nogil:
+        """Works out how a call is cut into segments and where they lie. Both ends get the same answer."""
         cdef Layout layout
         layout.step_bytes = self._single_step_bytes if prepared.has_one_part else self._split_step_bytes
         cdef size_t part_bytes = (min(prepared.length_bytes, layout.step_bytes) + 63) // 64 * 64

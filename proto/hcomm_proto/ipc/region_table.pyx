@@ -59,7 +59,7 @@ cdef class RegionTable:
         return after != 0
 
     cdef char* resolve(self, Place place, uint64_t size_bytes) noexcept nogil:
-        """In a table by id: the address of those bytes, or NULL unless all of them are in the region."""
+        """Returns the address of those bytes, or NULL unless all are in the region. The keys must be ids."""
         cdef Entry entry
         if not self._find_at_most(place.region_id, &entry) or entry.key != place.region_id:
             return NULL
@@ -78,7 +78,7 @@ lendable = _lendable
 
 
 cdef bint locate(const char* address, size_t size_bytes, Place* place) noexcept nogil:
-    """Whether those bytes lie in a lendable region, and where."""
+    """Returns whether those bytes lie in a region that can be lent to another process, and if so fills in `place`."""
     cdef Entry entry
     if not _lendable._find_at_most(<uintptr_t>address, &entry):
         return False

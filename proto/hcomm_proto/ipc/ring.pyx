@@ -23,12 +23,12 @@ cdef int PACKETS_AT_ONCE_MAX = 1024
 
 
 def create_ring():
-    """The memory for both ends."""
+    """Creates the shared memory that both ends of a ring map."""
     return Region.create(RING_BYTES)
 
 
 cdef class RingEnd:
-    """For one thread at a time, but for `hang_up`."""
+    """This process's end of a ring. One thread at a time may use it, except where a method says otherwise."""
 
     def __init__(self, connection, memory, *, bint is_first, exporter=None, importer=None):
         """`memory` is a byte array. `exporter` and `importer` are those that have used the socket so far, if any."""
@@ -42,12 +42,15 @@ cdef class RingEnd:
         ring_init(&self.ring, <void*><uintptr_t>memory.ctypes.data, is_first, connection.fileno())
 
     def stop_receiving(self):
-        """From any thread, after shutting the socket for reading. Cells that have come can still be read."""
+        """Wakes a reader after the socket has been shut for reading. Any thread may call this.
+
+        Cells that have already come can still be read.
+        """
         exchange(&self._is_stopped, True)
         ring_interrupt(&self.ring)
 
     def hang_up(self):
-        """From any thread."""
+        """Tells the other end that this one has gone. Any thread may call this."""
         ring_hang_up(&self.ring)
 
     def close(self):
@@ -67,7 +70,7 @@ cdef class RingEnd:
         return self.imported.resolve(place, size_bytes)
 
     cdef object hold(self, Place place, uint64_t size_bytes):
-        """The same bytes as an array, which stays valid whatever the other end does; or None."""
+        """Returns the bytes that `resolve` finds as an array, valid whatever the other end does; or None."""
         self.resolve(place, size_bytes)
         return self._importer.find(place.region_id, place.offset_bytes, size_bytes)
 
@@ -88,7 +91,7 @@ cdef class RingEnd:
                 return
 
     cdef bint is_hung_up(self) noexcept nogil:
-        """Asks the kernel, which knows of a death too."""
+        """Returns whether the other end has hung up. It asks the kernel, which also knows if that has died."""
         cdef pollfd watched = pollfd(self.ring.socket, POLLRDHUP, 0)
         cdef int count = -1
         fence()  # Whatever was read from the other end's memory is read before this.
@@ -99,7 +102,7 @@ cdef class RingEnd:
         return count != 0
 
     cdef void sleep(self, uint32_t reasons, int64_t limit_ns) noexcept nogil:
-        """On the futex, after `ring_arm` with the same reasons."""
+        """Sleeps on the ring's futex. Call `ring_arm` with the same reasons first."""
         if load(&self._is_stopped) or not ring_sleep(&self.ring, reasons, min(limit_ns, SLEEP_NS_MAX)):
             has_hung_up = ring_has_hung_up(&self.ring)
             self.read_socket()

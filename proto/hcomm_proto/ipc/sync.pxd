@@ -44,7 +44,7 @@ cdef inline void drop_gil(Gil* gil) noexcept nogil:
 
 
 cdef inline void restore_gil(Gil* gil) noexcept nogil:
-    """For whoever held the GIL at first."""
+    """Takes the GIL back if `drop_gil` released it. Only a caller that started with the GIL may call this."""
     if not gil.is_held:
         PyEval_RestoreThread(gil.saved)
         gil.is_held = True

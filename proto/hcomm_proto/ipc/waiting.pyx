@@ -38,7 +38,7 @@ cdef unsigned long main_thread = threading.main_thread().ident
 
 
 cdef class Spinner:
-    """For one thread at a time."""
+    """Decides whether a waiting thread pauses, yields or sleeps. Only one thread at a time may use it."""
 
     def __init__(self, share):
         """`share` is this process's `CpuShare`."""
