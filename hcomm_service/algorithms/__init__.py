@@ -1,1 +1,6 @@
-"""Collective algorithms as pure schedules, and the choice among them."""
+"""Collective algorithms, written as schedules: lists of what one rank sends, receives and reduces. They do no I/O.
+
+`schedule` defines the steps. `ring`, `mesh`, `doubling`, `nhr`, `rooted`, `all_to_all` and `two_level` each hold one
+family of algorithms, and `phases` has what they share. `compose` builds whole collectives from them, and `choice` picks
+the algorithm for a call. This package may import hcomm_proto, and nothing else from hcomm_service.
+"""

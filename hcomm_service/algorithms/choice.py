@@ -36,7 +36,7 @@ _ONE_PASS_FORMS = _MESH_FAMILY | {"flat"}
 
 @dataclass(frozen=True)
 class Layout:
-    """What the ranks of a communicator agreed on joining."""
+    """The facts that the choice of algorithm depends on. All ranks of a communicator agreed on them when joining."""
 
     size: int
     shared_memory: bool  # Every pair is expected to use it.

@@ -30,7 +30,7 @@ def chain(offset: int) -> int:
 
 
 class Tree:
-    """Children are listed with the shallowest subtree first."""
+    """The tree that a rooted call's data flows along. Children are listed with the shallowest subtree first."""
 
     def __init__(self, root: int, parents: dict[int, int]) -> None:
         self.root = root

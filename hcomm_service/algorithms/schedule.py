@@ -19,6 +19,8 @@ SLOTS_PER_RANK = 2
 
 
 class Space(Enum):
+    """The memory that a block lies in: the call's input, its output, or the lane's scratch buffer."""
+
     INPUT = "input"
     OUTPUT = "output"
     SCRATCH = "scratch"
@@ -91,7 +93,10 @@ Step = Send | Receive | ReceiveReduce | Fold | Reduce | Copy
 
 @dataclass(frozen=True)
 class Schedule:
-    """One rank's round. In all-reduce and reduce it must be right when the output is the input, too."""
+    """The steps that one rank takes in one round of a call.
+
+    In all-reduce and reduce, they must also give the right result when the output is the same memory as the input.
+    """
 
     steps: tuple[Step, ...]
     # The same on every rank, and at most the number of ranks. Above 1 only in single-part ops.

@@ -18,7 +18,10 @@ Swaps = Callable[[Group], list[Swap]]
 
 
 class Rails:
-    """One rank's view. The units are ranks' parts, or with `pieces`, one piece for each host and rail."""
+    """One rank's view of the rails: which one it is on, its peers there, and which units travel on each.
+
+    The units are ranks' parts, or with `pieces`, one piece for each host and rail.
+    """
 
     def __init__(self, hosts: Hosts, rank: int, swaps: Swaps, *, pieces: bool) -> None:
         self.rank = rank

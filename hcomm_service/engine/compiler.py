@@ -39,7 +39,7 @@ _kernel_for = lru_cache(Kernel)
 
 
 def frame_bytes_max(geometry: Geometry) -> int:
-    """Of a collective."""
+    """Returns the largest payload that one frame of a collective may have."""
     return min(FRAME_BYTES_MAX, geometry.split_segment_bytes)
 
 
@@ -57,11 +57,15 @@ class Location(NamedTuple):
 
 
 class Operand(NamedTuple):
+    """What an instruction reads from or sends to: a peer or a block."""
+
     is_peer: bool
     number: int  # A rank, or a block.
 
 
 class Instruction(NamedTuple):
+    """One step of a schedule, in the form that the executor runs. program.pxd explains each action."""
+
     action: Action
     block: int
     operands: list[Operand]
@@ -69,7 +73,7 @@ class Instruction(NamedTuple):
 
 
 class Compiler:
-    """For one lane."""
+    """Compiles the calls of one lane, and caches the routines that calls of different sizes share."""
 
     def __init__(self, layout: Layout, geometry: Geometry) -> None:
         self._layout = layout
@@ -163,7 +167,7 @@ def _blocks_of(step: Step) -> Iterator[Block]:
 
 
 def _count_steps(step: Step) -> int:
-    """As users count them: one for each frame, and for each local copy or reduction."""
+    """Counts steps as users do: one for each frame, and one for each local copy or reduction."""
     if isinstance(step, Send):
         return len(step.peers)
     return len(step.ranks) - 1 if isinstance(step, Fold) else 1

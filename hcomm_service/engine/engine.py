@@ -18,7 +18,10 @@ from hcomm_service.links.group import LinkGroup
 
 
 class Engine:
-    """Safe for any thread. Everything is made on first use, by us or by a peer that dials."""
+    """Owns one rank's lanes and their links, and fails or closes them together.
+
+    Any thread may use it. Each lane is made on first use, by this rank or because a peer has dialled it.
+    """
 
     def __init__(self, context: Context, dial: Callable[[LinkGroup, int], None], *, share: CpuShare) -> None:
         self.context = context
@@ -87,7 +90,7 @@ class Engine:
         return Compiler(self.context.layout, self.context.geometry).explain(call)
 
     def report_stalls(self) -> float:
-        """Gives the seconds until it must be called again."""
+        """Reports calls that have waited long, and returns the seconds until it must be called again."""
         return self._stalls.check([*self.lanes, *filter(None, [self._mailbox])])
 
     def peer_left(self, peer: int) -> None:
@@ -106,12 +109,12 @@ class Engine:
                 self._mailbox.fail(error)
 
     def is_idle(self) -> bool:
-        """After `fail`: no thread touches a link or a caller's memory, nor will again."""
+        """After `fail`, returns whether every thread has finished with the links and with callers' memory."""
         lanes_idle = not any(lane.is_running for lane in self.lanes)
         return lanes_idle and (not self._mailbox or self._mailbox.is_idle())
 
     def close(self) -> None:
-        """Once idle. Safe to repeat."""
+        """Closes the links and frees the buffers. The engine must be idle. It is safe to call this again."""
         with self._lock:
             self.is_closed = True
             for group in self._groups.values():

@@ -1,4 +1,8 @@
-"""One stream's collectives. The executor moves the data. This has the programs, reports and errors."""
+"""One stream's collectives: the Python half, with the cache of programs, the status reports and the errors.
+
+The compiled half, which moves the data, is executor.pyx. When a call cannot go on, the lane reports the symptom to the
+control plane and waits for the *verdict*: the error that the communicator fails with.
+"""
 
 import itertools
 import threading
@@ -50,6 +54,8 @@ class _Described(NamedTuple):
 
 
 class _Record(NamedTuple):
+    """One entry of the flight recorder. `end_ns` is 0 while the call is running."""
+
     sequence: int
     serial: int
     start_ns: int
@@ -57,6 +63,8 @@ class _Record(NamedTuple):
 
 
 class Lane(Executor):
+    """Runs the collectives of one stream, one at a time, on the thread that calls it."""
+
     def __init__(self, stream: str, context: Context, group: LinkGroup) -> None:
         scratch = np.empty(scratch_bytes(context.geometry), BYTE)
         super().__init__(group, scratch, context.first_sequences.get(stream, 0), context.timeout_s)
@@ -109,13 +117,13 @@ class Lane(Executor):
         self._context.report(Trouble(Symptom.INTERRUPT, description, None, detail=repr(error)))
 
     def fail(self, error: HcommError) -> None:
-        """From any thread."""
+        """Ends the running call and every later one with `error`. Any thread may call this."""
         self._failure = error
         self._failed.set()
         self.stop_calls()
 
     def report(self, *, sequence: int | None = None, latest_calls: int = 0) -> peer_pb2.StreamReport:
-        """From any thread."""
+        """Describes how far this stream has got, for status and diagnosis. Any thread may call this."""
         described, finished, records, peer = self._described, self.sequence, self._records(), self.awaited_peer
         running = records[-1] if records and not records[-1].end_ns else None
         if records:  # The lane's thread may have gone on meanwhile, and this goes with the records.
@@ -137,7 +145,7 @@ class Lane(Executor):
         )
 
     def longest_wait(self) -> Wait | None:
-        """From any thread: the running call, if there is one."""
+        """Returns the running call, or None if there is none. Any thread may call this."""
         if not self.is_running or not (records := self._records()) or records[-1].end_ns:
             return None
         record, peer = records[-1], self.awaited_peer
@@ -146,7 +154,7 @@ class Lane(Executor):
         return Wait(record.start_ns, stall)
 
     def free_buffers(self) -> None:
-        """Users may hold on to a communicator long after it has ended."""
+        """Frees the lane's memory now, since users may hold on to a communicator long after it has ended."""
         super().free_buffers()
         self._programs.clear()
         self.__dict__.pop("_staging", None)

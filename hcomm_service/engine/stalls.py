@@ -13,22 +13,31 @@ from hcomm_service.engine.context import FIRST_STALL_REPORT_S, Context, Trouble
 
 
 class Wait(NamedTuple):
+    """The call that has been running longest on a lane."""
+
     start_ns: int  # Monotonic. It also tells one call from the next.
     stall: Trouble | None  # None while the call is at work.
 
 
 class Watched(Protocol):
+    """A lane that can be checked for stalls."""
+
     def longest_wait(self) -> Wait | None: ...
 
 
 class StallWatch:
+    """Reports a call once it has waited for `FIRST_STALL_REPORT_S`, and again from time to time while it waits."""
+
     def __init__(self, context: Context) -> None:
         self._context = context
         # For each call that has been reported, by its start: after how many seconds to report it again.
         self._report_s: dict[int, float] = {}
 
     def check(self, lanes: Iterable[Watched]) -> float:
-        """Gives the seconds until the next check. No call that starts meanwhile is due before then."""
+        """Reports the stalls that are due, and returns the seconds until the next check.
+
+        No call that starts meanwhile is due before then.
+        """
         earlier, self._report_s, pause_s = self._report_s, {}, FIRST_STALL_REPORT_S
         for start_ns, stall in filter(None, (lane.longest_wait() for lane in lanes)):
             waited_s, report_s = (time.monotonic_ns() - start_ns) / 1e9, earlier.get(start_ns, FIRST_STALL_REPORT_S)

@@ -14,6 +14,8 @@ PURPOSE_SHIFT = 8
 
 
 class Kind(IntEnum):
+    """What a frame is for. link.pxd has the same values for compiled code."""
+
     COLLECTIVE = 0
     EAGER = 1  # A whole small message.
     OFFER = 2  # A message that waits for its receive. `sequence` numbers it.
@@ -25,6 +27,8 @@ class Kind(IntEnum):
 
 
 class Header(NamedTuple):
+    """The header of a frame. link.pxd has the same layout for compiled code."""
+
     epoch: int
     lane_id: int
     sequence: int

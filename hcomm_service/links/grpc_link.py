@@ -45,7 +45,7 @@ def encode_chunk(header: bytes, payload: bytes | memoryview) -> bytes:
 
 
 class GrpcLink(ShmLink):
-    """The engine's end."""
+    """The engine's end of a grpc link: a ring in memory, whose other end is a `Pump`."""
 
     def __init__(self, peer: int, group: LinkGroup) -> None:
         """Made on the control loop, which must then run `pump.run`."""
@@ -59,6 +59,8 @@ class GrpcLink(ShmLink):
 
 
 class Pump:
+    """Copies frames between a `GrpcLink`'s ring and its gRPC stream, in both directions, on the control loop."""
+
     def __init__(self, link: ShmLink, group: LinkGroup, end: RingEnd, connection: socket.socket) -> None:
         self._engine_end = link
         self._group = LinkGroup(
