@@ -204,7 +204,7 @@ cdef class RingCollectiveServer:
             self._is_over = True
 
     cdef void _reply_with(self, error) noexcept:
-        cdef bytes note = error_to_proto(type(error)(str(error)[:ERROR_CHARS_MAX], error.ranks)).SerializeToString()
+        cdef bytes note = error_to_proto(error.with_message(str(error)[:ERROR_CHARS_MAX])).SerializeToString()
         cdef size_t note_bytes = len(note)
         memcpy(self._ring.note, <char*>note, note_bytes)
         with nogil:
