@@ -17,7 +17,8 @@ from hcomm._init.api import (
     init,
 )
 from hcomm._init.rejoining import attach, join, recover
-from hcomm._one_sided.service import Get, OneSided, Put
+from hcomm._one_sided.access import Get, Put
+from hcomm._one_sided.service import OneSided
 from hcomm._one_sided.tiling import Tiling, TilingContext
 from hcomm._one_sided.windows import Window
 from hcomm._ops.transfers import Recv, Send
@@ -92,5 +93,10 @@ __all__ = [
     "recover",
     "suspend_all",
 ]
+
+# Types print and pickle under the name that users import them by, wherever they are defined.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__
 
 logging.getLogger("hcomm").addHandler(logging.NullHandler())

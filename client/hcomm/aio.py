@@ -13,8 +13,10 @@ from hcomm import _communicator
 from hcomm._init import api, rejoining
 from hcomm._one_sided.service import OneSided
 from hcomm._plans.plan import Plan
-from hcomm._state import process
-from hcomm._streams.stream import QueuedOperations, Stream
+from hcomm._state import process, sub_communicators
+from hcomm._state.state import DEFAULT_STREAM
+from hcomm._streams.queued_operations import QueuedOperations
+from hcomm._streams.stream import Stream
 from hcomm._streams.work import Work, in_thread
 from hcomm_proto.config.settings import Config
 from hcomm_proto.dtypes import Array
@@ -42,7 +44,8 @@ class Communicator(QueuedOperations):
     """As `hcomm.Communicator`, but whatever waits for other ranks is awaited."""
 
     def __init__(self, blocking: _communicator.Communicator) -> None:
-        super().__init__(blocking._place, blocking._queue)
+        self._state = _communicator.state_of(blocking)
+        super().__init__(self._state.place, self._state.queue)
         self._blocking = blocking
         self._latest_joins: dict[str, Work[Any]] = {}
 
@@ -82,7 +85,7 @@ class Communicator(QueuedOperations):
     def local_size(self) -> int:
         return self._blocking.local_size
 
-    def stream(self, name: str = _communicator.DEFAULT_STREAM) -> Stream:
+    def stream(self, name: str = DEFAULT_STREAM) -> Stream:
         return self._blocking.stream(name)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
@@ -117,8 +120,13 @@ class Communicator(QueuedOperations):
     def split(
         self, color: int | None, *, key: int | None = None, config: Config | None = None
     ) -> "_Joining[Communicator | None]":
-        choices = self._queue.submit(self._blocking._split_job(color, key, config))
-        return self._in_order("split", lambda: self._blocking._split_by(choices.result(), config))
+        choices = self._queue.submit(sub_communicators.gather_split_choices(self._state, color, key, config))
+
+        def join_own_color() -> _communicator.Communicator | None:
+            members = sub_communicators.split_members(choices.result(), self.rank)
+            return self._blocking.create_sub_comm(members, config=config) if members else None
+
+        return self._in_order("split", join_own_color)
 
     @property
     def status(self) -> str:
@@ -172,7 +180,7 @@ class Communicator(QueuedOperations):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await Work(in_thread(lambda: process.end(self._blocking, error)))
+        await Work(in_thread(lambda: process.end(self._state, error)))
 
     def __repr__(self) -> str:
         return repr(self._blocking).replace("hcomm.", "hcomm.aio.", 1)
@@ -188,20 +196,15 @@ class Communicator(QueuedOperations):
                     earlier.wait()
             return join()
 
-        joining: _Joining[Any] = _Joining(join_after_earlier)
-        self._latest_joins[kind] = joining._work
-        return joining
+        work = self._latest_joins[kind] = _start_join(join_after_earlier)
+        return _Joining(work)
 
 
 class _Joining(Generic[_C]):
     """A join that has begun: `await` it, or use it in `async with`."""
 
-    def __init__(self, join: Callable[[], _communicator.Communicator | None]) -> None:
-        def join_and_wrap() -> Any:
-            blocking = join()
-            return blocking and Communicator(blocking)
-
-        self._work: Work[_C] = Work(in_thread(join_and_wrap))
+    def __init__(self, work: Work[_C]) -> None:
+        self._work = work
 
     def __await__(self) -> Generator[Any, None, _C]:
         return self._work.__await__()
@@ -217,6 +220,20 @@ class _Joining(Generic[_C]):
             await comm.__aexit__(kind, error, traceback)
 
 
+def _start_join(join: Callable[[], _communicator.Communicator | None]) -> Work[Any]:
+    """Runs a blocking join in a thread. The result is its communicator, wrapped for asyncio."""
+
+    def join_and_wrap() -> Communicator | None:
+        blocking = join()
+        return Communicator(blocking) if blocking else None
+
+    return Work(in_thread(join_and_wrap))
+
+
+def _joining(join: Callable[[], _communicator.Communicator]) -> _Joining[Communicator]:
+    return _Joining(_start_join(join))
+
+
 def get_root_info(config: Config | None = None) -> Work[RootInfo]:
     return Work(in_thread(lambda: api.get_root_info(config)))
 
@@ -224,13 +241,13 @@ def get_root_info(config: Config | None = None) -> Work[RootInfo]:
 def comm_init_root_info(
     n_ranks: int, root_info: RootInfo | str, rank: int, config: Config | None = None
 ) -> _Joining[Communicator]:
-    return _Joining(lambda: api.comm_init_root_info(n_ranks, root_info, rank, config))
+    return _joining(lambda: api.comm_init_root_info(n_ranks, root_info, rank, config))
 
 
 def comm_init_cluster_info(
     table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
 ) -> _Joining[Communicator]:
-    return _Joining(lambda: api.comm_init_cluster_info(table, rank, config))
+    return _joining(lambda: api.comm_init_cluster_info(table, rank, config))
 
 
 def comm_init_all(n_ranks: int, config: Config | None = None) -> Work[list[Communicator]]:
@@ -244,15 +261,15 @@ def init(
     size: int | None = None,
     root: RootInfo | str | None = None,
 ) -> _Joining[Communicator]:
-    return _Joining(lambda: api.init(config, rank=rank, size=size, root=root))
+    return _joining(lambda: api.init(config, rank=rank, size=size, root=root))
 
 
 def join(root_info: RootInfo | str, config: Config | None = None) -> _Joining[Communicator]:
-    return _Joining(lambda: rejoining.join(root_info, config))
+    return _joining(lambda: rejoining.join(root_info, config))
 
 
 def attach(name: str, config: Config | None = None, *, rank: int | None = None) -> _Joining[Communicator]:
-    return _Joining(lambda: rejoining.attach(name, config, rank=rank))
+    return _joining(lambda: rejoining.attach(name, config, rank=rank))
 
 
 def recover(

@@ -14,6 +14,7 @@ import pytest
 
 import hcomm
 from harness import Setup, each_hosting, raises, setups, wait_until
+from hcomm._communicator import state_of
 from hcomm_proto.limits import QUEUED_CALLS_MAX
 from hcomm_service.net import handshake
 
@@ -148,7 +149,7 @@ def test_groups_asked_for_together_match_in_order(cluster):
 def send_after_the_peer_left(comm):
     comm.batch_send_recv([hcomm.Send(np.zeros(1), 1 - comm.rank), hcomm.Recv(np.zeros(1), 1 - comm.rank)])
     if comm.rank == 0:
-        wait_until(lambda: comm._session._member.liveness.view.goodbyes)
+        wait_until(lambda: state_of(comm).session._member.liveness.view.goodbyes)
         with raises(hcomm.PeerLostError, ranks=[1]):
             comm.send(np.zeros(1), 1)
 

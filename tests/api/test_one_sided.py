@@ -12,7 +12,8 @@ import pytest
 
 import hcomm
 from harness import Setup, assert_same, each_hosting, each_path, hear, in_threads, raises, reduced, setups, tell, values
-from hcomm._one_sided import service as accesses
+from hcomm._communicator import state_of
+from hcomm._one_sided import access as accesses
 
 COUNT = 300_000
 
@@ -177,7 +178,7 @@ def put_a_long_batch(comm):
     array, sent = np.zeros(1500), values(1, 1500, np.float64)
     window = windows_of(comm, array)[0]
     if comm.rank == 1:
-        comm._session.mailbox().pending_max = 1000
+        state_of(comm).session.mailbox().pending_max = 1000
         comm.one_sided.batch([hcomm.Put(sent[at : at + 1], window, at) for at in range(len(sent))], timeout=10)
     comm.barrier()
     assert_same(array, sent if comm.rank == 0 else np.zeros(len(sent)))

@@ -11,6 +11,7 @@ import psutil
 
 import hcomm
 from harness import Setup, assert_same, raises, setups
+from hcomm._communicator import state_of
 from hcomm_proto.collective.call import Call
 from hcomm_proto.limits import RECORDS_MAX
 from hcomm_service.engine.lane import PROGRAMS_MAX
@@ -38,7 +39,7 @@ def use_many_labels(comm):
             assert comm.all_reduce(np.full(2, turn + comm.rank), label=label).tolist() == [2 * turn + 1] * 2
             expected.append(label)
         if turn % 199 == 0 or turn == LABELS - 1:
-            report = comm._session.lane("default").report(latest_calls=LABELS)
+            report = state_of(comm).session.lane("default").report(latest_calls=LABELS)
             assert report.started == report.finished == turn + 1
             assert [call.sequence for call in report.calls] == list(range(turn + 1)[-RECORDS_MAX:])
             for call in report.calls:

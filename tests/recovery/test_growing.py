@@ -14,6 +14,7 @@ import pytest
 import hcomm
 from harness import DEADLINE_S, Checker, Setup, each_path, hear, in_threads, raises, setups, tell, wait_until
 from harness.faults import SMALL, assert_all, others
+from hcomm._communicator import state_of
 
 
 def work_together(comm):
@@ -30,7 +31,7 @@ def come_in(root_info, config, function=work_together):
 
 
 def waiting_at(comm):
-    return len(comm._session.standing().newcomers)
+    return len(state_of(comm).session.standing().newcomers)
 
 
 def admit_two(comm):

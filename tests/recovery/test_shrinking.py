@@ -14,6 +14,7 @@ from harness import Checker, Setup, each_hosting, each_path, hear, raises, setup
 from harness.faults import LARGE, LIVENESS_S, SMALL, assert_all, await_random_moment, others, work_until_stopped
 from harness.relay import Relay, Touching, start_behind
 from hcomm._one_sided.mapping import entering
+from hcomm._one_sided.windows import window_state
 
 
 def survive(comm, count=SMALL):
@@ -261,7 +262,7 @@ def test_a_frozen_host_that_nobody_has_missed_yet_does_not_fail_a_short_shrink(c
 def stop_inside_a_put(comm):
     windows = comm.one_sided.exchange(comm.one_sided.register(comm.empty(100)))
     if comm.rank == 1:
-        with entering(windows[0]._place.gate):
+        with entering(window_state(windows[0]).place.gate):
             comm.barrier()
             return hear()
     comm.barrier()

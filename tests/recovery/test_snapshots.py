@@ -10,6 +10,7 @@ import pytest
 import hcomm
 from harness import TOKEN, Checker, Setup, each_path, raises
 from harness.faults import SMALL, assert_all
+from hcomm._communicator import state_of
 from hcomm._recovery import snapshots
 from hcomm_proto.topology.changes import changed
 from hcomm_proto.v1.snapshot_pb2 import Snapshot
@@ -52,7 +53,10 @@ def check_family(snapshot, config, root):
                 continue
             with hcomm.get_comm_handle_by_group(name) as sub:
                 assert sub.rank_in_parent == (comm.rank - 1 if name == "nested" else comm.rank)
-                assert (sub.describe()["streams"]["default"]["finished"], sub._settings.strict) == (1, name == "pair")
+                assert (sub.describe()["streams"]["default"]["finished"], state_of(sub).settings.strict) == (
+                    1,
+                    name == "pair",
+                )
                 assert sub.all_gather(comm.rank).tolist() == ranks
                 assert name != "ring" or comm.create_sub_comm(ranks, name=name) is sub
         Checker(comm).check(SMALL)
@@ -77,7 +81,7 @@ def test_a_version_1_snapshot_still_opens(cluster):
 
 
 def snapshot_and_secret(comm, steps):
-    return comm.snapshot(steps[comm.rank]), comm._session.root().secret
+    return comm.snapshot(steps[comm.rank]), state_of(comm).session.root().secret
 
 
 def test_ranks_with_different_steps_are_told_who_has_which(cluster):

@@ -16,6 +16,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 import hcomm
 from harness import TOKEN, Checker, Setup, assert_same, hear, raises, setups, tell, values
+from hcomm._communicator import state_of
 from hcomm._remote.connection import Connection
 from hcomm_proto import v1
 from hcomm_proto.config.settings import Settings
@@ -140,7 +141,7 @@ def knock_at_every_link(info, secret, other_secret):
 def show_rank_0(comm):
     """Rank 1 is embedded, so it can tell what only members know."""
     with comm.create_sub_comm([0, 1]) as other:
-        known = [each._session._member.peers for each in (comm, other)] if comm.rank else []
+        known = [state_of(each).session._member.peers for each in (comm, other)] if comm.rank else []
         tell([(peers.membership.members[0], peers.secret) for peers in known])
         hear()
         for each in (comm, other):
@@ -243,9 +244,9 @@ def test_a_challenge_stays_used_after_it_is_forgotten():
 
 def guess_handles(address):
     with hcomm.init(hcomm.Config(daemon=address, token=TOKEN, name="theirs")) as theirs, connect(address) as channel:
-        handle = theirs._session._handle
+        handle = state_of(theirs).session._handle
         with hcomm.init(hcomm.Config(daemon=address, token=TOKEN)) as ours:
-            near = int.from_bytes(ours._session._handle)
+            near = int.from_bytes(state_of(ours).session._handle)
         guesses = [b"", bytes(16), b"theirs", handle[:8], handle + b"\0", handle[:-1] + bytes([handle[-1] ^ 1])]
         guesses += [(near + step).to_bytes(16) for step in (-1, 0, 1)]
 
@@ -285,10 +286,12 @@ def guess_regions(address):
         private[:] = values(1, 100)
         theirs.all_reduce(private)
         connection = held.enter_context(contextlib.closing(Connection(Settings(daemon=address))))
-        staging, own = Region.create(ours._session._geometry.staging_bytes), Region.create(private.nbytes)
+        staging, own = Region.create(state_of(ours).session._geometry.staging_bytes), Region.create(private.nbytes)
         own.as_array()[:] = 7
 
-        def copy(source_id, target_id, stream, handle=ours._session._handle, staging_id=staging.id):
+        own_handle = state_of(ours).session._handle
+
+        def copy(source_id, target_id, stream, handle=own_handle, staging_id=staging.id):
             """An all-gather of one rank, over the memory socket. Gives the type of its error."""
             with contextlib.closing(connection.open_pipe("Collectives")) as pipe:
                 pipe.share(staging)

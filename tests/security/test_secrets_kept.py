@@ -21,6 +21,7 @@ import hcomm
 from harness import TOKEN, hear, raises, tell, wait_until
 from harness.cluster import Job
 from harness.relay import HOST, Relay
+from hcomm._communicator import state_of
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
@@ -73,7 +74,7 @@ def write_all_that_a_user_sees(root_info, rank, config):
         with comm.create_sub_comm([1, 0], config=hcomm.Config(link="grpc")) as group:
             group.all_reduce(np.ones(1000))
             print(repr(root_info), config, Settings.resolve(config), comm, group, comm.describe(), file=log)
-            tell(None if config.daemon else group._session._member.peers.secret)
+            tell(None if config.daemon else state_of(group).session._member.peers.secret)
             hear()
         with noting(hcomm.MismatchError):
             comm.all_reduce(np.ones(5 + rank))

@@ -8,6 +8,7 @@ import pytest
 import hcomm
 from harness import Setup
 from harness.cluster import Job
+from hcomm._communicator import state_of
 from hcomm._ops.jobs import make_call
 from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.config.settings import Settings
@@ -138,7 +139,7 @@ def test_a_description_takes_a_bit_for_each_cpu_and_little_else():
 
 
 def processes_per_core(comm):
-    return comm._session._member.peers.cpu_share.processes_per_core
+    return state_of(comm).session._member.peers.cpu_share.processes_per_core
 
 
 def join_pinned(cpus, *joining):

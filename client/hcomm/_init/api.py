@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 
-from hcomm._communicator import Communicator
+from hcomm._communicator import Communicator, handle_of, state_of
 from hcomm._init import launchers
 from hcomm._one_sided.tiling import Tiling, TilingContext
 from hcomm._ops.arrays import checked_integer
@@ -97,12 +97,12 @@ def get_comm_name(comm: Communicator) -> str:
 
 def get_comm_handle_by_group(name: str) -> Communicator:
     """This process's open communicator of that name."""
-    return process.find(name)
+    return handle_of(process.find(name))
 
 
 def get_l0_topo_type(name: str) -> str:
     """How this rank is wired within its server, in the communicator of that name: such as "1DMESH" or "CLOS"."""
-    topology = process.find(name).topology
+    topology = get_comm_handle_by_group(name).topology
     if (kind := topology.instance_topo_type(0)) != CUSTOM:
         return kind
     kinds = {topology.topo_type(0, instance) for instance in topology.topo_instances(0)}
@@ -113,7 +113,7 @@ def alloc_com_resource_by_tiling(comm: Communicator, tiling: Tiling, stream: Str
     """Windows for a fused operation. The first time for a tiling, it is a collective on `stream`."""
     if not isinstance(tiling, Tiling):
         raise InvalidArgumentError(f"tiling must be an hcomm.Tiling, not {type(tiling).__name__}")
-    return _checked_communicator(comm)._tiling_context(tiling, stream)
+    return state_of(_checked_communicator(comm)).tiling_context(tiling, stream)
 
 
 def _join_table(launch: launchers.TableLaunch, settings: Settings) -> Communicator:

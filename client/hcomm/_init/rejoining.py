@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from functools import partial
 
-from hcomm._communicator import Communicator
+from hcomm._communicator import Communicator, state_of
 from hcomm._init import api, launchers
 from hcomm._ops.arrays import checked_rank
 from hcomm._recovery import snapshots
@@ -70,14 +70,14 @@ def recover(
         table if body.table_is_given else None,
         _past(body.world, body, map(_digest, body.subs)),
     )
-    pasts = world._session.previous
+    pasts = state_of(world).session.previous
     # One that some member had destroyed already is over for all.
     subs = [saved for saved in body.subs if all(_digest(saved) in pasts[rank].subs for rank in saved.world_ranks)]
     try:
         _recover_subs(world, subs, body)
     except BaseException as error:
-        for comm in process.relatives(world):
-            comm.abort(f"it could not recover a sub-communicator: {error!r}")
+        for state in process.of_same_world(state_of(world)):
+            state.abort(f"it could not recover a sub-communicator: {error!r}", cause=error)
         raise
     return world, body.step
 
@@ -85,25 +85,25 @@ def recover(
 def _recover_subs(world: Communicator, subs: list[SavedCommunicator], body: SnapshotBody) -> None:
     """They meet all at once, since ranks may have made them in different orders."""
     settings = [_sub_settings(world, saved, body) for saved in subs]
-    meetings = [
-        in_thread(partial(world._session.create_sub, list(saved.world_ranks), own, _past(saved, body)))
+    joins = [
+        in_thread(partial(state_of(world).session.create_sub, list(saved.world_ranks), own, _past(saved, body)))
         for saved, own in zip(subs, settings, strict=True)
     ]
     # In the order that they were made in, which is all that tells unnamed ones with the same ranks apart.
-    for saved, own, meeting in zip(subs, settings, meetings, strict=True):
-        if not meeting.exception():
-            origin = world._origin.of_sub(saved.world_ranks, world.rank_table, saved.rank_in_parent)
-            sub = Communicator(meeting.result(), own, origin)
-            sub._recovered_as = (sub.name, "") if _GENERATED_NAME.fullmatch(sub.name) else (sub.name,)
-    for meeting in meetings:
-        meeting.result()
+    for saved, own, joining in zip(subs, settings, joins, strict=True):
+        if not joining.exception():
+            origin = state_of(world).origin.of_sub(saved.world_ranks, world.rank_table, saved.rank_in_parent)
+            sub = Communicator(joining.result(), own, origin)
+            state_of(sub).recovered_as = (sub.name, "") if _GENERATED_NAME.fullmatch(sub.name) else (sub.name,)
+    for joining in joins:
+        joining.result()
 
 
 def _sub_settings(world: Communicator, saved: SavedCommunicator, body: SnapshotBody) -> Settings:
     """What it had inherited from the world, it inherits again."""
     own, inherited = (vars(config_from_proto(each.config)) for each in (saved, body.world))
     differing = {name: value for name, value in own.items() if value != inherited[name] or name == "name"}
-    return world._settings.updated(Config(**differing))
+    return state_of(world).settings.updated(Config(**differing))
 
 
 def _past(saved: SavedCommunicator, body: SnapshotBody, subs: Iterable[int] = ()) -> Past:

@@ -1,280 +1,39 @@
-"""`OneSided`: what users call."""
+"""`OneSided`, the class that users call. It documents the API, and leaves the work to `access`."""
 
-import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
-import numpy as np
-
-from hcomm._one_sided import windows
-from hcomm._one_sided.mapping import Gate, SharedPlace, entering
-from hcomm._one_sided.protocol import NOTHING, REQUEST_BYTES, Answer, Request, judge, message
-from hcomm._one_sided.target import Target
+from hcomm._one_sided.access import Get, OneSidedState, Put, checked_notify
 from hcomm._one_sided.windows import Window
-from hcomm._ops import uneven
-from hcomm._ops.arrays import as_array, as_bytes, as_output, checked_integer, checked_rank, whole
-from hcomm._ops.jobs import Place
-from hcomm._ops.outputs import run_all, store, whole_output
-from hcomm._ops.transfers import Batch
-from hcomm._streams.queue import CallQueue
-from hcomm_proto.collective.parts import Part, Purpose, Transfer, read_part, write_part
-from hcomm_proto.config.settings import Settings, checked_timeout
-from hcomm_proto.dtypes import BYTE, Array, dtype_name
-from hcomm_proto.errors import (
-    ClosedError,
-    ConnectError,
-    DaemonLostError,
-    HcommError,
-    InvalidArgumentError,
-    MismatchError,
-    NotFoundError,
-    PeerLostError,
-    SuspendedError,
-)
-from hcomm_proto.ipc.regions import locate
-from hcomm_proto.limits import NOTIFY_MAX
-
-# A longer batch goes in turns, or it could pass the limit on unfinished transfers, here or on its target.
-_ACCESSES_AT_ONCE_MAX = 256
-# After these no target is left waiting.
-_ENDINGS = (ClosedError, ConnectError, DaemonLostError, MismatchError, PeerLostError, SuspendedError)
-
-
-@dataclass(frozen=True, eq=False)
-class Put:
-    """One `put` of a batch."""
-
-    x: Any
-    window: Window
-    offset: int = 0
-    notify: int | None = None
-
-
-@dataclass(frozen=True, eq=False)
-class Get:
-    """One `get` of a batch."""
-
-    out: Any
-    window: Window
-    offset: int = 0
-
-
-class _Access(NamedTuple):
-    window: Window
-    request: Request
-    part: Part
-    notify: int | None
 
 
 class OneSided:
-    """From `Communicator.one_sided`. Calls block, and are thread-safe. The target's own code takes no part."""
-
-    def __init__(self, queue: CallQueue, settings: Settings) -> None:
-        self._queue = queue
-        self._place = Place(queue.session.rank, queue.session.size)
-        self._may_map = settings.link in ("auto", "shm")
-        self._timeout_s = settings.timeout
-        self._target = Target(queue.session)
-        self._numbers = itertools.count()
+    def __init__(self, state: OneSidedState) -> None:
+        self._state = state
 
     def register(self, array: Any, *, read_only: bool = False) -> Window:
-        """Opens a contiguous array to whichever ranks are given its window."""
-        self._queue.check_open()
-        viewed = as_array(array, "array") if read_only else as_output(array, "array")
-        dtype, data = as_bytes(viewed)
-        if not isinstance(data, np.ndarray):
-            raise InvalidArgumentError("only a C-contiguous array can be registered; pass np.ascontiguousarray(...)")
-        gate = Gate() if self._may_map and data.size and locate(data) else None
-        key, place = self._target.register(data, bool(read_only), gate), SharedPlace.of(data, gate) if gate else None
-        return Window(self._place.rank, viewed.shape, dtype, bool(read_only), self, key, len(data), place, data)
+        return self._state.register(array, read_only=read_only)
 
     def deregister(self, window: Window) -> None:
-        """Refuses later accesses, and waits for those under way. Safe to repeat."""
-        self._target.deregister(self._checked_own(window)._key, self._timeout_s)
+        self._state.deregister(window)
 
     def exchange(self, window: Window | None, *, timeout: float | None = None) -> list[Window | None]:
-        """A collective: gives every rank's window, or None where a rank gave that."""
-        return self._exchange(self._queue, window, timeout, "one_sided.exchange")
+        return self._state.exchange(self._state.queue, window, timeout, "one_sided.exchange")
 
     def put(
         self, x: Any, window: Window, offset: int = 0, *, notify: int | None = None, timeout: float | None = None
     ) -> None:
-        """Writes `x` from element `offset` on, and returns when it is there. Then raises `notify` on that rank."""
-        self.batch([Put(x, window, offset, notify)], timeout=timeout)
+        self._state.batch([Put(x, window, offset, notify)], timeout=timeout)
 
     def get(self, out: Any, window: Window, offset: int = 0, *, timeout: float | None = None) -> Any:
-        """Fills `out` from element `offset` on, and gives it back."""
-        self.batch([Get(out, window, offset)], timeout=timeout)
+        self._state.batch([Get(out, window, offset)], timeout=timeout)
         return out
 
     def batch(self, ops: Iterable[Put | Get], *, timeout: float | None = None) -> None:
-        """Runs puts and gets together, in no order. If any is refused, the rest are done, and then it raises."""
-        self._queue.check_open()
-        timeout_s = checked_timeout(timeout)
-        accesses = [self._access(op) for op in (ops if isinstance(ops, Iterable) else [ops])]
-        answers: list[Answer] = []
-        for start in range(0, len(accesses), _ACCESSES_AT_ONCE_MAX):
-            answers += self._complete(accesses[start : start + _ACCESSES_AT_ONCE_MAX], timeout_s)
-        outcomes = list(zip(accesses, answers, strict=True))
-        run_all(partial(store, access.part) for access, answer in outcomes if answer is Answer.GRANTED)
-        for access, answer in outcomes:
-            if answer is not Answer.GRANTED:
-                raise _refusal(access, answer)
+        self._state.batch(ops, timeout=timeout)
 
     def notify(self, rank: int, notify: int, *, timeout: float | None = None) -> None:
-        """Raises a notify on `rank`. It is seen after all that this thread wrote before."""
-        self._signal(True, rank, checked_notify(notify), timeout)
+        self._state.signal(True, rank, checked_notify(notify), timeout)
 
     def wait(self, notify: int, src: int | None = None, *, timeout: float | None = None) -> int:
-        """Takes one raising of `notify` by `src`, or by any rank, and gives who raised it."""
-        return self._signal(False, src, checked_notify(notify), timeout)
-
-    def _signal(self, sending: bool, rank: int | None, tag: int, timeout: float | None) -> int:
-        peer = None if rank is None and not sending else checked_rank(rank, "rank", self._place.size)
-        self._run([transfer := _notify(sending, peer, tag, checked_timeout(timeout))])
-        return transfer.outcome.result()
-
-    def _exchange(
-        self, queue: CallQueue, window: Window | None, timeout: float | None, label: str
-    ) -> list[Window | None]:
-        try:
-            own = b"" if window is None else windows.encode(self._checked_own(window))
-            job = uneven.all_gather_v(self._place, np.frombuffer(own, BYTE), timeout=timeout, label=label)
-        except Exception as error:
-            queue.refuse(label, error)
-            raise
-        return [
-            windows.decode(encoded.tobytes(), rank, self, may_map=self._may_map)
-            if len(encoded) and rank != self._place.rank
-            else window
-            if len(encoded)
-            else None
-            for rank, encoded in enumerate(queue.run(job))
-        ]
-
-    def _checked(self, window: Any) -> Window:
-        if not isinstance(window, Window) or window._owner is not self:
-            raise InvalidArgumentError(f"{window!r:.200} is not a window of this communicator; get one from `exchange`")
-        return window
-
-    def _checked_own(self, window: Any) -> Window:
-        if self._checked(window).rank != self._place.rank:
-            raise InvalidArgumentError(f"{window} is another rank's; pass what `register` gave here")
-        return self._checked(window)
-
-    def _access(self, op: Any) -> _Access:
-        if not isinstance(op, Put | Get):
-            raise InvalidArgumentError(f"batch takes a list of hcomm.Put and hcomm.Get, not {op!r:.200}")
-        window, array = (
-            self._checked(op.window),
-            as_array(op.x, "x") if isinstance(op, Put) else as_output(op.out, "out"),
-        )
-        dtype, offset = dtype_name(array.dtype), checked_integer(op.offset, "offset")
-        if dtype != window.dtype:
-            raise InvalidArgumentError(f"the array has dtype {dtype}, but {window} does not; convert it")
-        if not 0 <= offset * array.itemsize < 1 << 62:
-            raise InvalidArgumentError(f"offset={offset} is out of bounds for {window}")
-        notify = checked_notify(op.notify) if isinstance(op, Put) and op.notify is not None else None
-        request = Request(isinstance(op, Put), window._key, offset * array.itemsize, array.nbytes, next(self._numbers))
-        return _Access(window, request, (whole if request.writes else whole_output)(array, BYTE), notify)
-
-    def _complete(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
-        try:
-            answers = self._move(accesses, timeout_s)
-        except _ENDINGS:
-            raise
-        except BaseException as error:  # Or the target would go on waiting for the rest of the access.
-            self._queue.abort(str(error) if isinstance(error, HcommError) else f"it was interrupted by {error!r}")
-            raise
-        done = [access for access, answer in zip(accesses, answers, strict=True) if answer is Answer.GRANTED]
-        self._run([_notify(True, each.window.rank, each.notify, timeout_s) for each in done if each.notify is not None])
-        return answers
-
-    def _move(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
-        def exchange(access: _Access, sending: bool, part: Part, size_bytes: int) -> Transfer:
-            tag = 2 * access.request.number + (not sending)
-            return message(Purpose.ACCESS, sending, access.window.rank, tag, part, size_bytes, timeout_s)
-
-        answers, asked, asking = np.full(len(accesses), Answer.UNKNOWN, BYTE), [], []
-        for index, access in enumerate(accesses):
-            if access.window.rank == self._place.rank:
-                answers[index] = self._move_here(access)
-            elif _move_mapped(access):
-                answers[index] = Answer.GRANTED
-            else:
-                asked.append(index)
-                packed = access.request.pack()
-                asking.append(message(Purpose.REQUEST, True, access.window.rank, 0, packed, REQUEST_BYTES, timeout_s))
-                asking.append(exchange(access, False, answers[index : index + 1], 1))
-
-        def finish() -> None:
-            moving = []
-            for access in (accesses[index] for index in asked if answers[index] == Answer.GRANTED):
-                moving.append(exchange(access, access.request.writes, access.part, access.request.size_bytes))
-                moving += [exchange(access, False, NOTHING, 0)] * access.request.writes
-            self._run(moving)
-
-        try:
-            self._run(asking)
-        except PeerLostError:  # If one target has left, the others still wait for what they granted.
-            finish()
-            raise
-        finish()
-        return list(map(Answer, answers.tolist()))
-
-    def _move_here(self, access: _Access) -> Answer:
-        answer, registration = self._target.admit(access.request)
-        if registration:
-            try:
-                _copy(access)
-            finally:
-                registration.release()
-        return answer
-
-    def _run(self, transfers: list[Transfer]) -> None:
-        if transfers:
-            batch = Batch(transfers, lambda: [each.outcome.result() for each in transfers])
-            self._queue.transfer(batch, heeds_events=False)
-
-
-def _move_mapped(access: _Access) -> bool:
-    """False if the target must be asked: it then says what is wrong, or is found to be gone."""
-    window = access.window
-    if window._data is None or not window._place or judge(access.request, window._size_bytes, window.read_only):
-        return False
-    with entering(window._place.gate) as is_open:
-        if is_open:
-            _copy(access)
-        return is_open
-
-
-def _copy(access: _Access) -> None:
-    request, data = access.request, access.window._data
-    assert data is not None
-    span: Array = data[request.offset_bytes : request.offset_bytes + request.size_bytes]
-    (read_part if request.writes else write_part)(access.part, 0, span)
-
-
-def _notify(sending: bool, peer: int | None, tag: int, timeout_s: float | None) -> Transfer:
-    return message(Purpose.NOTIFY, sending, peer, tag, NOTHING, 0, timeout_s)
-
-
-def checked_notify(value: Any) -> int:
-    if not 0 <= (number := checked_integer(value, "notify")) <= NOTIFY_MAX:
-        raise InvalidArgumentError(f"notify={number} must be from 0 to {NOTIFY_MAX}")
-    return number
-
-
-def _refusal(access: _Access, answer: Answer) -> HcommError:
-    request, window = access.request, access.window
-    what = f"rank {window.rank} refused a {'put' if request.writes else 'get'} on {window}"
-    if answer is Answer.UNKNOWN:
-        return NotFoundError(f"{what}: it has been deregistered")
-    if answer is Answer.READ_ONLY:
-        return InvalidArgumentError(f"{what}: it is read-only")
-    stop = request.offset_bytes + request.size_bytes
-    return InvalidArgumentError(
-        f"{what}: bytes {request.offset_bytes} to {stop} are out of bounds, which end at {window._size_bytes}"
-    )
+        return self._state.signal(False, src, checked_notify(notify), timeout)

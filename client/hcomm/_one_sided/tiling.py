@@ -2,24 +2,22 @@
 
 import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from hcomm._one_sided.service import checked_notify
-from hcomm._one_sided.windows import Window
+from hcomm._one_sided.access import Get, OneSidedState, Put, checked_notify
+from hcomm._one_sided.windows import Window, window_state
 from hcomm._ops.arrays import checked_dtype, checked_integer, checked_rank, checked_shape
-from hcomm._streams.stream import Stream
+from hcomm._streams.stream import Stream, queue_of
 from hcomm._streams.work import Work
 from hcomm_proto.dtypes import Array, reducible_dtype
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 from hcomm_proto.limits import NOTIFY_MAX
 from hcomm_proto.ops import REDUCING_OPS, Op
-
-if TYPE_CHECKING:
-    from hcomm._communicator import Communicator
 
 WORKSPACE_BYTES = 16 << 20  # As in HCCL. Only the pages that are touched take memory.
 _COLLECTIVES = (Op.ALL_REDUCE, Op.ALL_GATHER, Op.REDUCE_SCATTER, Op.ALL_TO_ALL)
@@ -55,23 +53,23 @@ class Tiling:
 class TilingContext:
     """From `alloc_com_resource_by_tiling`. A window's first axis counts tiles."""
 
-    def __init__(self, comm: "Communicator", tiling: Tiling, stream: Stream) -> None:
-        self.rank, self.size, self.tiling = comm.rank, comm.size, tiling
-        self._one_sided, self._stream = comm.one_sided, stream
+    def __init__(
+        self, one_sided: OneSidedState, empty: Callable[[Any, DTypeLike], Array], tiling: Tiling, stream: Stream
+    ) -> None:
+        self.rank, self.size, self.tiling = one_sided.place.rank, one_sided.place.size, tiling
+        self._one_sided, self._stream = one_sided, stream
         description = f"{tiling.collective} {tiling.reduction} {tiling.dtype} {tiling.tile_count} x {tiling.tile_shape}"
         digest = zlib.crc32(f"{description} {stream.name}".encode())
         self._first_notify = ((digest >> 2) + 1) * (NOTIFY_MAX + 1)  # Apart from users' own, and other contexts'.
         try:
-            arrays = [
-                comm.empty((tiling.tile_count, *shape), tiling.dtype) for shape in _tile_shapes(tiling, comm.size)
-            ]
-            self.workspace: Array = comm.empty(WORKSPACE_BYTES, np.uint8)
+            arrays = [empty((tiling.tile_count, *shape), tiling.dtype) for shape in _tile_shapes(tiling, self.size)]
+            self.workspace: Array = empty(WORKSPACE_BYTES, np.uint8)
             own = [self._one_sided.register(array) for array in arrays]
         except Exception as error:
-            stream._queue.refuse("alloc_com_resource_by_tiling", error)
+            queue_of(stream).refuse("alloc_com_resource_by_tiling", error)
             raise
         label = f"tiling {digest:08x}: {description}"[:150]
-        self._windows = [self._one_sided._exchange(stream._queue, window, None, label) for window in own]
+        self._windows = [self._one_sided.exchange(queue_of(stream), window, None, label) for window in own]
         # Every rank's, as NumPy views; None for ranks whose memory cannot be mapped from here.
         self.windows_in, self.windows_out = (
             [_view(window, like) for window in windows] for windows, like in zip(self._windows, arrays, strict=True)
@@ -99,20 +97,21 @@ class TilingContext:
     ) -> None:
         """Writes `x` from the start of a tile of any rank's window, and then raises `notify` there."""
         tag = None if notify is None else self._first_notify + checked_notify(notify)
-        self._one_sided.put(x, *self._locate(rank, tile, window), timeout=timeout)
+        self._one_sided.batch([Put(x, *self._locate(rank, tile, window))], timeout=timeout)
         if tag is not None:
-            self._one_sided._signal(True, rank, tag, timeout)
+            self._one_sided.signal(True, rank, tag, timeout)
 
     def get(self, out: Any, rank: int, tile: int, *, window: str = "out", timeout: float | None = None) -> Any:
         """Fills `out` from the start of a tile of any rank's window, and gives it back."""
-        return self._one_sided.get(out, *self._locate(rank, tile, window), timeout=timeout)
+        self._one_sided.batch([Get(out, *self._locate(rank, tile, window))], timeout=timeout)
+        return out
 
     def notify(self, rank: int, notify: int, *, timeout: float | None = None) -> None:
         """As `OneSided.notify`, with numbers that belong to this context. It follows writes through a view, too."""
-        self._one_sided._signal(True, rank, self._first_notify + checked_notify(notify), timeout)
+        self._one_sided.signal(True, rank, self._first_notify + checked_notify(notify), timeout)
 
     def wait(self, notify: int, src: int | None = None, *, timeout: float | None = None) -> int:
-        return self._one_sided._signal(False, src, self._first_notify + checked_notify(notify), timeout)
+        return self._one_sided.signal(False, src, self._first_notify + checked_notify(notify), timeout)
 
     def _checked_tile(self, tile: Any) -> int:
         if not 0 <= (index := checked_integer(tile, "tile")) < self.tiling.tile_count:
@@ -140,4 +139,5 @@ def _tile_shapes(tiling: Tiling, size: int) -> tuple[tuple[int, ...], tuple[int,
 
 
 def _view(window: Window | None, like: Array) -> Array | None:
-    return None if not window or window._data is None else window._data.view(like.dtype).reshape(like.shape)
+    data = window_state(window).data if window else None
+    return None if data is None else data.view(like.dtype).reshape(like.shape)

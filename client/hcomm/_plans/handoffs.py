@@ -11,6 +11,7 @@ import numpy as np
 from hcomm._ops.jobs import job
 from hcomm._ops.outputs import is_buffered, rounding_tolerance, store
 from hcomm._plans.steps import Footprint, Step, aligned, helper_streams_for
+from hcomm._streams.interrupts import abort_interrupted
 from hcomm._streams.queue import CallQueue
 from hcomm_proto.collective.parts import Part, StridedPart, read_part, write_part
 from hcomm_proto.collective.replay import CopyList
@@ -175,8 +176,7 @@ def _run_in_slices(
         own(lane)
         concurrent.futures.wait(futures)
     except BaseException as error:
-        if not isinstance(error, HcommError):
-            helpers[0].abort(f"it was interrupted in {step.call} by {error!r}")
+        abort_interrupted(helpers[0].abort, error, f"in {step.call}", unless=HcommError)
         concurrent.futures.wait(futures)  # The array is about to be the caller's again.
         raise
     for future in futures:

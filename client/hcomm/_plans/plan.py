@@ -2,18 +2,18 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, NamedTuple, ParamSpec, Self, overload
+from typing import Any, NamedTuple, Self, overload
 
 import numpy as np
 
-from hcomm._ops import collectives, uneven
-from hcomm._ops.arrays import SCALAR_TYPES, as_output
+from hcomm._ops.arrays import as_output
 from hcomm._ops.jobs import Job, Place, Recorder
 from hcomm._plans import handoffs, steps
 from hcomm._plans.claims import Claim
-from hcomm._streams.forms import named_after
+from hcomm._plans.recorded_operations import RecordedOperations
+from hcomm._streams.interrupts import abort_interrupted
 from hcomm._streams.queue import CallQueue
-from hcomm._streams.stream import Stream
+from hcomm._streams.stream import Stream, queue_of
 from hcomm._streams.work import Work
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
@@ -22,17 +22,6 @@ from hcomm_proto.ipc.regions import Region, locate
 from hcomm_proto.limits import PLAN_CALLS_MAX
 from hcomm_proto.session import Lane, Reach, Session
 
-P = ParamSpec("P")
-
-
-def _recorded(prepare: Callable[Concatenate[Place, P], Job[Any]]) -> Callable[Concatenate["Plan", P], Any]:
-    def method(self: "Plan", /, *args: P.args, **kwargs: P.kwargs) -> Any:
-        if isinstance(kwargs.get("x", args[0] if args else None), SCALAR_TYPES) or kwargs.get("timeout") is not None:
-            raise InvalidArgumentError("a plan records arrays, not scalars, and takes its timeout in `run`")
-        return self._record(prepare(self._place, *args, **kwargs))
-
-    return named_after(prepare, method)
-
 
 class _Compiled(NamedTuple):
     handoffs: list[handoffs.Handoff]
@@ -40,7 +29,7 @@ class _Compiled(NamedTuple):
     used_helpers: frozenset[CallQueue]
 
 
-class Plan:
+class Plan(RecordedOperations):
     """From `Communicator.plan`. Each operation only records its call, and gives the array that `run` will fill."""
 
     def __init__(
@@ -63,19 +52,6 @@ class Plan:
         self._closed = False
         self._lock = threading.Lock()
 
-    all_reduce = _recorded(collectives.all_reduce)
-    reduce = _recorded(collectives.reduce)
-    broadcast = _recorded(collectives.broadcast)
-    all_gather = _recorded(collectives.all_gather)
-    gather = _recorded(collectives.gather)
-    scatter = _recorded(collectives.scatter)
-    reduce_scatter = _recorded(collectives.reduce_scatter)
-    all_to_all = _recorded(collectives.all_to_all)
-    barrier = _recorded(collectives.barrier)
-    all_gather_v = _recorded(uneven.all_gather_v)
-    all_to_all_v = _recorded(uneven.all_to_all_v)
-    reduce_scatter_v = _recorded(uneven.reduce_scatter_v)
-
     @property
     def tag(self) -> str:
         return self._tag
@@ -88,12 +64,12 @@ class Plan:
 
     def run(self, stream: Stream | None = None, *, timeout: float | None = None) -> Work[None] | None:
         """Replays the calls: blocking, or queued on `stream`. `timeout` is for each of them. Recording is then over."""
-        if stream is not None and not (isinstance(stream, Stream) and stream._queue.session is self._queue.session):
+        if stream is not None and not (isinstance(stream, Stream) and queue_of(stream).session is self._queue.session):
             raise InvalidArgumentError(f"stream={stream!r:.100} must be a stream of the plan's communicator")
-        queue = stream._queue if stream else self._queue
+        queue = queue_of(stream) if stream else self._queue
         try:
             queue.check_room()
-            if any(helper._queue is queue for helper in self._helpers):
+            if any(queue_of(helper) is queue for helper in self._helpers):
                 raise InvalidArgumentError(f"plan {self._tag!r} cannot run on one of its own helper streams")
             timeout_s, ready = checked_timeout(timeout), self._compiled or self._compile()
         except Exception as error:
@@ -111,10 +87,8 @@ class Plan:
                     refusal = handoff(lane, timeout_s) or refusal
                 if refusal:
                     raise refusal
-            except HcommError:
-                raise
-            except BaseException as error:  # Peers must not be left waiting for the rest.
-                queue.abort(f"it was interrupted in plan {self._tag!r} by {error!r}")
+            except BaseException as error:
+                abort_interrupted(queue.abort, error, f"in plan {self._tag!r}", unless=HcommError)
                 raise
             finally:
                 claim.drop()
@@ -165,7 +139,7 @@ class Plan:
     def _compile(self) -> _Compiled:
         with self._lock:
             self._check_open()
-            session, helpers = self._queue.session, [helper._queue for helper in self._helpers]
+            session, helpers = self._queue.session, [queue_of(helper) for helper in self._helpers]
             wire = steps.to_steps(
                 self._tag, self._recorded, [each.name for each in self._helpers], session.segment_bytes
             )

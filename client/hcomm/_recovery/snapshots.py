@@ -1,39 +1,38 @@
 """Writing and reading snapshots. v1/snapshot.proto has the format."""
 
 import hashlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from hcomm._ops.arrays import checked_integer
 from hcomm._state import process
+from hcomm._state.state import CommunicatorState
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 from hcomm_proto.topology.model import TABLE_BYTES_MAX
 from hcomm_proto.v1.snapshot_pb2 import SavedCommunicator, Snapshot, SnapshotBody
 
-if TYPE_CHECKING:
-    from hcomm._communicator import Communicator
-
 VERSION = 1
 
 
-def take(world: "Communicator", step: Any) -> bytes:
+def take(world: CommunicatorState, step: Any) -> bytes:
+    world.queue.check_open()
     if not -(1 << 63) <= checked_integer(step, "step") < 1 << 63:
         raise InvalidArgumentError(f"step={step} must fit in 64 bits, signed")
     if not world.is_world:
         raise NotSupportedError(
             f"{world.name} is a sub-communicator; take the snapshot of its world, which includes it"
         )
-    origin = world._origin
+    origin = world.origin
     body = SnapshotBody(
         step=int(step), rank_table=world.rank_table.to_json(), table_is_given=bool(origin.table), world=_saved(world)
     )
     world_ranks = {member: rank for rank, member in enumerate(origin.members)}
-    for sub in process.relatives(world):
+    for sub in process.of_same_world(world):
         # One that lost a member, or has one of its own, could not be made again from the world.
-        if not sub.is_world and world_ranks.keys() >= set(sub._origin.members):
+        if not sub.is_world and world_ranks.keys() >= set(sub.origin.members):
             body.subs.append(_saved(sub))
-            body.subs[-1].world_ranks.extend(world_ranks[member] for member in sub._origin.members)
+            body.subs[-1].world_ranks.extend(world_ranks[member] for member in sub.origin.members)
     return wrap(VERSION, body.SerializeToString(deterministic=True))
 
 
@@ -71,9 +70,13 @@ def read(snapshot: Any) -> SnapshotBody:
         ) from None
 
 
-def _saved(comm: "Communicator") -> SavedCommunicator:
-    config, past = comm._settings.to_proto(), comm._session.standing().past
-    config.name, config.requires_tls = comm.name, False
+def _saved(state: CommunicatorState) -> SavedCommunicator:
+    config, past = state.settings.to_proto(), state.session.standing().past
+    config.name, config.requires_tls = state.name, False
     return SavedCommunicator(
-        config=config, rank=comm.rank, epoch=past.epoch, completed=past.completed, rank_in_parent=comm.rank_in_parent
+        config=config,
+        rank=state.place.rank,
+        epoch=past.epoch,
+        completed=past.completed,
+        rank_in_parent=state.origin.rank_in_parent,
     )

@@ -6,16 +6,13 @@ import os
 import sys
 import threading
 import traceback
-from typing import TYPE_CHECKING
 
 from hcomm._remote import RemoteDaemon
+from hcomm._state.state import CommunicatorState
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotFoundError
 from hcomm_proto.session import Backend
 from hcomm_service.embedded import EmbeddedDaemon
-
-if TYPE_CHECKING:
-    from hcomm._communicator import Communicator
 
 _FORKED = (
     "this process was forked from one that uses hcomm, and gRPC does not survive a fork; "
@@ -23,7 +20,7 @@ _FORKED = (
 )
 
 _lock = threading.Lock()
-_communicators: dict["Communicator", int] = {}  # Each with the thread that made it.
+_communicators: dict[CommunicatorState, int] = {}  # Each with the thread that made it.
 _embedded: EmbeddedDaemon | None = None
 _in_use = False
 _forked = False
@@ -45,50 +42,50 @@ def backend(settings: Settings) -> Backend:
         return _embedded
 
 
-def register(comm: "Communicator") -> None:
-    _communicators[comm] = threading.get_ident()
+def register(state: CommunicatorState) -> None:
+    _communicators[state] = threading.get_ident()
 
 
-def unregister(comm: "Communicator") -> None:
-    _communicators.pop(comm, None)
+def unregister(state: CommunicatorState) -> None:
+    _communicators.pop(state, None)
 
 
-def communicators() -> list["Communicator"]:
+def communicators() -> list[CommunicatorState]:
     return [] if _forked else list(_communicators.copy())
 
 
-def relatives(comm: "Communicator") -> list["Communicator"]:
+def of_same_world(state: CommunicatorState) -> list[CommunicatorState]:
     """The open communicators of its family, itself included."""
-    return [each for each in communicators() if each._origin.family == comm._origin.family]
+    return [each for each in communicators() if each.origin.world_id == state.origin.world_id]
 
 
 def check_name_is_free(name: str, rank: int) -> None:
-    if any((comm.name, comm.rank) == (name, rank) for comm in _communicators.copy()):
+    if any((state.name, state.place.rank) == (name, rank) for state in _communicators.copy()):
         raise InvalidArgumentError(
             f"this process is rank {rank} of {name!r} already; destroy that, or use another name"
         )
 
 
-def find(name: str) -> "Communicator":
+def find(name: str) -> CommunicatorState:
     """Where several threads are ranks of it, the one that this thread made."""
     known = _communicators.copy()
-    named = [comm for comm in known if comm.name == name]
-    own = named if len(named) == 1 else [comm for comm in named if known[comm] == threading.get_ident()]
+    named = [state for state in known if state.name == name]
+    own = named if len(named) == 1 else [state for state in named if known[state] == threading.get_ident()]
     if not named:
-        names = ", ".join(sorted({repr(comm.name) for comm in known})) or "none"
+        names = ", ".join(sorted({repr(state.name) for state in known})) or "none"
         raise NotFoundError(f"no communicator here is called {name!r}; this process has {names}")
     if len(own) != 1:
         raise InvalidArgumentError(f"{len(named)} ranks of {name!r} are in this process; keep each one's handle")
     return own[0]
 
 
-def end(comm: "Communicator", error: BaseException | None) -> None:
+def end(state: CommunicatorState, error: BaseException | None) -> None:
     """Leaves in good order, or aborts with `error` as the reason. It is the latest successor that does."""
-    comm = comm._latest[0]
+    state = state.latest[0]
     if error is None or (isinstance(error, SystemExit) and not error.code):
-        comm.destroy()
+        state.destroy()
     else:
-        comm._abort(traceback.format_exception_only(error)[-1].strip(), may_return=True)
+        state.abort(traceback.format_exception_only(error)[-1].strip(), cause=error, may_return=True)
 
 
 def _leave_all() -> None:
@@ -97,18 +94,18 @@ def _leave_all() -> None:
         return
     # At a prompt, the last error is one that the user has already seen and gone on from.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-    for comm in reversed(_communicators.copy()):
-        end(comm, error)
+    for state in reversed(_communicators.copy()):
+        end(state, error)
     daemon, _embedded = _embedded, None  # A spawned worker comes here twice.
     if daemon:
         daemon.stop()
 
 
-def _disown_all() -> None:
+def _close_all_in_forked_child() -> None:
     global _forked
     _forked = _in_use
-    for comm in _communicators:
-        comm._disown(_FORKED)
+    for state in _communicators:
+        state.close_in_forked_child(_FORKED)
 
 
-os.register_at_fork(after_in_child=_disown_all)
+os.register_at_fork(after_in_child=_close_all_in_forked_child)

@@ -1,8 +1,17 @@
-"""Makes methods of the operations: blocking ones for a communicator, and queued ones for a stream."""
+"""Decorators that turn a declared operation into a working method.
 
+An operation's checks and logic are one function in `hcomm._ops`, called `prepare` here, which gives a job to run. Each
+class that offers the operation declares a method with a signature, a docstring and no body, for editors and `help` to
+read. A decorator supplies the body, which differs only in how it waits for the job.
+
+The body passes its arguments to `prepare` unseen. So even a collective that is called with a wrong keyword gets far
+enough to take its place in the stream's order before it raises TypeError.
+"""
+
+import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from hcomm._ops.jobs import Job, Place
 from hcomm._ops.transfers import Batch
@@ -10,22 +19,30 @@ from hcomm._streams import shortcuts, transfer_shortcuts
 from hcomm._streams.queue import CallQueue
 from hcomm._streams.work import Work
 
-P = ParamSpec("P")
-T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Caller(Protocol):
+    """What the bodies need of `self`. Compiled code reads both on every call, so they must be plain attributes."""
+
     _place: Place
     _queue: CallQueue
 
 
-def blocking(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concatenate[Caller, P], T]:
-    return named_after(prepare, shortcuts.blocking(prepare))
+def blocking(prepare: Callable[..., Job[Any]]) -> Callable[[F], F]:
+    """For a collective that returns when it is done. The body is compiled: a repeated call runs no Python code."""
+    return implemented_by(shortcuts.blocking(prepare))
 
 
-def queued(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:
-    def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
+def blocking_batch(prepare: Callable[..., Batch[Any]]) -> Callable[[F], F]:
+    """As `blocking`, for sends and receives."""
+    return implemented_by(transfer_shortcuts.blocking(prepare))
+
+
+def queued(prepare: Callable[..., Job[Any]]) -> Callable[[F], F]:
+    """For a collective that is queued, and returns a `Work` at once."""
+
+    def method(self: Caller, /, *args: Any, **kwargs: Any) -> Work[Any]:
         try:
             self._queue.check_room()
             job = prepare(self._place, *args, **kwargs)
@@ -34,25 +51,24 @@ def queued(prepare: Callable[Concatenate[Place, P], Job[T]]) -> Callable[Concate
             raise
         return Work(self._queue.submit(job))
 
-    return named_after(prepare, method)
+    return implemented_by(method)
 
 
-def blocking_batch(prepare: Callable[Concatenate[Place, P], Batch[T]]) -> Callable[Concatenate[Caller, P], T]:
-    return named_after(prepare, transfer_shortcuts.blocking(prepare))
+def queued_batch(prepare: Callable[..., Batch[Any]]) -> Callable[[F], F]:
+    """As `queued`, for sends and receives."""
 
-
-def queued_batch(prepare: Callable[Concatenate[Place, P], Batch[T]]) -> Callable[Concatenate[Caller, P], Work[T]]:
-    def method(self: Caller, /, *args: P.args, **kwargs: P.kwargs) -> Work[T]:
+    def method(self: Caller, /, *args: Any, **kwargs: Any) -> Work[Any]:
         return Work(self._queue.post(prepare(self._place, *args, **kwargs)))
 
-    return named_after(prepare, method)
+    return implemented_by(method)
 
 
-def named_after(prepare: Callable[..., Any], method: F) -> F:
-    """So that `help` shows the operation."""
-    _, *parameters = inspect.signature(prepare).parameters.values()
-    signature = inspect.Signature([inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY), *parameters])
-    method.__name__ = method.__qualname__ = prepare.__name__
-    method.__doc__ = prepare.__doc__
-    method.__signature__ = signature  # type: ignore[attr-defined]
-    return method
+def implemented_by(body: Callable[..., Any]) -> Callable[[F], F]:
+    """A decorator that replaces a declared method by `body`, which takes over its name, docstring and signature."""
+
+    def decorate(declared: F) -> F:
+        functools.update_wrapper(body, declared)
+        body.__signature__ = inspect.signature(declared)  # type: ignore[attr-defined]
+        return cast(F, body)
+
+    return decorate

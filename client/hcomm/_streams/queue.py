@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from hcomm._ops.jobs import DirectJob, Job
 from hcomm._ops.transfers import Batch
 from hcomm._streams.events import Waits, event_after, when_all_end
+from hcomm._streams.interrupts import Abort, abort_interrupted
 from hcomm._streams.runner import Entry, Runner
 from hcomm._streams.work import running_future
 from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotSupportedError
@@ -22,12 +23,14 @@ T = TypeVar("T")
 
 def is_on_stack(owner: object, *methods: Callable[..., Any]) -> bool:
     codes = [method.__code__ for method in methods]
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))  # noqa: SLF001
     return any(frame.f_code in codes and frame.f_locals["self"] is owner for frame in frames)
 
 
 class CallQueue(Runner):
-    def __init__(self, session: Session, name: str, abort: Callable[[str], None], timeout_s: float) -> None:
+    waits: Waits
+
+    def __init__(self, session: Session, name: str, abort: Abort, timeout_s: float) -> None:
         super().__init__(session.lane(name), Waits(name, timeout_s))
         self.session = session
         self._name = name
@@ -52,6 +55,10 @@ class CallQueue(Runner):
             raise
         return self._result(future)
 
+    def interrupted(self, error: BaseException) -> None:
+        """Handles what a blocking collective raised, here or in compiled code. An `Exception` leaves nobody waiting."""
+        abort_interrupted(self.abort, error, unless=Exception)
+
     def submit(self, job: Job[T]) -> Future[T]:
         def unless_a_wait_failed(lane: Lane) -> T:
             if self.waits.failure:
@@ -74,7 +81,7 @@ class CallQueue(Runner):
         except BaseException as error:
             # Its buffers are about to be the caller's again, and peers must not be left waiting.
             if not isinstance(error, Exception) or not future.done():
-                self.abort(f"it was interrupted by {error!r}")
+                abort_interrupted(self.abort, error)
                 concurrent.futures.wait([future])
             raise
 

@@ -5,7 +5,6 @@ from typing import Any, Never, TypeVar
 
 from typing_extensions import disjoint_base
 
-from hcomm._streams.events import Waits
 from hcomm_proto.collective.call import Call
 from hcomm_proto.dtypes import Array
 from hcomm_proto.session import Lane, Mailbox
@@ -37,9 +36,9 @@ class Runner:
     closed: str
     _lane: Lane
     _mailbox: Mailbox | None
-    def __init__(self, lane: Lane, waits: Waits) -> None: ...
+    def __init__(self, lane: Lane, waits: Holds) -> None: ...
     @property
-    def waits(self) -> Waits: ...
+    def waits(self) -> Holds: ...
     @property
     def _queued(self) -> set[Future[Any]]: ...
     @property

@@ -2,7 +2,6 @@ from collections.abc import Callable
 from typing import Concatenate, ParamSpec, TypeVar, final
 
 from hcomm._ops.jobs import Job, Place
-from hcomm._streams.forms import Caller
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -10,4 +9,4 @@ _T = TypeVar("_T")
 @final
 class Shortcut: ...
 
-def blocking(prepare: Callable[Concatenate[Place, _P], Job[_T]]) -> Callable[Concatenate[Caller, _P], _T]: ...
+def blocking(prepare: Callable[Concatenate[Place, _P], Job[_T]]) -> Callable[..., _T]: ...

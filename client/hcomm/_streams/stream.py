@@ -1,42 +1,15 @@
 """Streams: the operations, in the background."""
 
-from hcomm._ops import collectives, transfers, uneven
 from hcomm._ops.jobs import Place
-from hcomm._streams.forms import queued, queued_batch
 from hcomm._streams.queue import CallQueue
-from hcomm._streams.work import Work
+from hcomm._streams.queued_operations import QueuedOperations
+from hcomm._streams.work import Work, future_of
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.errors import InvalidArgumentError
 
 
 class Event(Work[None]):
     """From `Stream.record`. It carries the error of whatever it was recorded after."""
-
-
-class QueuedOperations:
-    """Each method checks its arguments, queues the call, and gives a `Work` at once."""
-
-    def __init__(self, place: Place, queue: CallQueue) -> None:
-        self._place = place
-        self._queue = queue
-
-    all_reduce = queued(collectives.all_reduce)
-    reduce = queued(collectives.reduce)
-    broadcast = queued(collectives.broadcast)
-    all_gather = queued(collectives.all_gather)
-    gather = queued(collectives.gather)
-    scatter = queued(collectives.scatter)
-    reduce_scatter = queued(collectives.reduce_scatter)
-    all_to_all = queued(collectives.all_to_all)
-    barrier = queued(collectives.barrier)
-    all_gather_v = queued(uneven.all_gather_v)
-    all_to_all_v = queued(uneven.all_to_all_v)
-    reduce_scatter_v = queued(uneven.reduce_scatter_v)
-    broadcast_object = queued(uneven.broadcast_object)
-    all_gather_object = queued(uneven.all_gather_object)
-    send = queued_batch(transfers.send)
-    recv = queued_batch(transfers.recv)
-    batch_send_recv = queued_batch(transfers.batch_send_recv)
 
 
 class Stream(QueuedOperations):
@@ -63,7 +36,12 @@ class Stream(QueuedOperations):
         if not isinstance(event, Event):
             raise InvalidArgumentError(f"event must come from a stream's `record`, not be {event!r:.100}")
         self._queue.check_room()
-        return Work(self._queue.wait(event._future, checked_timeout(timeout)))
+        return Work(self._queue.wait(future_of(event), checked_timeout(timeout)))
 
     def __repr__(self) -> str:
         return f"<hcomm.Stream {self._name!r}>"
+
+
+def queue_of(stream: Stream) -> CallQueue:
+    """The queue behind a stream, for the rest of hcomm."""
+    return stream._queue  # noqa: SLF001

@@ -5,7 +5,6 @@ from typing_extensions import disjoint_base
 
 from hcomm._ops.jobs import Place
 from hcomm._ops.transfers import Batch
-from hcomm._streams.forms import Caller
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -13,4 +12,4 @@ _T = TypeVar("_T")
 @disjoint_base
 class KnownDtype: ...
 
-def blocking(prepare: Callable[Concatenate[Place, _P], Batch[_T]]) -> Callable[Concatenate[Caller, _P], _T]: ...
+def blocking(prepare: Callable[Concatenate[Place, _P], Batch[_T]]) -> Callable[..., _T]: ...

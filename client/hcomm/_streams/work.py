@@ -39,6 +39,11 @@ class Work(Generic[T]):
         return asyncio.wrap_future(self._future).__await__()
 
 
+def future_of(work: Work[T]) -> concurrent.futures.Future[T]:
+    """The future behind a `Work`, for the rest of hcomm."""
+    return work._future  # noqa: SLF001
+
+
 def running_future() -> concurrent.futures.Future[Any]:
     """One that cancelling an `await` cannot cancel."""
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()

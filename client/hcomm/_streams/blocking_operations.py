@@ -1,0 +1,401 @@
+"""The operations of `hcomm.Communicator`, which return when they are done.
+
+The methods are only declared here. Their checks and logic are in `hcomm._ops`, and `forms` joins the two.
+"""
+
+# mypy: disable-error-code="empty-body"
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from hcomm._ops import collectives, transfers, uneven
+from hcomm._ops.jobs import Place
+from hcomm._ops.transfers import Recv, Send
+from hcomm._streams.forms import blocking, blocking_batch
+from hcomm._streams.queue import CallQueue
+
+
+class BlockingOperations:
+    """The base of `Communicator`. Each method runs on the default stream."""
+
+    def __init__(self, place: Place, queue: CallQueue) -> None:
+        self._place = place
+        self._queue = queue
+
+    @blocking(collectives.all_reduce)
+    def all_reduce(
+        self, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
+    ) -> Any:
+        """Reduces `x` over all ranks, element by element, and gives every rank the result.
+
+        The result keeps the dtype, so integers wrap round. Every rank gets the same bits.
+
+        Args:
+            x: This rank's array, which is overwritten unless `out` is given. It may also be a scalar.
+            op: The reduction. Integers have "sum", "prod", "min", "max", "band", "bor" and "bxor"; floats have "sum",
+                "prod", "min", "max" and "avg"; complex numbers have "sum" and "avg"; booleans have "min", "max",
+                "band", "bor" and "bxor".
+            out: Where to put the result, leaving `x` as it is.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            `out` if it was given, and otherwise `x`. For a scalar, a new scalar.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            NotSupportedError: The dtype does not have this reduction.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(collectives.reduce)
+    def reduce(
+        self,
+        /,
+        x: Any,
+        *,
+        root: int = 0,
+        op: str = "sum",
+        out: Any = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Any:
+        """Reduces `x` over all ranks, element by element, and gives only the root the result.
+
+        Args:
+            x: This rank's array, or a scalar. The root's is overwritten unless `out` is given.
+            root: The rank that gets the result.
+            op: The reduction, such as "sum" or "max".
+            out: Where the root puts the result, leaving `x` as it is.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            On the root, `out` or `x`, or a new scalar for a scalar. On other ranks, None.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            NotSupportedError: The dtype does not have this reduction.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(collectives.broadcast)
+    def broadcast(self, /, x: Any, *, root: int = 0, timeout: float | None = None, label: str | None = None) -> Any:
+        """Copies the root's `x` to every rank.
+
+        Args:
+            x: The array to send on the root, and to overwrite on other ranks. It may also be a scalar.
+            root: The rank that sends.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            `x`. For a scalar, a new scalar.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(collectives.all_gather)
+    def all_gather(self, /, x: Any, *, out: Any = None, timeout: float | None = None, label: str | None = None) -> Any:
+        """Gives every rank the `x` of all ranks.
+
+        Args:
+            x: This rank's array, of the same size on every rank.
+            out: Where to put the result. By default, a new array.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            `out`, or a new array of shape `(size, *x.shape)`, with the ranks' arrays in order.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(collectives.gather)
+    def gather(
+        self, /, x: Any, *, root: int = 0, out: Any = None, timeout: float | None = None, label: str | None = None
+    ) -> Any:
+        """Gives the root the `x` of all ranks.
+
+        Args:
+            x: This rank's array, of the same size on every rank.
+            root: The rank that gets the result.
+            out: Where to put the result. By default, a new array.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            On the root, `out` or a new array of shape `(size, *x.shape)`. On other ranks, None.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(collectives.scatter)
+    def scatter(
+        self, /, x: Any, *, root: int = 0, out: Any, timeout: float | None = None, label: str | None = None
+    ) -> Any:
+        """Cuts the root's `x` into equal blocks, and gives block `r` to rank `r`.
+
+        Args:
+            x: On the root, an array whose first axis divides into `size` equal blocks. Other ranks pass None.
+            root: The rank that sends.
+            out: Where to put this rank's block.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            `out`.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(collectives.reduce_scatter)
+    def reduce_scatter(
+        self, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
+    ) -> Any:
+        """Reduces `x` over all ranks, and gives block `r` of the result to rank `r`.
+
+        Args:
+            x: This rank's array. Its first axis must divide into `size` equal blocks.
+            op: The reduction, such as "sum" or "max".
+            out: Where to put the result. By default, a new array.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            `out`, or a new array of shape `(len(x) // size, *x.shape[1:])`.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            NotSupportedError: The dtype does not have this reduction.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(collectives.all_to_all)
+    def all_to_all(self, /, x: Any, *, out: Any = None, timeout: float | None = None, label: str | None = None) -> Any:
+        """Sends block `r` of `x` to rank `r`, and receives a block from every rank.
+
+        Args:
+            x: This rank's array. Its first axis must divide into `size` equal blocks.
+            out: Where to put the result. By default, a new array.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            `out`, or a new array like `x`, whose block `r` came from rank `r`.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(collectives.barrier)
+    def barrier(self, /, *, timeout: float | None = None, label: str | None = None) -> None:
+        """Waits until every rank has called it.
+
+        Args:
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Raises:
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(uneven.all_gather_v)
+    def all_gather_v(
+        self,
+        /,
+        x: Any,
+        *,
+        counts: Sequence[int] | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> list[Any]:
+        """Gives every rank the `x` of all ranks, which may differ in the length of their first axis.
+
+        Args:
+            x: This rank's array. It may have no rows.
+            counts: How many rows each rank has. They are checked if given, and found out if not.
+            out: A list with an array for each rank, or one packed array, of which the result then holds views. By
+                default, new arrays.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            A list with each rank's `x`.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(uneven.all_to_all_v)
+    def all_to_all_v(
+        self,
+        /,
+        parts: Sequence[Any],
+        *,
+        recv_counts: Sequence[int] | None = None,
+        out: Any = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> list[Any]:
+        """Sends `parts[r]` to rank `r`, and receives an array from every rank.
+
+        Args:
+            parts: An array for each rank. They may differ only in the length of their first axis.
+            recv_counts: How many rows each rank sends here. They are checked if given, and found out if not.
+            out: A list with an array for each rank, or one packed array, of which the result then holds views. By
+                default, new arrays.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            A list with what each rank sent here.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(uneven.reduce_scatter_v)
+    def reduce_scatter_v(
+        self,
+        /,
+        x: Any,
+        counts: Sequence[int],
+        *,
+        op: str = "sum",
+        out: Any = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Any:
+        """Reduces `x` over all ranks, and gives rank `r` the next `counts[r]` rows of the result.
+
+        Args:
+            x: This rank's array.
+            counts: How many rows each rank gets. They must add up to `len(x)`.
+            op: The reduction, such as "sum" or "max".
+            out: Where to put the result. By default, a new array.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            `out`, or a new array of `counts[rank]` rows.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            NotSupportedError: The dtype does not have this reduction.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(uneven.broadcast_object)
+    def broadcast_object(
+        self, /, obj: Any, *, root: int = 0, timeout: float | None = None, label: str | None = None
+    ) -> Any:
+        """Gives every rank the root's Python object.
+
+        It uses pickle, so it trusts the other ranks to run code in this process.
+
+        Args:
+            obj: The object to send. It is ignored on ranks other than the root.
+            root: The rank that sends.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            The root's `obj`, or a copy of it on other ranks.
+
+        Raises:
+            InvalidArgumentError: `obj` cannot be pickled, or `root` is out of range.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(uneven.all_gather_object)
+    def all_gather_object(self, /, obj: Any, *, timeout: float | None = None, label: str | None = None) -> list[Any]:
+        """Gives every rank the Python objects of all ranks.
+
+        It uses pickle, so it trusts the other ranks to run code in this process.
+
+        Args:
+            obj: This rank's object.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            A list with a copy of each rank's `obj`.
+
+        Raises:
+            InvalidArgumentError: `obj` cannot be pickled.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking_batch(transfers.send)
+    def send(self, /, x: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> None:
+        """Sends `x` to one rank, and returns when `x` may be reused.
+
+        A small send usually returns before its receive, and a large one waits for it. Messages are matched by peer and
+        tag, and in order within a tag. They do not wait behind collectives.
+
+        Args:
+            x: The array to send.
+            dst: The rank to send to, which may be this one.
+            tag: A number that the receive must give too.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as a rank that is out of range.
+            CommTimeoutError: No match came in time.
+            PeerLostError: The peer has died, aborted or left.
+        """
+
+    @blocking_batch(transfers.recv)
+    def recv(self, /, out: Any, src: int | None = None, *, tag: int = 0, timeout: float | None = None) -> int:
+        """Receives the next message that has `tag` into `out`.
+
+        A receive that times out unmatched does not break the communicator.
+
+        Args:
+            out: The array to fill. It needs the dtype and the number of elements that were sent.
+            src: The rank to receive from, or None for any.
+            tag: The number that the send gave.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Returns:
+            The sender's rank.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as a rank that is out of range.
+            CommTimeoutError: No match came in time.
+            PeerLostError: The peer has died, aborted or left.
+            MismatchError: A message has another dtype or number of elements than its receive.
+        """
+
+    @blocking_batch(transfers.batch_send_recv)
+    def batch_send_recv(self, /, ops: Iterable[Send | Recv], *, timeout: float | None = None) -> list[int | None]:
+        """Runs several sends and receives together.
+
+        Use it where separate calls could deadlock, as when every rank of a ring sends before it receives.
+
+        Args:
+            ops: The `Send` and `Recv` operations.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Returns:
+            A list with the sender's rank for each `Recv`, and None for each `Send`.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as a rank that is out of range.
+            CommTimeoutError: No match came in time.
+            PeerLostError: The peer has died, aborted or left.
+            MismatchError: A message has another dtype or number of elements than its receive.
+        """
