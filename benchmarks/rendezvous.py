@@ -38,7 +38,7 @@ def measure(sizes: list[int], turns: int) -> list[Timing]:
             async def meet(size: int) -> Timing:
                 root = find_root(hcomm.get_root_info(hcomm.Config(daemon=f"unix:{path}")), "", "")
                 start_s, start_cpu_s = time.perf_counter(), cpu_s_of(host.pid)
-                await asyncio.gather(*(_attend(root, rank, size) for rank in range(size)))
+                await asyncio.gather(*(_join(root, rank, size) for rank in range(size)))
                 return Timing(size, time.perf_counter() - start_s, cpu_s_of(host.pid) - start_cpu_s)
 
             async def meet_all() -> list[Timing]:
@@ -52,7 +52,7 @@ def measure(sizes: list[int], turns: int) -> list[Timing]:
                 host.terminate()
 
 
-async def _attend(root: Root, rank: int, size: int) -> None:
+async def _join(root: Root, rank: int, size: int) -> None:
     info = MemberInfo(
         rank=rank,
         member_id=secrets.token_hex(16),

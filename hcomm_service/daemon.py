@@ -1,4 +1,7 @@
-"""The rank daemon. `embedded` and `server` are the two ways of hosting it."""
+"""The rank daemon's entry points: making root info, joining, and making sub-communicators.
+
+`embedded` runs a daemon inside the user's process, and `server` runs one in a process of its own.
+"""
 
 import asyncio
 import collections
@@ -68,7 +71,10 @@ class Client(NamedTuple):
 
 
 class Daemon:
-    """Every method runs on the control loop."""
+    """Runs any number of ranks, of any number of communicators.
+
+    Call every method on the control loop: the asyncio loop that handles all but the data of calls.
+    """
 
     def __init__(self, socket_path: str | None = None) -> None:
         self.registry = Registry()
@@ -81,6 +87,7 @@ class Daemon:
         self._stopping = asyncio.Event()
 
     async def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
+        """Opens a rendezvous, and returns the root info that ranks join it with."""
         settings = placement.with_interface(settings, Address(root_host) if root_host else None)
         secret = secrets.token_bytes(auth.SECRET_BYTES)
         endpoint = await placement.listen_as_root(
@@ -99,6 +106,7 @@ class Daemon:
     async def join(
         self, root: Root, rank: int, size: int, settings: Settings, client: Client, past: Past | None = None
     ) -> Member:
+        """Joins a new communicator, and returns when all ranks have. `past` is for recovery from a snapshot."""
         check_place(rank, size)
         if root.members:
             raise InvalidArgumentError("this root info is a running communicator's; pass it to hcomm.join")
@@ -124,10 +132,11 @@ class Daemon:
                 held.push_async_callback(self.endpoints.release, endpoint)
             info = self._info(endpoint, placement.advertised(endpoint, host, settings), client)
             local = LocalRank(endpoint, info, Participant(root.secret, settings, RendezvousClient()))
-            seeking = JoinRequest(size=size, root_ip=root_address.host, info=MemberInfo(rank=rank, past=past))
-            return await self._meet(root, root_address, local, seeking, retries)
+            partial_request = JoinRequest(size=size, root_ip=root_address.host, info=MemberInfo(rank=rank, past=past))
+            return await self._first_join(root, root_address, local, partial_request, retries)
 
     async def join_running(self, root: Root, settings: Settings, client: Client) -> Member:
+        """Joins a running communicator as a newcomer, and returns when its members have admitted this rank."""
         if not root.members:
             raise InvalidArgumentError(
                 "join takes the `root_info` of a running communicator; to form a new one, use comm_init_root_info"
@@ -139,7 +148,7 @@ class Daemon:
         participant = Participant(root.secret, settings, RendezvousClient())
         members = [Callee(address, root.rendezvous_id, root.secret, settings) for address in root.members]
 
-        async def meet(request: JoinRequest) -> Peers:
+        async def agree(request: JoinRequest) -> Peers:
             membership = await await_admission(participant.rendezvous_client, members, request)
             rank = next(info.rank for info in membership.members if info.participant_id == participant.id)
             hosts = [info.host or membership.root_ip for info in membership.members]
@@ -149,13 +158,18 @@ class Daemon:
         try:
             address = placement.advertised(endpoint, host or nearest.address.host, settings)
             local = LocalRank(endpoint, self._info(endpoint, address, client), participant)
-            return await self.epochs.enter(local, meet, settings.connect_timeout)
+            return await self.epochs.enter(local, agree, settings.connect_timeout)
         finally:
             await self.endpoints.release(endpoint)
 
     async def create_sub(
         self, parent: Member, ranks: Sequence[int], settings: Settings, past: Past | None = None
     ) -> Member:
+        """Makes a sub-communicator of some of `parent`'s ranks.
+
+        The first of `ranks` hosts its rendezvous. Each rank derives the id and the secret of that from the parent's, so
+        no root info need be exchanged.
+        """
         peers = parent.peers
         _check_group(ranks, peers.rank, peers.size)
         if parent.engine.failure:
@@ -165,7 +179,7 @@ class Daemon:
                 "a sub-communicator shares its parent's port, and so its `tls`; leave that unset"
             )
         local, group = self.epochs[parent], (tuple(ranks), settings.name)
-        # The lowest that is free: ranks agree on it even if one of them has failed at this before.
+        # Repeats of one group are numbered. Only successes count, so ranks agree even if one has failed before.
         number = next(
             number for number in itertools.count(local.groups_made[group]) if (group, number) not in local.forming
         )
@@ -184,33 +198,33 @@ class Daemon:
             retries = Retries(settings.connect_timeout)
             hosts = [peers.hosts[member] for member in ranks]
             sub_local = LocalRank(local.endpoint, local.info, Participant(secret, settings, RendezvousClient()))
-            seeking = JoinRequest(
+            partial_request = JoinRequest(
                 size=len(ranks), root_ip=peers.membership.root_ip, info=MemberInfo(rank=rank, past=past)
             )
-            meeting = asyncio.create_task(
-                self._meet(root, address, sub_local, seeking, retries, hosts, peers.cpu_share)
+            joining = asyncio.create_task(
+                self._first_join(root, address, sub_local, partial_request, retries, hosts, peers.cpu_share)
             )
-            held.callback(meeting.cancel)
+            held.callback(joining.cancel)
             departure = asyncio.create_task(parent.liveness.until(lambda: any(map(view.is_gone, ranks))))
             held.callback(departure.cancel)
-            await asyncio.wait([meeting, departure], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([joining, departure], return_when=asyncio.FIRST_COMPLETED)
             # A member may leave the parent as soon as it has joined, while our own reply is still on its way.
-            await asyncio.wait([meeting], timeout=None if meeting.done() else 1.0)
-            if not meeting.done():
+            await asyncio.wait([joining], timeout=None if joining.done() else 1.0)
+            if not joining.done():
                 gone = list(filter(view.is_gone, ranks))
                 raise PeerLostError(
                     f"{name_ranks(gone)} of {peers.membership.name} went before joining the group", gone
                 )
-            member = meeting.result()
+            member = joining.result()
         local.groups_made[group] = max(local.groups_made[group], number + 1)
         return member
 
     async def stop(self, reason: str, error: HcommError | None = None) -> None:
-        """Aborts whatever has not left."""
+        """Closes every rendezvous and aborts every member. `reason` is for other ranks, and `error` for calls here."""
         self._stopping.set()
         for endpoint in self.endpoints:
-            for meeting in list(endpoint.hosted.values()):
-                meeting.rendezvous.close(ConnectError(f"the rendezvous was closed: {reason}"))
+            for hosted in list(endpoint.hosted.values()):
+                hosted.rendezvous.close(ConnectError(f"the rendezvous was closed: {reason}"))
         members = self.registry.members
         for member in members:
             member.abort(reason, error)
@@ -220,27 +234,27 @@ class Daemon:
         if self._monitor:
             await self._monitor.close()
 
-    async def _meet(
+    async def _first_join(
         self,
         root: Root,
         root_address: Address,
         local: LocalRank,
-        seeking: JoinRequest,
+        partial_request: JoinRequest,
         retries: Retries,
         hosts: list[str] | None = None,
         parent_cpu_share: CpuShare | None = None,
     ) -> Member:
-        """At a first rendezvous. `seeking` has the part of the request that is the caller's to give."""
+        """Enters an epoch through a rendezvous. `partial_request` has the fields that only the caller knows."""
         settings = local.participant.settings
 
-        async def meet(request: JoinRequest) -> Peers:
-            request.MergeFrom(seeking)
+        async def agree(request: JoinRequest) -> Peers:
+            request.MergeFrom(partial_request)
             callee = Callee(root_address, root.rendezvous_id, root.secret, settings)
             membership = await join_rendezvous(root, callee, request, retries)
             found = hosts or [info.host or root_address.host for info in membership.members]
-            return Peers(seeking.info.rank, membership, found, root.secret, settings, parent_cpu_share)
+            return Peers(partial_request.info.rank, membership, found, root.secret, settings, parent_cpu_share)
 
-        return await self.epochs.enter(local, meet, retries.remaining_s)
+        return await self.epochs.enter(local, agree, retries.remaining_s)
 
     def _note_joining(self, member: Member) -> None:
         if not self._monitor:
@@ -253,6 +267,7 @@ class Daemon:
         logger.warning("%s: %s", type(error).__name__, printable(str(error)))
 
     def _open_rendezvous(self, endpoint: Endpoint, root: Root, settings: Settings) -> HostedRendezvous:
+        """Hosts a rendezvous, and keeps `endpoint` open until it has an outcome."""
         if root.rendezvous_id in endpoint.hosted:
             raise ConnectError(f"{root.address} is in use: another rank 0 is gathering its ranks there", [0])
 
@@ -270,10 +285,11 @@ class Daemon:
             self._tasks.spawn(clear_away(_MISMATCH_LINGER_S * lingers))
 
         endpoint.users += 1
-        meeting = endpoint.hosted[root.rendezvous_id] = HostedRendezvous(root.secret, settings.connect_timeout, decided)
-        return meeting
+        hosted = endpoint.hosted[root.rendezvous_id] = HostedRendezvous(root.secret, settings.connect_timeout, decided)
+        return hosted
 
     def _info(self, endpoint: Endpoint, address: Address, client: Client) -> MemberInfo:
+        """What other ranks are told about a rank of this daemon."""
         named_sockets = [self._socket_path + LINK_SOCKET_SUFFIX] if self._socket_path else []
         return MemberInfo(
             host=address.host,
@@ -289,6 +305,7 @@ class Daemon:
 
 
 async def _find_root(root: Root, settings: Settings, retries: Retries) -> Address:
+    """Resolves the root's host. For a fixed address, it retries until the name exists."""
     while True:
         try:
             return Address(await routes.resolve(root.address.host, settings), root.address.port)
@@ -299,7 +316,10 @@ async def _find_root(root: Root, settings: Settings, retries: Retries) -> Addres
 
 
 async def _find_member(root: Root, settings: Settings) -> tuple[Root, str]:
-    """A listed member to choose our own address by, and its IP address. A dead container's name does not resolve."""
+    """Picks a listed member whose host resolves, as a dead container's does not.
+
+    Returns `root` pointed at that member, and the member's IP address. A newcomer chooses its own address by them.
+    """
     for address in sorted(root.members, key=lambda address: address.is_loopback):
         try:
             return dataclasses.replace(root, address=address), await routes.resolve(address.host, settings)
@@ -309,8 +329,8 @@ async def _find_member(root: Root, settings: Settings) -> tuple[Root, str]:
 
 
 def _check_group(ranks: Sequence[int], rank: int, size: int) -> None:
-    if strangers := [member for member in ranks if not 0 <= member < size]:
-        raise InvalidArgumentError(f"rank {strangers[0]} in `ranks` is out of range: ranks run from 0 to {size - 1}")
+    if out_of_range := [member for member in ranks if not 0 <= member < size]:
+        raise InvalidArgumentError(f"rank {out_of_range[0]} in `ranks` is out of range: ranks run from 0 to {size - 1}")
     if repeated := [member for member, count in collections.Counter(ranks).items() if count > 1]:
         raise InvalidArgumentError(f"rank {repeated[0]} is in `ranks` twice; list each member once")
     if rank not in ranks:

@@ -1,4 +1,4 @@
-"""A daemon inside the caller's process. Control has a thread of its own; calls run on the threads that make them."""
+"""A daemon inside the user's process. Its control loop has a thread, and calls run on the threads that make them."""
 
 import asyncio
 import threading
@@ -19,12 +19,14 @@ from hcomm_service.tasks import at_most
 
 T = TypeVar("T")
 
-# An abort from a signal handler cannot wait for the call that the handler interrupted.
+# An abort waits only this long for running calls to end: from a signal handler, the interrupted call never would.
 _ABORT_WAIT_S = 1.5
 _STOP_WAIT_S = 3.0
 
 
 class EmbeddedDaemon:
+    """The `Backend` of hcomm_proto.session for an embedded daemon. Its methods block until the control loop is done."""
+
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.daemon = Daemon()
@@ -42,20 +44,24 @@ class EmbeddedDaemon:
         return self.open(self.daemon.join_running(root, settings, Client.this_process()))
 
     def open(self, joining: Coroutine[Any, Any, Member]) -> Session:
+        """Runs a join on the control loop, and wraps the resulting member in a session."""
         return EmbeddedSession(self, self.call(joining))
 
     def stop(self) -> None:
         self.call(at_most(self.daemon.stop("its process exited"), _STOP_WAIT_S))
 
     def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on the control loop, and waits for its result."""
         future = asyncio.run_coroutine_threadsafe(coroutine, self.loop)
         try:
             return future.result()
         finally:
-            future.cancel()  # After Ctrl-C.
+            future.cancel()  # After Ctrl-C, the coroutine is still running.
 
 
 class EmbeddedSession:
+    """The `Session` of hcomm_proto.session for an embedded daemon, which has the methods' documentation."""
+
     def __init__(self, host: EmbeddedDaemon, member: Member) -> None:
         self.name = member.peers.membership.name
         self.rank = member.peers.rank
@@ -87,7 +93,7 @@ class EmbeddedSession:
 
     def abort(self, reason: str, *, may_return: bool = False, error: HcommError | None = None) -> None:
         async def abort() -> None:
-            self._member.abort(reason)
+            self._member.abort(reason, because_of=error)
             await at_most(self._member.ended.wait(), _ABORT_WAIT_S)
 
         self._host.call(abort())
@@ -98,8 +104,8 @@ class EmbeddedSession:
     def clean(self) -> None:
         self._host.call(self._member.clean())
 
-    def regroup(self, wish: Regrouping, timeout_s: float) -> Session:
-        return self._host.open(self._host.daemon.epochs.regroup(self._member, wish, timeout_s))
+    def regroup(self, regrouping: Regrouping, timeout_s: float) -> Session:
+        return self._host.open(self._host.daemon.epochs.regroup(self._member, regrouping, timeout_s))
 
     def standing(self) -> Standing:
         return self._on_loop(lambda: self._host.daemon.epochs.standing(self._member))
@@ -108,7 +114,7 @@ class EmbeddedSession:
         return self._member.peers.root()
 
     def remember(self, state: ClientState) -> None:
-        """This daemon ends with its client."""
+        """Does nothing: this daemon ends with its client, so no other client can take over."""
 
     def lasting_workspace(self, tag: str, size_bytes: int) -> tuple[Array, bool] | None:
         return None

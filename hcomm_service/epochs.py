@@ -1,4 +1,8 @@
-"""The one way into an epoch: a registration, a membership, and a member that starts on it."""
+"""Takes a rank into a new epoch, whether by a rendezvous, by admission or by a reconfiguration.
+
+An epoch is the life of a communicator under one membership. Every way in has the same steps: register the future
+member, agree on the membership, and start a `Member` with it.
+"""
 
 import asyncio
 import collections
@@ -22,16 +26,19 @@ _Group = tuple[tuple[int, ...], str]  # Ranks, and a name.
 
 @dataclass
 class LocalRank:
-    """Where a member is reached. Its sub-communicators live there too."""
+    """What a rank carries from one epoch to the next. Its sub-communicators share its `endpoint` and `info`."""
 
     endpoint: Endpoint
     info: MemberInfo
     participant: Participant
+    # How many sub-communicators have been made with each list of ranks and name, and those that are being made.
     groups_made: collections.Counter[_Group] = field(default_factory=collections.Counter)
     forming: set[tuple[_Group, int]] = field(default_factory=set)
 
 
 class Epochs:
+    """Creates a daemon's members. Indexing it with a member gives that member's `LocalRank`."""
+
     def __init__(
         self,
         registry: Registry,
@@ -39,6 +46,7 @@ class Epochs:
         joined: Callable[[Member], None],
         broke: Callable[[HcommError], None],
     ) -> None:
+        """`joined` is told of each new member, and `broke` of each failure that breaks a communicator."""
         self._registry = registry
         self._endpoints = endpoints
         self._joined = joined
@@ -51,13 +59,17 @@ class Epochs:
         return self._local_ranks[member]
 
     def standing(self, member: Member) -> Standing:
+        """A member's status, its progress, and the newcomers that wait at it."""
         newcomers = [info.participant_id for info in self[member].participant.admissions.infos]
         return Standing(status=member.status, past=member.past(), newcomers=newcomers)
 
     async def enter(
-        self, local: LocalRank, meet: Callable[[JoinRequest], Awaitable[Peers]], timeout_s: float
+        self, local: LocalRank, agree: Callable[[JoinRequest], Awaitable[Peers]], timeout_s: float
     ) -> Member:
-        """`meet` completes the request, and takes it to a rendezvous."""
+        """Creates and starts the rank's member for a new epoch.
+
+        `agree` is the step that differs: it completes the request, sends it, and returns the membership.
+        """
         participant, settings, loop = local.participant, local.participant.settings, asyncio.get_running_loop()
         deadline_s = loop.time() + timeout_s
         registration = self._registry.register(participant)
@@ -66,34 +78,31 @@ class Epochs:
         async def unregister() -> None:
             if registration.member:
                 del self._local_ranks[registration.member]
-            if participant.peers is (
-                registration.member.peers if registration.member else None
-            ):  # It has no other epoch to live on in.
+            own_peers = registration.member.peers if registration.member else None
+            if participant.peers is own_peers:  # The rank is in no other epoch, so it has left for good.
                 del self._registry.participants[participant.id]
                 participant.close()
             self._registry.unregister(registration)
             await self._endpoints.release(local.endpoint)
 
         request = JoinRequest(info=local.info, config=shared_settings(settings), timeout=timeout_s)
-        request.info.member_id, request.info.participant_id, request.info.link = (
-            registration.member_id,
-            participant.id,
-            settings.link,
-        )
+        request.info.member_id = registration.member_id
+        request.info.participant_id = participant.id
+        request.info.link = settings.link
         try:
-            peers = await meet(request)
+            peers = await agree(request)
             registration.member = member = Member(peers, unregister, self._broke)
         except BaseException:
             await unregister()
             raise
         if not peers.membership.members[peers.rank].HasField("table"):
-            local.info = copy.deepcopy(local.info)  # Its relatives keep theirs.
+            local.info = copy.deepcopy(local.info)  # Its parent and sub-communicators share it, and keep their table.
             local.info.ClearField("table")
         self._local_ranks[member] = local
         participant.install(peers)
         self._joined(member)
         registration.settled.set()
-        remaining_s = 0 if peers.has_met_before else deadline_s - loop.time()
+        remaining_s = 0 if peers.is_reconfigured else deadline_s - loop.time()
         try:
             await member.start(max(remaining_s, settings.liveness_timeout))
         except BaseException as error:
@@ -102,21 +111,21 @@ class Epochs:
             raise
         return member
 
-    async def regroup(self, old: Member, wish: Regrouping, timeout_s: float) -> Member:
-        """Gives the successor. If it raises, `old` can try again."""
-        local, is_growing = self[old], wish.purpose == Regrouping.GROW
-        _check_wish(wish, old.peers)
+    async def regroup(self, old: Member, regrouping: Regrouping, timeout_s: float) -> Member:
+        """Shrinks, grows or resumes, and returns the member that replaces `old`. If it raises, `old` can try again."""
+        local, is_growing = self[old], regrouping.purpose == Regrouping.GROW
+        _check_regrouping(regrouping, old.peers)
 
-        async def meet(request: JoinRequest) -> Peers:
+        async def agree(request: JoinRequest) -> Peers:
             if not is_growing:
-                await old.stand_down(is_resuming=wish.purpose == Regrouping.RESUME)
+                await old.quiesce(is_resuming=regrouping.purpose == Regrouping.RESUME)
             view = old.liveness.view
             request.info.past.CopyFrom(old.past())
             request.regrouping.CopyFrom(
                 Regrouping(
-                    purpose=wish.purpose,
-                    exclude=wish.exclude,
-                    count=wish.count,
+                    purpose=regrouping.purpose,
+                    exclude=regrouping.exclude,
+                    count=regrouping.count,
                     suspects=view.losses,
                     newcomers=local.participant.admissions.infos if is_growing else (),
                 )
@@ -124,13 +133,13 @@ class Epochs:
             peers = await _unless(
                 old, old.stopped if is_growing else old.ended, local.participant.regroup(request, timeout_s)
             )
-            await old.stand_down()
+            await old.quiesce()
             old.check_not_ending()
             self._retirements.spawn(old.leave())
             return peers
 
         try:
-            return await self.enter(LocalRank(local.endpoint, local.info, local.participant), meet, timeout_s)
+            return await self.enter(LocalRank(local.endpoint, local.info, local.participant), agree, timeout_s)
         except BaseException as error:
             # A vote may have begun, and then this epoch must not go on.
             if is_growing and not isinstance(error, NotFoundError | InvalidArgumentError):
@@ -139,23 +148,25 @@ class Epochs:
             raise
 
 
-async def _unless(member: Member, event: asyncio.Event, meeting: Awaitable[Peers]) -> Peers:
-    """Raises the member's failure if `event` comes first."""
-    attending, waiting = asyncio.ensure_future(meeting), asyncio.create_task(event.wait())
+async def _unless(member: Member, event: asyncio.Event, agreement: Awaitable[Peers]) -> Peers:
+    """Waits for `agreement`, but raises the member's failure if `event` is set first."""
+    agreeing, waiting = asyncio.ensure_future(agreement), asyncio.create_task(event.wait())
     try:
-        await asyncio.wait([attending, waiting], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([agreeing, waiting], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        attending.cancel()
+        agreeing.cancel()
         waiting.cancel()
-        await asyncio.gather(attending, return_exceptions=True)
-    if attending.cancelled():
+        await asyncio.gather(agreeing, return_exceptions=True)
+    if agreeing.cancelled():
         assert member.engine.failure
         raise copy.copy(member.engine.failure)
-    return attending.result()
+    return agreeing.result()
 
 
-def _check_wish(wish: Regrouping, peers: Peers) -> None:
-    if wish.purpose not in Regrouping.Purpose.values() or (wish.exclude and wish.purpose != Regrouping.SHRINK):
+def _check_regrouping(regrouping: Regrouping, peers: Peers) -> None:
+    if regrouping.purpose not in Regrouping.Purpose.values() or (
+        regrouping.exclude and regrouping.purpose != Regrouping.SHRINK
+    ):
         raise InvalidArgumentError("purpose must be GROW, RESUME or SHRINK, and only SHRINK takes `exclude`")
-    if peers.rank in wish.exclude:
+    if peers.rank in regrouping.exclude:
         raise InvalidArgumentError(f"rank {peers.rank} excludes itself; to leave, call destroy")

@@ -32,7 +32,7 @@ _OWN_USER_ONLY_UMASK = 0o077
 async def serve(
     settings: Settings, socket_path: str | None, metrics_address: Address | None, ready: Callable[[list[str]], None]
 ) -> None:
-    """Until SIGTERM or SIGINT. `ready` gets the addresses that clients can use."""
+    """Runs a daemon until SIGTERM or SIGINT. Once it is listening, `ready` is called with its addresses."""
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
@@ -53,7 +53,8 @@ async def serve(
         if metrics_address:
             from hcomm_service.observability import metrics  # Ranks and other daemons need not load an HTTP server.
 
-            addresses.append(held.enter_context(metrics.serving(daemon, metrics_address, settings.tls)))
+            serving = metrics.serving(daemon.registry, daemon.failure_counts, metrics_address, settings.tls)
+            addresses.append(held.enter_context(serving))
         ready(addresses)
         await stop.wait()
         reason, error_here = "its daemon was stopped", DaemonLostError("the daemon was stopped")
@@ -64,7 +65,7 @@ async def serve(
 async def _serve_tcp(
     daemon: Daemon, settings: Settings, listen: Address, leases: Leases, held: AsyncExitStack
 ) -> Settings:
-    """Gives the settings again, with the address that was bound."""
+    """Starts serving clients over TCP. Returns `settings` with `listen` set to the address that was bound."""
     if not settings.token:
         raise AuthError("--listen needs a secret for clients to prove: give --token-file, or set HCOMM_TOKEN")
     token = settings.token.encode()
@@ -82,6 +83,7 @@ async def _serve_tcp(
 
 
 async def _serve_unix(daemon: Daemon, service: DaemonService, path: str, held: AsyncExitStack) -> None:
+    """Starts serving on three Unix sockets: for gRPC, for clients' shared memory, and for shm links."""
     held.enter_context(claimed_socket_path(path, socket.SOCK_STREAM))
     for suffix, adopt in (
         (CLIENT_SOCKET_SUFFIX, service.adopt_memory_socket),

@@ -1,4 +1,4 @@
-"""Background tasks that have an owner."""
+"""Helpers for asyncio: groups of background tasks that have an owner, and ways of waiting."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -11,6 +11,8 @@ _POLL_S, _POLL_S_MAX = 0.0005, 0.05
 
 
 class Tasks:
+    """The background tasks of one owner, which can cancel them or wait for them together."""
+
     def __init__(self) -> None:
         self._running: dict[asyncio.Task[Any], None] = {}  # Oldest first.
 
@@ -24,29 +26,37 @@ class Tasks:
         return task
 
     def abandon_oldest(self) -> None:
+        """Cancels the oldest task that is not already being cancelled."""
         if oldest := next((task for task in self._running if not task.cancelling()), None):
             oldest.cancel()
 
     def abandon(self) -> None:
+        """Cancels all the tasks, without waiting for them to end."""
         for task in self._running:
             task.cancel()
 
     async def cancel(self) -> None:
+        """Cancels all the tasks, and waits for them to end."""
         self.abandon()
         await self.join()
 
     async def join(self) -> None:
+        """Waits for all the tasks to end, including any that are spawned meanwhile."""
         while self._running:
             await asyncio.wait(self._running)
 
 
 async def at_most(work: Awaitable[Any], timeout_s: float) -> None:
+    """Waits for `work`. After `timeout_s`, cancels it and returns without an error."""
     with suppress(TimeoutError):
         await asyncio.wait_for(work, timeout_s)
 
 
 async def first_result(attempts: Iterable[Coroutine[Any, Any, T]], *, despite: type[Exception]) -> T:
-    """Runs them all at once. An error of type `despite` is raised only if it is the last one's."""
+    """Runs the attempts at once, returns the first result, and cancels the rest.
+
+    An attempt that raises `despite` is passed over, unless it is the last to end. Any other error is raised at once.
+    """
     tasks = [asyncio.create_task(attempt) for attempt in attempts]
     try:
         for count, next_to_end in enumerate(asyncio.as_completed(tasks), 1):
@@ -60,7 +70,7 @@ async def first_result(attempts: Iterable[Coroutine[Any, Any, T]], *, despite: t
 
 
 async def poll_until(condition: Callable[[], bool]) -> None:
-    """For what no event tells of: another thread letting go, or the kernel emptying a queue."""
+    """Waits for a condition that no event signals, such as another thread finishing or a socket's queue emptying."""
     pause_s = _POLL_S
     while not condition():
         await asyncio.sleep(pause_s)

@@ -1,4 +1,4 @@
-"""The calls that members make to meet again. Tests put a simulated network in its place."""
+"""The `Rendezvous` service's calls as reconfiguration makes them, and the signing of memberships."""
 
 import hmac
 from collections.abc import Iterator
@@ -17,27 +17,37 @@ VOTE_METHOD = "/hcomm.v1.Rendezvous/Vote"
 
 
 class AbsentError(Exception):
-    """The callee is not there for this call. If it `is_dead`, it never will be."""
+    """The callee could not be reached, or does not have the member that the call was for.
 
-    def __init__(self, reason: str, *, is_dead: bool = False) -> None:
+    `is_dead` means that the member has certainly ended. `is_silent` means that the call timed out, as it does if the
+    callee is frozen or the network is cut. With neither, the connection broke, and another try may work.
+    """
+
+    def __init__(self, reason: str, *, is_dead: bool = False, is_silent: bool = False) -> None:
         super().__init__(reason)
         self.is_dead = is_dead
-        self.is_silent = rpc.is_silence(reason)
+        self.is_silent = is_silent
 
 
 def seal(secret: bytes, membership: Membership) -> JoinReply:
+    """Serialises and signs a membership, so that its reader can tell that it comes from a holder of the secret."""
     encoded = membership.SerializeToString()
     return JoinReply(membership=encoded, seal=auth.sign(secret, encoded))
 
 
 def is_sealed(secret: bytes, reply: JoinReply) -> bool:
+    """Whether the membership in `reply` was signed with `secret`."""
     return hmac.compare_digest(reply.seal, auth.sign(secret, reply.membership))
 
 
 class RendezvousClient:
-    """Each call raises AbsentError, or the callee's own error."""
+    """Calls other members. Each call raises AbsentError, or the callee's own error.
+
+    Tests put a simulated network in its place.
+    """
 
     async def join(self, callee: Callee, request: JoinRequest) -> JoinReply:
+        """Asks to be in the next membership, and waits until that is decided."""
         with _translating_failures():
             async with callee.call(JOIN_METHOD) as (channel, metadata):
                 replies: list[JoinReply] = [r async for r in RendezvousStub(channel).Join(request, metadata=metadata)]
@@ -46,6 +56,7 @@ class RendezvousClient:
         return replies[-1]
 
     async def vote(self, callee: Callee, request: VoteRequest) -> VoteReply:
+        """Sends one Paxos message, or a probe."""
         with _translating_failures():
             async with callee.call(VOTE_METHOD) as (channel, metadata):
                 reply: VoteReply = await RendezvousStub(channel).Vote(request, metadata=metadata)
@@ -62,5 +73,9 @@ def _translating_failures() -> Iterator[None]:
         error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None
         if error and not isinstance(error, NotFoundError | AuthError):
             raise error from None
-        reason = str(error or reason_of(failure))
-        raise AbsentError(reason, is_dead=isinstance(error, NotFoundError) or "refused" in reason.lower()) from None
+        kind = rpc.classify(failure)
+        raise AbsentError(
+            str(error or reason_of(failure)),
+            is_dead=isinstance(error, NotFoundError) or kind is rpc.TransportFailure.REFUSED,
+            is_silent=kind is rpc.TransportFailure.SILENCE,
+        ) from None

@@ -1,4 +1,4 @@
-"""A first rendezvous over gRPC: hosting one, and joining one."""
+"""The rendezvous over gRPC: the host's side, and a joining rank's."""
 
 import asyncio
 import copy
@@ -18,16 +18,15 @@ from hcomm_service.bootstrap.rendezvous import Outcome, Rendezvous
 from hcomm_service.net.dialing import CALL_FAILURES, Callee, reason_of
 
 _FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
-# The host knows who is missing, so a joiner that has reached it lets it call the time.
+# Only the host knows which ranks are missing. A joiner waits this much past its own deadline, to get the host's error.
 _HOST_GRACE_S = 1.0
-_HUNG_UP = ("closed", "reset", "broken pipe", "end of tcp stream")  # As gRPC puts it.
 
 
 class HostedRendezvous:
-    """A rendezvous that this daemon hosts."""
+    """A rendezvous that this daemon hosts. It adds waiting and deadlines to the rules in `Rendezvous`."""
 
-    def __init__(self, secret: bytes, unattended_s: float, decided: Callable[[Outcome], None]) -> None:
-        """It expires if nobody comes within `unattended_s`."""
+    def __init__(self, secret: bytes, idle_timeout_s: float, decided: Callable[[Outcome], None]) -> None:
+        """It expires if no rank joins within `idle_timeout_s`, and otherwise at the earliest joiner's deadline."""
         self.secret = secret
         self.rendezvous = Rendezvous(self._decide)
         self._decided = decided
@@ -35,9 +34,10 @@ class HostedRendezvous:
         self._reply = JoinReply()
         self._loop = asyncio.get_running_loop()
         self._opened_s = self._loop.time()
-        self._timer = self._loop.call_later(unattended_s, self._expire)
+        self._timer = self._loop.call_later(idle_timeout_s, self._expire)
 
-    async def attend(self, request: JoinRequest) -> AsyncGenerator[JoinReply, None]:
+    async def join(self, request: JoinRequest) -> AsyncGenerator[JoinReply, None]:
+        """Serves one rank: yields an empty reply when it is accepted, and the membership when all ranks have joined."""
         if self._done.is_set() and request.info.rank in self.rendezvous.requests:
             raise NotFoundError("the rendezvous is over")
         self.rendezvous.admit(request)
@@ -49,13 +49,13 @@ class HostedRendezvous:
             yield JoinReply()
             await self._done.wait()
         finally:
-            self.rendezvous.withdraw(request.info.rank)  # Too late, if it is decided.
+            self.rendezvous.withdraw(request.info.rank)  # This does nothing once there is an outcome.
         if isinstance(self.rendezvous.outcome, HcommError):
             raise copy.copy(self.rendezvous.outcome)
         yield self._reply
 
     def abandon(self) -> None:
-        """The member that hosts it has given up, unless it is decided."""
+        """Fails the rendezvous because rank 0, its host, has given up. It does nothing once there is an outcome."""
         self.rendezvous.close(PeerLostError("rank 0, which hosts the rendezvous, gave up joining", [0]))
 
     def _expire(self) -> None:
@@ -70,7 +70,7 @@ class HostedRendezvous:
 
 
 class Retries:
-    """Paces attempts at something that may not be there yet."""
+    """Paces attempts to reach a rendezvous that may not be open yet, up to a deadline."""
 
     def __init__(self, timeout_s: float) -> None:
         self._loop = asyncio.get_running_loop()
@@ -83,6 +83,7 @@ class Retries:
         return max(self._deadline_s - self._loop.time(), 0)
 
     async def pause(self, root: Root, reason: str) -> None:
+        """Waits before the next attempt. After the deadline, raises CommTimeoutError, which quotes `reason`."""
         if not self.remaining_s:
             raise CommTimeoutError(
                 f"rank 0 did not open the rendezvous at {root.address} within {self._timeout_s:g} s "
@@ -95,7 +96,11 @@ class Retries:
 
 
 async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retries: Retries) -> Membership:
-    """At a fixed root, which rank 0 hosts, it waits for the rendezvous to open."""
+    """Joins a rendezvous, and returns the membership once all ranks have joined.
+
+    At a fixed address, rank 0 may not have started yet, so this retries until the rendezvous opens. Generated root info
+    names one that was open when it was made, so failing to reach that is an error at once.
+    """
     request.protocol_version = DATA_PROTOCOL_VERSION
     while True:
         accepted = False
@@ -112,7 +117,7 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
                             break
                         membership = Membership.FromString(reply.membership)
                         if all(info.member_id != request.info.member_id for info in membership.members):
-                            break  # Sealed for an earlier run with the same token, and played back.
+                            break  # A replay of the reply from an earlier run that had the same token.
                         return membership
             raise AuthError(f"whatever answers at {root.address} does not know the secret")
         except CALL_FAILURES as failure:
@@ -121,12 +126,11 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
                 raise AuthError(f"the rendezvous at {root.address} refused this rank: {error}") from None
             if error and not isinstance(error, NotFoundError):
                 raise error from None
-            reason = reason_of(failure)
+            reason, kind = reason_of(failure), rpc.classify(failure)
         if accepted:
             complaint = f"the host of the rendezvous at {root.address} went away while ranks were joining ({reason})"
             raise PeerLostError(complaint, [0] if root.fixed else [])
-        hung_up = not error and any(words in reason.lower() for words in _HUNG_UP)
-        if hung_up and (complaint := await host.tls_complaint()):
+        if kind is rpc.TransportFailure.HUNG_UP and (complaint := await host.tls_complaint()):
             raise AuthError(f"the rendezvous at {root.address} refused this rank: {complaint}")
         if not root.fixed:
             raise ConnectError(unreachable_root(root, reason))
@@ -134,6 +138,7 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
 
 
 def unreachable_root(root: Root, reason: str) -> str:
+    """The error message for generated root info whose rendezvous cannot be reached."""
     causes = "Root info serves one communicator, so it may be used up or expired, or its maker may have exited"
     if root.address.is_loopback:
         causes += ". It names loopback, which other hosts cannot reach: for them, give get_root_info a `listen` address"

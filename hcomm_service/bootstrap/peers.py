@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from hcomm_proto.config.settings import Settings
+from hcomm_proto.errors import RankIdentity
 from hcomm_proto.ipc.cores import CpuShare, share_of
 from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import LISTED_MEMBERS_MAX, Root
@@ -18,9 +19,11 @@ from hcomm_service.net.dialing import Callee
 
 @dataclass(frozen=True)
 class Peers:
+    """One epoch's membership, with this rank's place in it and what it needs to call the others."""
+
     rank: int
     membership: Membership
-    # Each rank's host, under the name that works from here.
+    # Each rank's host, as a name or address that this rank can dial.
     hosts: list[str]
     secret: bytes = field(repr=False)
     settings: Settings
@@ -32,30 +35,38 @@ class Peers:
         return len(self.hosts)
 
     @property
-    def has_met_before(self) -> bool:
+    def is_reconfigured(self) -> bool:
+        """Whether this membership came from a shrink, grow or resume, and not from a rendezvous."""
         return bool(self.membership.stamp)
 
     def name(self, rank: int) -> str:
+        """Describes a rank for an error message, with its host and pid."""
         return name_member(self.membership.members[rank])
 
+    def identity(self, rank: int) -> RankIdentity:
+        """The same facts as `name`, for code to compare."""
+        info = self.membership.members[rank]
+        return RankIdentity(rank, info.host_name, info.pid)
+
     def callee(self, rank: int) -> Callee:
+        """How to call a rank's member of this epoch."""
         info = self.membership.members[rank]
         address = Address(self.hosts[rank], info.control_port)
         return Callee(address, info.member_id, self.secret, self.settings)
 
     def participant_callee(self, rank: int) -> Callee:
-        """For calls that outlast the epoch."""
+        """How to call a rank whatever epoch it is in, as reconfiguration must."""
         return replace(self.callee(rank), scope=self.membership.members[rank].participant_id)
 
     def root(self) -> Root:
-        """For newcomers. Of a large communicator it lists a sample, spread out so that it spans hosts."""
+        """The root info that a newcomer joins with. Of a large communicator it lists a sample that spans the hosts."""
         membership = self.membership
         listed = membership.members[:: math.ceil(self.size / LISTED_MEMBERS_MAX)]
         members = tuple(dict.fromkeys(Address(info.host or membership.root_ip, info.control_port) for info in listed))
         return Root(members[0], membership.comm_id, self.secret, members=members)
 
     def first_sequences(self) -> dict[str, int]:
-        """Where each stream's count starts."""
+        """The sequence number of each stream's first call, where numbering goes on from an earlier epoch."""
         counts: collections.Counter[str] = collections.Counter()
         for info in self.membership.members if self.membership.keeps_counts else ():
             counts |= collections.Counter(dict(info.past.completed))
@@ -76,6 +87,7 @@ class Peers:
 
     @property
     def local_ranks(self) -> list[int]:
+        """The ranks on this rank's host, itself included."""
         return next(ranks for ranks in self.servers if self.rank in ranks)
 
     @cached_property
@@ -88,7 +100,7 @@ class Peers:
         return share_of(infos[self.rank].cores, [info.cores for info in infos if _kernel_of(info) == kernel])
 
     def describe(self) -> list[dict[str, Any]]:
-        """The same on every rank."""
+        """Where each rank is, for `Communicator.describe`. It is the same on every rank."""
         server_of = {rank: number for number, ranks in enumerate(self.servers) for rank in ranks}
         return [
             {

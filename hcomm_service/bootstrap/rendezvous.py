@@ -25,6 +25,7 @@ Outcome = Membership | HcommError
 
 
 def shared_settings(settings: Settings) -> common_pb2.Config:
+    """The settings that must be the same on every rank."""
     return common_pb2.Config(**{name: getattr(settings, name) for name in SHARED_SETTINGS})
 
 
@@ -37,19 +38,29 @@ def data_protocol_mismatch(version: int, joiner: str, host: str, ranks: Sequence
 
 
 def name_member(info: MemberInfo) -> str:
+    """Describes a rank for an error message, with its host and pid."""
     return f"rank {info.rank} (host {printable(info.host_name)}, pid {info.pid})"
 
 
 class Rendezvous:
+    """Collects one request from each rank, and checks that they agree.
+
+    It reaches one outcome, a membership or an error, and passes that to `decided`.
+    """
+
     def __init__(self, decided: Callable[[Outcome], None]) -> None:
         self.outcome: Outcome | None = None
         self.requests: dict[int, JoinRequest] = {}
-        # Ranks that came with another data protocol. The others are told once they are all here to hear it.
+        # Ranks that were refused for speaking another data protocol. The others are told once they have all joined.
         self._refused: dict[int, MismatchError] = {}
         self._decided = decided
 
     def admit(self, request: JoinRequest) -> None:
-        """Raises if the newcomer alone is at fault. If it is anyone's guess who is, the rendezvous fails for all."""
+        """Records a rank's request.
+
+        If the request is wrong in itself, this raises, and only that rank fails. If it disagrees with the others,
+        either side may be wrong, so the rendezvous fails for all.
+        """
         rank = request.info.rank
         check_place(rank, request.size)
         if (version := request.protocol_version) != DATA_PROTOCOL_VERSION:
@@ -76,9 +87,11 @@ class Rendezvous:
             self._fail_if_only_refused_are_missing()
 
     def withdraw(self, rank: int) -> None:
+        """Fails the rendezvous because a rank that had joined has gone, unless there is already an outcome."""
         self._decide(PeerLostError(f"{name_member(self.requests[rank].info)} went away while joining", [rank]))
 
     def expire(self, waited_s: float) -> None:
+        """Fails the rendezvous because time is up, naming the ranks that did not join."""
         size = next((request.size for request in self.requests.values()), 0)
         missing = set(range(size)) - self.requests.keys()
         who = f"{name_ranks(missing)} of {size} did not join" if missing else "nobody joined"
@@ -95,7 +108,7 @@ class Rendezvous:
             self._decided(outcome)
 
     def _refusal(self) -> MismatchError | None:
-        """It describes the first rank that was refused, and blames them all."""
+        """The error for ranks that speak another data protocol, if any. It describes the first, and blames them all."""
         ranks = sorted(self._refused.keys() - self.requests.keys())
         return MismatchError(str(self._refused[ranks[0]]), ranks) if ranks else None
 
@@ -141,7 +154,7 @@ def group_ranks(values: Mapping[int, object]) -> list[list[int]]:
 
 
 def odd_ones_out(groups: list[list[int]]) -> list[int]:
-    """All but the largest group; or everyone, if no group is the largest."""
+    """The ranks to blame for a disagreement: all but the largest group, or everyone if no group is the largest."""
     has_largest = len(groups) < 2 or len(groups[0]) > len(groups[1])
     return [rank for group in groups[has_largest:] for rank in group]
 

@@ -34,12 +34,15 @@ ClientService = Callable[[grpc.aio.Server], None]
 
 
 class Endpoint:
+    """The servers at one address, which any number of members and rendezvous may share. `users` counts them."""
+
     def __init__(self, registry: Registry, tls: Tls | None, client_token: bytes | None) -> None:
         self.tls = tls
         self.users = 0
         self.address = Address("")
         self.data_port = 0
         self.shm_socket = f"@hcomm-{secrets.token_hex(16)}"
+        # The rendezvous that are open here, by id.
         self.hosted: dict[str, HostedRendezvous] = {}
         self._registry = registry
         self._client_token = client_token
@@ -47,13 +50,13 @@ class Endpoint:
 
     @property
     def local_address(self) -> Address:
-        """How this process reaches it."""
+        """The address at which this process can reach the endpoint."""
         return Address(routes.LOOPBACK, self.address.port) if self.address.is_wildcard else self.address
 
     async def open(
         self, address: Address, data_port: int, client_service: ClientService | None, client_liveness_s: float | None
     ) -> None:
-        """`address` has an IP address, and perhaps port 0."""
+        """Starts listening. The host of `address` must be an IP address. A port of 0 means any free one."""
         server = grpc.aio.server(
             interceptors=[interceptor.AuthInterceptor(self._find_secret)], options=rpc.server_options(client_liveness_s)
         )
@@ -67,7 +70,7 @@ class Endpoint:
         async with AsyncExitStack() as resources:
             if address.port:
                 _listen_tcp(address).close()  # gRPC would not say why it cannot bind.
-            if not self.tls:  # tcp links are in clear.
+            if not self.tls:  # tcp links are not encrypted, so there are none with TLS.
                 data_socket = _listen_tcp(Address(address.host, data_port))
                 self.data_port = data_socket.getsockname()[1]
                 resources.push_async_callback(Listener(data_socket, self._registry.accept_link).close)
@@ -92,6 +95,7 @@ class Endpoint:
         )
 
     def _find_secret(self, method: str, scope: str) -> bytes:
+        """The secret that a call of `method` must prove. Raises NotFoundError if `scope` names nothing here."""
         if method == JOIN_METHOD and scope in self.hosted:
             return self.hosted[scope].secret
         if method in (JOIN_METHOD, VOTE_METHOD):
@@ -104,19 +108,21 @@ class Endpoint:
 
 
 class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
-    def __init__(self, meetings: dict[str, HostedRendezvous], registry: Registry) -> None:
-        self._hosted = meetings
+    """Routes the calls of v1/rendezvous.proto to an open rendezvous, or else to a participant."""
+
+    def __init__(self, hosted: dict[str, HostedRendezvous], registry: Registry) -> None:
+        self._hosted = hosted
         self._registry = registry
 
     @interceptor.carrying_errors
     async def Join(self, request: JoinRequest, context: interceptor.RpcContext) -> None:
-        if meeting := self._hosted.get(scope := interceptor.scope_of(context)):
-            async with aclosing(meeting.attend(request)) as replies:
+        if rendezvous := self._hosted.get(scope := interceptor.scope_of(context)):
+            async with aclosing(rendezvous.join(request)) as replies:
                 async for reply in replies:
                     await context.write(reply)
         else:
-            hosting = [participant.host(request) for participant in self._registry.participants_for(scope)]
-            await context.write(await first_result(hosting, despite=NotFoundError))
+            attempts = [participant.serve_join(request) for participant in self._registry.participants_for(scope)]
+            await context.write(await first_result(attempts, despite=NotFoundError))
 
     @interceptor.carrying_errors
     async def Vote(self, request: VoteRequest, context: interceptor.RpcContext) -> VoteReply:
@@ -124,6 +130,8 @@ class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
 
 
 class _MemberService(peer_pb2_grpc.PeerServicer):
+    """Routes the calls of v1/peer.proto and v1/link.proto to their member."""
+
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
@@ -150,7 +158,7 @@ def _listen_tcp(address: Address) -> socket.socket:
 
 
 class Endpoints:
-    """Opened when first needed, shared, and closed when the last user lets go."""
+    """A daemon's endpoints. Each is opened when first needed, and closed when its last user releases it."""
 
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
@@ -169,6 +177,7 @@ class Endpoints:
         client_token: bytes | None = None,
         client_liveness_s: float | None = None,
     ) -> Endpoint:
+        """An endpoint that listens on `address`, opened if there is none. Pass it to `release` afterwards."""
         async with self._lock:
             covering = (
                 endpoint
@@ -176,12 +185,12 @@ class Endpoints:
                 if endpoint.address.port == address.port and endpoint.tls == settings.tls
                 if endpoint.address.host == address.host or endpoint.address.is_wildcard
             )
-            wish = address, settings.data_port, settings.tls
-            endpoint = self._open.get(wish) or next(covering, None)
+            key = address, settings.data_port, settings.tls
+            endpoint = self._open.get(key) or next(covering, None)
             if not endpoint:
                 endpoint = Endpoint(self._registry, settings.tls, client_token)
                 await endpoint.open(address, settings.data_port, client_service, client_liveness_s)
-                self._open[wish] = endpoint
+                self._open[key] = endpoint
             endpoint.users += 1
             return endpoint
 
@@ -189,5 +198,5 @@ class Endpoints:
         async with self._lock:
             endpoint.users -= 1
             if not endpoint.users:
-                self._open = {wish: kept for wish, kept in self._open.items() if kept is not endpoint}
+                self._open = {key: kept for key, kept in self._open.items() if kept is not endpoint}
                 await endpoint.close()

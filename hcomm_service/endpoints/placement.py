@@ -1,4 +1,4 @@
-"""Where a rank listens, and what it tells the others to dial. docs/configuration.md has the rules for users."""
+"""Chooses where a rank listens, and the address that it tells the others to dial."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ from hcomm_service.net.dialing import reason_of
 
 
 def with_interface(settings: Settings, root: Address | None) -> Settings:
-    """A root on loopback means that every rank is on this host."""
+    """Applies `interface` as the default for `listen`, unless the root is on loopback, and so every rank is local."""
     return (
         settings
         if settings.listen or (root and root.is_loopback)
@@ -22,7 +22,7 @@ def with_interface(settings: Settings, root: Address | None) -> Settings:
 
 
 async def listen_as_root(endpoints: Endpoints, address: Address, secret: bytes, settings: Settings) -> Endpoint:
-    """`address` is what the others will dial. Its port may be 0."""
+    """Acquires the endpoint for a rendezvous. `address` is what the others will dial, and its port may be 0."""
     host, port = address
     if settings.listen and (not port or serves(settings, port)):
         return await _listen(endpoints, Address(settings.listen.host, settings.listen.port or port), secret, settings)
@@ -34,7 +34,10 @@ async def listen_as_root(endpoints: Endpoints, address: Address, secret: bytes, 
 
 
 async def listen_as_joiner(endpoints: Endpoints, root: Root, root_ip: str, settings: Settings) -> tuple[Endpoint, str]:
-    """Also gives the host to advertise; empty for the root's."""
+    """Acquires a joining rank's endpoint, by default on the address from which it reaches the root.
+
+    Also returns the host to advertise. That is empty if the others should use the root's.
+    """
     try:
         host = routes.local_address_towards(root_ip)
     except OSError as error:
@@ -60,11 +63,13 @@ def serves(settings: Settings, port: int) -> bool:
 
 
 def advertised(endpoint: Endpoint, host: str, settings: Settings) -> Address:
+    """The address that other ranks are told to dial: `advertise` if it is set, else `host` and the endpoint's port."""
     advertise = settings.advertise or Address(host)
     return Address(advertise.host, advertise.port or endpoint.address.port)
 
 
 def check_secret(address: Address, secret: bytes) -> None:
+    """Raises AuthError if an address beyond loopback would be used with no secret."""
     if not secret and not address.is_loopback:
         raise AuthError(
             f"{address.host} is beyond loopback, which needs a secret: give every rank the same HCOMM_TOKEN or "
@@ -88,6 +93,7 @@ async def _listen(endpoints: Endpoints, address: Address, secret: bytes, setting
 
 
 async def _acquire(endpoints: Endpoints, address: Address, settings: Settings) -> Endpoint:
+    """Acquires an endpoint. If `address` has no port and HCCL_IF_BASE_PORT is set, tries the ports from there up."""
     if address.port or not settings.base_port:
         return await endpoints.acquire(address, settings)
     ports = range(settings.base_port, min(settings.base_port + BASE_PORT_COUNT, 1 << 16))

@@ -203,7 +203,7 @@ class Lane(Executor):
             raise error
         assert self._failure is not None
         where = f"rank {self._context.geometry.rank} was in {call}, call {self.sequence} of stream {self.stream!r}"
-        raise type(self._failure)(f"{self._failure}\n({where})", self._failure.ranks) from None
+        raise self._failure.with_message(f"{self._failure}\n({where})") from None
 
     @cached_property
     def _staging(self) -> Array:

@@ -1,4 +1,8 @@
-"""Which client of a separate daemon holds which member, and the places that are kept for clients to come back to."""
+"""Ties each member of a separate daemon to the client that uses it.
+
+A client holds its lease by keeping its joining call open. If that call ends early, the client has died. The rank is
+then aborted, or, with `reattach_timeout`, its place is kept for a restarted client to take over.
+"""
 
 import asyncio
 import secrets
@@ -20,17 +24,20 @@ _PIPES_END_S = 0.5
 
 @dataclass(eq=False)
 class Lease:
-    """A member, and the pipes of the client that holds it: one for each stream, and "" for transfers."""
+    """A member, and its client's state. `pipes` has one pipe for each stream, and one under "" for transfers."""
 
     member: Member
     state: ClientState = field(default_factory=ClientState)
     workspaces: dict[str, tuple[Region, int]] = field(default_factory=dict)  # Each with its size in bytes.
     pipes: dict[str, Pipe] = field(default_factory=dict, init=False)
+    # The client destroyed or reconfigured the communicator, so the lease ends with OK.
     ended_well: bool = field(default=False, init=False)
-    parting: asyncio.Task[None] | None = field(default=None, init=False)
+    # Once the client has gone: the task that decides whether its place is kept.
+    releasing: asyncio.Task[None] | None = field(default=None, init=False)
 
-    def abort(self, reason: str, error: HcommError | None = None) -> None:
-        self.member.abort(reason, error)
+    def abort(self, reason: str, error: HcommError | None = None, *, because_of: HcommError | None = None) -> None:
+        """Aborts the member, with the arguments of `Member.abort`, and stops serving its client."""
+        self.member.abort(reason, error, because_of=because_of)
         self.stop_pipes()
 
     def stop_pipes(self) -> None:
@@ -39,14 +46,16 @@ class Lease:
 
 
 class Leases:
+    """A daemon's leases. Clients name theirs by a random handle. Indexing by an unknown one raises ClosedError."""
+
     def __init__(self) -> None:
         self._held: dict[bytes, Lease] = {}
-        self._parting: set[Lease] = set()
+        self._releasing: set[Lease] = set()
         self._kept: dict[Lease, asyncio.TimerHandle] = {}
 
     def get(self, handle: bytes) -> Lease | None:
         lease = self._held.get(handle)
-        return None if lease and lease.parting else lease
+        return None if lease and lease.releasing else lease
 
     def __getitem__(self, handle: bytes) -> Lease:
         if lease := self.get(handle):
@@ -58,7 +67,7 @@ class Leases:
             lease.abort(reason, error)
 
     async def hold(self, lease: Lease, context: interceptor.RpcContext) -> None:
-        """For as long as the client's call lasts."""
+        """Sends the client its handle, and holds the lease until the member ends or the client's call does."""
         member, handle = lease.member, secrets.token_bytes(_HANDLE_BYTES)
         self._held[handle] = lease
         info = CommInfo(
@@ -76,23 +85,25 @@ class Leases:
             await member.ended.wait()
         finally:
             del self._held[handle]
-            self.let_go(lease, "its client exited or was killed")
+            self.release(lease, "its client exited or was killed")
         if not lease.ended_well and member.engine.failure:
             raise member.engine.failure
 
-    def let_go(self, lease: Lease, reason: str) -> None:
-        """The rank is lost, unless its place can be kept."""
+    def release(self, lease: Lease, reason: str, because_of: HcommError | None = None) -> None:
+        """Handles the end of a client: keeps its place if `reattach_timeout` allows, and otherwise aborts the rank."""
         member = lease.member
-        if lease.parting:
+        if lease.releasing:
             return
         if member.peers.settings.reattach_timeout and not member.is_ending:
-            self._parting.add(lease)
-            lease.parting = asyncio.create_task(self._keep_if_idle(lease, reason))
+            self._releasing.add(lease)
+            lease.releasing = asyncio.create_task(self._keep_if_idle(lease, reason, because_of))
         elif not member.ended.is_set():
-            member.abort(reason)
+            member.abort(reason, because_of=because_of)
         lease.stop_pipes()
 
     async def take_over(self, name: str, rank: int | None) -> Lease:
+        """Gives a new client the place that was kept for `rank` of the communicator `name`."""
+
         def matching(leases: list[Lease]) -> list[Lease]:
             named = (each for each in leases if each.member.peers.membership.name == name and not each.member.is_ending)
             return [each for each in named if rank in (None, each.member.peers.rank)]
@@ -101,9 +112,9 @@ class Leases:
             return matching(list(self._kept))
 
         def in_use() -> list[Lease]:
-            return matching([*filter(None, map(self.get, self._held)), *self._parting])
+            return matching([*filter(None, map(self.get, self._held)), *self._releasing])
 
-        # A successor can be quicker than the news of the death.
+        # The new client may arrive before this daemon has noticed that the old one died.
         if waits_s := [each.member.peers.settings.liveness_timeout for each in in_use()]:
             await at_most(poll_until(lambda: bool(kept()) or not in_use()), max(waits_s) + 2 * _PIPES_END_S)
         if len(found := kept()) > 1:
@@ -119,18 +130,21 @@ class Leases:
         self._kept.pop(found[0]).cancel()
         return replace(found[0])
 
-    async def _keep_if_idle(self, lease: Lease, reason: str) -> None:
+    async def _keep_if_idle(self, lease: Lease, reason: str, because_of: HcommError | None) -> None:
+        """Keeps the place for `reattach_timeout`, unless the client died in a call, which cannot be taken over."""
         member, timeout_s = lease.member, lease.member.peers.settings.reattach_timeout
         await at_most(poll_until(lambda: not lease.pipes), _PIPES_END_S)
-        self._parting.remove(lease)
+        self._releasing.remove(lease)
         reports = [lane.report() for lane in member.engine.lanes]
         is_in_call = not member.engine.failure and any(report.started != report.finished for report in reports)
         if lease.pipes or is_in_call:
-            member.abort(f"{reason}, in the middle of a call")
+            member.abort(f"{reason}, in the middle of a call", because_of=because_of)
             return
 
         def give_up() -> None:
             del self._kept[lease]
-            member.abort(f"{reason}, and none attached within {timeout_s:g} s (reattach_timeout)")
+            member.abort(
+                f"{reason}, and none attached within {timeout_s:g} s (reattach_timeout)", because_of=because_of
+            )
 
         self._kept[lease] = asyncio.get_running_loop().call_later(timeout_s, give_up)

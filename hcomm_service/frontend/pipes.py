@@ -20,17 +20,23 @@ M = TypeVar("M", bound=Message)
 
 
 class Pipe(Protocol):
-    def receive(self, message_type: type[M]) -> M | None: ...
+    """A blocking, two-way channel of messages between a client and the thread that serves it."""
+
+    def receive(self, message_type: type[M]) -> M | None:
+        """The client's next message, or None if there will be no more."""
 
     def send(self, message: Message) -> None: ...
 
-    def find(self, placement: Placement, size_bytes: int) -> Array: ...
+    def find(self, placement: Placement, size_bytes: int) -> Array:
+        """The bytes of the client's shared memory at `placement`."""
 
     def stop_receiving(self) -> None:
-        """On the control loop."""
+        """Makes `receive` return None from now on. Call it on the control loop."""
 
 
 class MemoryPipe(PacketSocket):
+    """A pipe over the memory socket, through which a client on this machine can also share its memory."""
+
     def find(self, placement: Placement, size_bytes: int) -> Array:
         if not size_bytes:
             return np.empty(0, BYTE)
@@ -41,6 +47,8 @@ class MemoryPipe(PacketSocket):
 
 
 class StreamPipe:
+    """A pipe over a gRPC call. The control loop does its reading and writing, while the serving thread waits."""
+
     def __init__(self, context: RpcContext) -> None:
         self._context = context
         self._loop = asyncio.get_running_loop()

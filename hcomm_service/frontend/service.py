@@ -16,7 +16,7 @@ from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
 from hcomm_proto.config.settings import Settings, checked_name, checked_timeout
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import HcommError, InvalidArgumentError, MismatchError, error_to_proto
+from hcomm_proto.errors import HcommError, InvalidArgumentError, MismatchError, error_from_proto, error_to_proto
 from hcomm_proto.ipc.regions import Region
 from hcomm_proto.ipc.ring import RING_MEMORY_BYTES
 from hcomm_proto.limits import PIECE_BYTES, PROTOCOL_VERSION
@@ -38,8 +38,13 @@ from hcomm_service.observability import monitor
 
 
 class DaemonService(daemon_pb2_grpc.DaemonServicer):
+    """Translates clients' calls for the `Daemon`. v1/daemon.proto documents each of them."""
+
     def __init__(self, daemon: Daemon, settings: Settings, leases: Leases, mask_key: bytes) -> None:
-        """There is one for the Unix socket and one for TCP. They share `leases`."""
+        """A daemon has one service for its Unix socket and one for TCP, and they share `leases`.
+
+        `mask_key` hides the secret in root info on its way to and from clients.
+        """
         self._daemon = daemon
         self.settings = settings
         self._leases = leases
@@ -98,12 +103,13 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
 
     async def CommAbort(self, request: pb.CommAbortRequest, context: interceptor.RpcContext) -> pb.Empty:
         if lease := self._leases.get(request.handle):
+            because_of = error_from_proto(request.error) if request.HasField("error") else None
             if request.may_return:
-                self._leases.let_go(lease, request.reason)
+                self._leases.release(lease, request.reason, because_of)
             else:
-                lease.abort(request.reason)
-            if lease.parting:
-                await asyncio.shield(lease.parting)
+                lease.abort(request.reason, because_of=because_of)
+            if lease.releasing:
+                await asyncio.shield(lease.releasing)
             if lease.member.is_ending:
                 await lease.member.ended.wait()
         return pb.Empty()
@@ -155,6 +161,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         await self._serve_stream(context, collectives=False)
 
     async def adopt_memory_socket(self, connection: socket.socket) -> bool:
+        """Serves a new connection to the memory socket on a thread of its own, if it is from this user or root."""
         if monitors.user_at_other_end(connection) not in (os.getuid(), 0):
             return False
         threading.Thread(target=self._serve_memory_pipe, args=(MemoryPipe(connection),), daemon=True).start()
@@ -174,6 +181,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         return root, self.settings.updated_from_proto(request.config), client
 
     async def _serve_stream(self, context: interceptor.RpcContext, *, collectives: bool) -> None:
+        """Serves a `Collectives` or `Transfers` call on a thread of its own, since the engine's calls block."""
         first = await context.read()
         attachment = getattr(first, "attachment", pb.Attachment())
         if bool(attachment.stream) != collectives:
@@ -215,15 +223,16 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         finally:
             pipe.close()
 
-    def _share_workspace(self, pipe: MemoryPipe, lease: Lease, wish: pb.Workspace) -> None:
-        if is_new := wish.tag not in lease.workspaces:
-            lease.workspaces[wish.tag] = Region.create(wish.size_bytes), wish.size_bytes
-        region, size_bytes = lease.workspaces[wish.tag]
+    def _share_workspace(self, pipe: MemoryPipe, lease: Lease, wanted: pb.Workspace) -> None:
+        """Gives the client the shared memory that is kept under a tag, creating it if the tag is new."""
+        if is_new := wanted.tag not in lease.workspaces:
+            lease.workspaces[wanted.tag] = Region.create(wanted.size_bytes), wanted.size_bytes
+        region, size_bytes = lease.workspaces[wanted.tag]
         pipe.share(region)
         pipe.send(pb.CollectiveReply(workspace=pb.Workspace(size_bytes=size_bytes, region_id=region.id, is_new=is_new)))
 
     def _serve_pipe(self, pipe: Pipe, attachment: pb.Attachment, *, shared: bool) -> None:
-        """On the pipe's own thread."""
+        """Runs a client's calls until its pipe closes. It blocks, so each pipe has a thread."""
         lease, stream = self._leases[attachment.handle], attachment.stream
         engine = lease.member.engine
         if stream:
@@ -249,6 +258,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
 
 
 def _serve_ring(engine: Engine, stream: str, pipe: MemoryPipe, region_id: int, staging: Array) -> None:
+    """Switches a memory pipe over to a ring in shared memory, and serves the calls that come through that."""
     memory = pipe.find(pb.Placement(region_id=region_id), RING_MEMORY_BYTES)
     server = (
         partial(RingCollectiveServer, engine.lane(stream), engine.context.geometry, staging)

@@ -1,4 +1,4 @@
-"""From what one lane saw to who is at fault."""
+"""Finds out who is at fault when a call stalls, times out, gets a wrong frame or loses a link."""
 
 import asyncio
 import logging
@@ -11,8 +11,8 @@ from hcomm_proto.errors import (
     ConnectError,
     HcommError,
     MismatchError,
-    PeerLostError,
     name_ranks,
+    peer_left_error,
     printable,
 )
 from hcomm_proto.v1 import peer_pb2_grpc
@@ -26,7 +26,7 @@ from hcomm_service.net.dialing import CALL_FAILURES
 INSPECT_METHOD = "/hcomm.v1.Peer/Inspect"
 _ANSWER_S = 0.5
 _INSPECTIONS_AT_ONCE = 32
-# All ranks tend to see trouble together. They survey in turn, and the first verdict spares the rest.
+# Ranks tend to see a problem together. Their surveys start in rank order, so that the first verdict cancels the rest.
 _SURVEY_STAGGER_S, _SURVEY_STAGGER_S_MAX = 0.02, 0.3
 _CLOSED_LINK_GRACE_S = 2.0
 # The first two ranks to differ do not show which is the odd one. This is how long the rest have to make their call.
@@ -38,6 +38,8 @@ logger = logging.getLogger("hcomm")
 
 
 class Diagnosis:
+    """Turns a `Trouble` from this rank's engine into an error, by asking other ranks what they are doing."""
+
     def __init__(self, peers: Peers, liveness: Liveness, inspect_self: Callable[[InspectRequest], RankReport]) -> None:
         self._peers = peers
         self._liveness = liveness
@@ -46,7 +48,7 @@ class Diagnosis:
         self._inspections = asyncio.Semaphore(_INSPECTIONS_AT_ONCE)
 
     async def judge(self, trouble: Trouble) -> HcommError | None:
-        """The error that breaks the communicator. None for a stall that is only that, or if a loss explains it."""
+        """The error to break the communicator with. None for a harmless stall, or if a known loss explains it."""
         if trouble.symptom is Symptom.STALL:
             return await self._judge_stall(trouble)
         if trouble.symptom is Symptom.LINK_CLOSED:
@@ -63,7 +65,7 @@ class Diagnosis:
         return MismatchError(f"ranks disagree at {_place(trouble)}, {trouble.call}: {trouble.detail}", ranks)
 
     async def inspect(self, rank: int, request: InspectRequest) -> RankReport | None:
-        """None if it does not answer in time: it is frozen, or holds its GIL."""
+        """Asks a rank for its report. None if it is lost, or does not answer in time, as when it holds its GIL."""
         if rank == self._peers.rank:
             return self._inspect_self(request)
         if self._view.is_gone(rank):
@@ -83,22 +85,24 @@ class Diagnosis:
         return next((s for s in (report.streams if report else ()) if s.name == trouble.stream), StreamReport())
 
     async def _survey(self, trouble: Trouble) -> dict[int, StreamReport]:
+        """Asks every rank about the troubled call. A rank that does not answer gets an empty report."""
         await asyncio.sleep(min(self._peers.rank * _SURVEY_STAGGER_S, _SURVEY_STAGGER_S_MAX))
         reports = await asyncio.gather(*(self._stream_of(rank, trouble) for rank in range(self._peers.size)))
         return dict(enumerate(reports))
 
     async def _judge_stall(self, trouble: Trouble) -> HcommError | None:
+        """Looks for a mismatch or a departure behind a long wait. If there is none, logs who is being waited for."""
         peer, settings = trouble.peer, self._peers.settings
         overdue = trouble.waited_s >= settings.liveness_timeout
         if peer is not None and peer != self._peers.rank:
-            self._liveness.keep_eye_on(trouble.stream, peer)
+            self._liveness.watch_awaited(trouble.stream, peer)
             if peer in self._view.goodbyes and overdue and trouble.stream is not None:
                 return await self._judge_closed_link(trouble)
         if peer is not None and trouble.stream is not None:
             reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
             if self._mismatch(trouble, reports):
                 return self._mismatch(trouble, reports | await self._survey_answers(trouble))
-            # The peer may only be passing on a wait.
+            # The peer may itself be waiting for another rank. Follow the chain to the one that holds it up.
             while overdue and reports[peer].waiting_for and reports[peer].waiting_for[0] not in reports:
                 peer = reports[peer].waiting_for[0]
                 reports[peer] = await self._stream_of(peer, trouble)
@@ -114,7 +118,7 @@ class Diagnosis:
         return None
 
     async def _survey_answers(self, trouble: Trouble) -> dict[int, StreamReport]:
-        """The reports of the ranks that have made the call, or soon do."""
+        """Like `_survey`, but waits briefly for latecomers, and keeps only the ranks that have made the call."""
         reports = await self._survey(trouble)
 
         async def await_call(rank: int) -> None:
@@ -128,14 +132,15 @@ class Diagnosis:
         return {rank: report for rank, report in reports.items() if report.calls}
 
     async def _judge_closed_link(self, trouble: Trouble) -> HcommError | None:
+        """Tells apart a peer that is lost, one that left too early, and a network fault between live ranks."""
         peer = trouble.peer
         assert peer is not None
-        self._liveness.keep_eye_on(trouble.stream, peer)
+        self._liveness.watch_awaited(trouble.stream, peer)
         is_gone = partial(self._view.is_gone, peer)
         if not await self._liveness.until(is_gone, _CLOSED_LINK_GRACE_S) and not await self.inspect(
             peer, InspectRequest()
         ):
-            # A cut may show on a link first. If it is that, the watch on the peer is about to say so.
+            # A network cut can close a link before the watch on the peer times out. Give the watch that long.
             await self._liveness.until(is_gone, self._peers.settings.liveness_timeout + _ANSWER_S)
         if not is_gone():
             complaint = f"rank {self._peers.rank} has no link to {self._peers.name(peer)}, which is alive"
@@ -145,10 +150,10 @@ class Diagnosis:
         reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
         if self._mismatch(trouble, reports):
             return self._mismatch(trouble, reports | await self._survey_answers(trouble))
-        return PeerLostError(
+        return peer_left_error(
             f"{self._peers.name(peer)} left before call {reports[peer].finished} of stream {trouble.stream!r}, "
             f"but rank {self._peers.rank} needs it for {trouble.call}; every rank must make every collective call",
-            [peer],
+            self._peers.identity(peer),
         )
 
     def _judge_transfer(self, trouble: Trouble) -> HcommError:
@@ -159,7 +164,10 @@ class Diagnosis:
         return CommTimeoutError(f"rank {rank} gave up on {trouble.call} after {trouble.waited_s:g} s", ranks)
 
     def _mismatch(self, trouble: Trouble, reports: dict[int, StreamReport]) -> MismatchError | None:
-        """A call may have a preamble under the same number, so each rank has a list of records."""
+        """The error if the reports show different calls under the troubled call's sequence number.
+
+        A call may have a preamble under the same number, so each rank has a list of records to compare.
+        """
         records = {
             rank: [record for record in report.calls if record.sequence == trouble.sequence]
             for rank, report in reports.items()
@@ -176,6 +184,7 @@ class Diagnosis:
         return None
 
     def _timeout(self, trouble: Trouble, reports: dict[int, StreamReport]) -> CommTimeoutError:
+        """The error for a collective that timed out. It blames the ranks that are not themselves waiting for anyone."""
         waited = f"{trouble.call}, {_place(trouble)}, within {trouble.waited_s:g} s"
         # Those that are held up in an earlier call are victims as well.
         absent = [rank for rank, report in reports.items() if report.started <= trouble.sequence]

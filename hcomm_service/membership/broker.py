@@ -1,4 +1,4 @@
-"""Makes links for the engine. Either rank may dial; if both do, the lower rank's attempt stands."""
+"""Opens the links that the engine asks for: shm if it can, else tcp, else grpc."""
 
 import asyncio
 import logging
@@ -36,13 +36,18 @@ _REDIAL_PAUSE_S = 0.02
 logger = logging.getLogger("hcomm")
 
 
-def link_kinds(*wishes: str) -> tuple[str, ...]:
-    """What a pair may try, fastest first: the slowest that either rank names, or any if neither does."""
-    named = [kind for kind in LINKS if kind in wishes]
+def link_kinds(*settings: str) -> tuple[str, ...]:
+    """The kinds to try, fastest first, given ranks' `link` settings: the slowest that is named, or all if none is."""
+    named = [kind for kind in LINKS if kind in settings]
     return (named[-1],) if named else LINKS
 
 
 class Broker:
+    """Dials and accepts one member's links, and adds each to the `LinkGroup` of its lane.
+
+    Either rank of a pair may dial. If both do at once, the lower rank's attempt wins.
+    """
+
     def __init__(self, peers: Peers, find_group: Callable[[int], LinkGroup], is_gone: Callable[[int], bool]) -> None:
         self._peers = peers
         self._find_group = find_group
@@ -54,16 +59,17 @@ class Broker:
         self._closed = False
 
     def request(self, group: LinkGroup, peer: int) -> None:
-        """From any thread."""
+        """Starts opening a link to `peer`. The link, or the failure, is given to `group`. Any thread may call it."""
         self._loop.call_soon_threadsafe(self._start_dialling, group, peer)
 
     def peer_gone(self, peer: int) -> None:
+        """Stops waiting for links that `peer` was expected to dial."""
         for group in self._declined.pop(peer, []):
             group.give_up(peer, "it has gone")
 
     def accept_socket(self, connection: socket.socket, hello: handshake.Hello) -> bool:
-        """For a dialler that has proved the secret. True if the connection is now a link's."""
-        group = self._welcoming_group(hello.lane_id, hello.rank, hello.stamp)
+        """Accepts or declines a shm or tcp link whose dialler has proved the secret. Returns True if it is accepted."""
+        group = self._group_if_acceptable(hello.lane_id, hello.rank, hello.stamp)
         if not group:
             handshake.decline(connection)
             return False
@@ -72,9 +78,10 @@ class Broker:
         return True
 
     async def accept_stream(self, context: interceptor.RpcContext) -> None:
+        """Accepts or declines a grpc link, and carries its data until it closes."""
         numbers = [rpc.metadata_value(context.invocation_metadata(), key) for key in (LANE_KEY, RANK_KEY)]
         numbers.append(rpc.metadata_value(context.invocation_metadata(), STAMP_KEY) or "0")
-        group = self._welcoming_group(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None
+        group = self._group_if_acceptable(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None
         if not group:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "this rank's own attempt at the link stands")
         link = GrpcLink(int(numbers[1]), group)
@@ -88,7 +95,8 @@ class Broker:
         self.stop_accepting()
         await self._tasks.cancel()
 
-    def _welcoming_group(self, lane_id: int, peer: int, stamp: int) -> LinkGroup | None:
+    def _group_if_acceptable(self, lane_id: int, peer: int, stamp: int) -> LinkGroup | None:
+        """The group that an incoming link belongs in, or None if the link must be declined."""
         if (
             self._closed
             or peer >= self._peers.size
@@ -97,8 +105,8 @@ class Broker:
         ):
             return None
         group = self._find_group(lane_id)
-        ours_stands = (lane_id, peer) in self._dialling and self._peers.rank < peer
-        return None if peer in group.links or ours_stands else group
+        ours_wins = (lane_id, peer) in self._dialling and self._peers.rank < peer
+        return None if peer in group.links or ours_wins else group
 
     def _start_dialling(self, group: LinkGroup, peer: int) -> None:
         if self._closed:
@@ -108,6 +116,7 @@ class Broker:
             self._tasks.spawn(self._dial(group, peer))
 
     async def _dial(self, group: LinkGroup, peer: int) -> None:
+        """Tries each kind of link in turn, and tells `group` why if none works."""
         info = self._peers.membership.members[peer]
         attempts = {"shm": self._dial_shm, "tcp": self._dial_tcp, "grpc": self._dial_grpc}
         failures: list[str] = []
@@ -126,7 +135,8 @@ class Broker:
                 else:
                     if self._is_gone(peer):
                         break
-                    self._declined.setdefault(peer, []).append(group)  # Unless it has a link, its own is coming.
+                    # If the peer declined, its own attempt is coming. Should it go first, `peer_gone` ends the wait.
+                    self._declined.setdefault(peer, []).append(group)
                     return
             group.give_up(peer, "; ".join(failures) or "it has gone")
         finally:
@@ -157,7 +167,10 @@ class Broker:
     async def _dial_socket(
         self, group: LinkGroup, peer: int, family: int, kind: int, address: str | tuple[str, int]
     ) -> None:
-        """The acceptor hangs up when it is crowded, or when either of us held its GIL through the handshake."""
+        """Dials, and retries after a hang-up.
+
+        The acceptor hangs up if it has too many new connections, or if either rank held its GIL through the handshake.
+        """
         quick_refusals = 0
         while True:
             start_s = self._loop.time()

@@ -6,6 +6,7 @@ from typing import Any
 
 from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.errors import (
+    Cause,
     ClosedError,
     ConnectError,
     HcommError,
@@ -15,6 +16,7 @@ from hcomm_proto.errors import (
     error_from_proto,
     error_to_proto,
     name_ranks,
+    peer_left_error,
     printable,
 )
 from hcomm_proto.limits import REASON_CHARS_MAX
@@ -29,7 +31,7 @@ from hcomm_service.health.liveness import Liveness
 from hcomm_service.membership.broker import Broker, link_kinds
 from hcomm_service.tasks import Tasks, at_most, poll_until
 
-# Ranks that die together are named together, if we hear of them this close.
+# After hearing of a loss, wait this long before failing calls, so that one error names ranks that died together.
 LOSS_SETTLE_S = 0.03
 # When one rank stops, the others have this long to finish the calls that it had finished.
 _CATCH_UP_S = 1.0
@@ -38,45 +40,54 @@ _SHOWN_LOSSES_MAX = 8
 
 
 class Member:
-    """Lives on the control loop, but for `engine` and `describe`."""
+    """Runs a rank for one epoch: it owns the engine, and fails it when a peer is lost or a call goes wrong.
+
+    Use it only on the control loop, except for `engine` and `describe`, which any thread may use.
+    """
 
     def __init__(
         self, peers: Peers, unregister: Callable[[], Awaitable[None]], broke: Callable[[HcommError], None]
     ) -> None:
+        """`unregister` is awaited when the rank has left. `broke` is told of a failure that breaks the communicator."""
         self.peers = peers
-        self.liveness = Liveness(peers, self._hear)
+        self.liveness = Liveness(peers, self._on_notice)
         self.broker = Broker(peers, lambda lane_id: self.engine.group(lane_id), self.liveness.view.is_gone)
         self.engine: Engine = self._make_engine()
         self.diagnosis = Diagnosis(peers, self.liveness, self.inspect)
+        # Set once calls are refused, for whatever reason.
         self.stopped = asyncio.Event()
+        # Set once the rank has left, and all that it held is freed.
         self.ended = asyncio.Event()
         self._unregister = unregister
         self._broke = broke
         self._loop = asyncio.get_running_loop()
-        self._inquiries = Tasks()
+        self._tasks = Tasks()
         self._cleaning: asyncio.Task[None] | None = None
         self._ending: asyncio.Task[None] | None = None
-        self._inquiries.spawn(self._watch_for_stalls())
+        self._tasks.spawn(self._watch_for_stalls())
 
     @property
     def is_ending(self) -> bool:
+        """Whether the rank has begun to leave or to abort."""
         return bool(self._ending)
 
     @property
     def _is_broken(self) -> bool:
-        """Or about to be, by a loss that has yet to be named."""
+        """Whether calls have been failed, or are about to be for a loss that has just been heard of."""
         return bool(self.engine.failure or self.liveness.view.losses)
 
     @property
     def status(self) -> str:
+        """One of "ready", "suspended", "cleaned" and "broken"."""
         if isinstance(self.engine.failure, SuspendedError):
             return "cleaned" if self.engine.is_closed else "suspended"
         return "broken" if self.engine.failure else "ready"
 
     async def start(self, timeout_s: float) -> None:
+        """Starts failure detection. After a rendezvous, raises ConnectError if a neighbour cannot be reached."""
         started = await self.liveness.start(timeout_s)
-        if self.peers.has_met_before:  # There is no way back to the last epoch. If this one is broken, calls say so.
-            return
+        if self.peers.is_reconfigured:
+            return  # There is no way back to the last epoch. If this one is broken, its calls will say so.
         if not started:
             silent = self.liveness.missing_neighbours()
             raise ConnectError(
@@ -91,6 +102,7 @@ class Member:
         await asyncio.shield(self._ending)
 
     def suspend(self) -> None:
+        """Ends calls with SuspendedError, here and then on every rank."""
         self.check_not_ending()
         if not isinstance(self.engine.failure, SuspendedError):
             broken = self._is_broken
@@ -99,13 +111,14 @@ class Member:
                 self.liveness.publish(Notice(suspension=self.inspect(InspectRequest())))
 
     async def clean(self) -> None:
+        """Frees the links of a suspended communicator."""
         self.check_not_ending()
         if not isinstance(self.engine.failure, SuspendedError):
             raise NotSupportedError(f"{self.peers.membership.name} is {self.status}; suspend it before you clean it")
         await self._drop_links()
 
-    async def stand_down(self, *, is_resuming: bool = False) -> None:
-        """Ends this epoch's traffic, without spoiling a call that peers are still finishing."""
+    async def quiesce(self, *, is_resuming: bool = False) -> None:
+        """Ends this epoch's traffic for a reconfiguration, without spoiling a call that peers are still finishing."""
         if not self.engine.failure:
             await at_most(self._finish_calls(leaving=not is_resuming), _CATCH_UP_S)
         if not self.engine.failure and is_resuming:
@@ -116,6 +129,7 @@ class Member:
         await self._drop_links()
 
     def break_everywhere(self, error: HcommError) -> None:
+        """Fails the communicator with `error` on every rank, unless it is broken already."""
         if not self._is_broken:
             self.liveness.publish(Notice(failure=error_to_proto(error)))
 
@@ -132,17 +146,24 @@ class Member:
             completed={**self.engine.context.first_sequences, **completed},
         )
 
-    def abort(self, reason: str, error: HcommError | None = None) -> None:
-        """`reason` is for the other ranks, and `error` for calls here. `ended` tells when it is over."""
+    def abort(self, reason: str, error: HcommError | None = None, *, because_of: HcommError | None = None) -> None:
+        """Ends this rank at once, and tells the others. `ended` is set when that is done.
+
+        Args:
+            reason: What the other ranks' error messages say.
+            error: What calls on this rank raise. The default is a ClosedError.
+            because_of: The failure that led to the abort, if any. It may shift the blame: see `abort_notice`.
+        """
         reason = printable(reason)[:REASON_CHARS_MAX]
         broken = self._is_broken
         self._fail(error or ClosedError(f"rank {self.peers.rank} of {self.peers.membership.name} is over: {reason}"))
         # A rank that gives up on a broken communicator must not take the blame from the one that broke it.
         if not broken:
-            self.liveness.publish(self._abort_notice(reason))
+            self.liveness.publish(abort_notice(self.peers, reason, because_of))
         self._ending = self._ending or asyncio.create_task(self._end())
 
     def inspect(self, request: InspectRequest) -> RankReport:
+        """Reports what this rank is doing, for diagnosis and for `hcomm status`."""
         if request.HasField("stream"):
             reports = [
                 lane.report(sequence=request.sequence) for lane in self.engine.lanes if lane.stream == request.stream
@@ -158,6 +179,7 @@ class Member:
         )
 
     def describe(self) -> dict[str, Any]:
+        """What `Communicator.describe` returns."""
         membership, geometry = self.peers.membership, self.engine.context.geometry
         streams, carried_over = self.inspect(InspectRequest()).streams, self.engine.context.first_sequences
         return {
@@ -176,14 +198,6 @@ class Member:
             | {stream.name: {"started": stream.started, "finished": stream.finished} for stream in streams},
             "error": str(self.engine.failure) if self.engine.failure else None,
         }
-
-    def _abort_notice(self, reason: str) -> Notice:
-        """A transfer with a rank that left breaks nothing. But if its error ends this rank, that one is the cause."""
-        suspects = range(self.peers.size) if PeerLostError.__name__ in reason and " left" in reason else ()
-        if leavers := [rank for rank in suspects if rank != self.peers.rank and self.peers.name(rank) in reason]:
-            complaint = f"{name_ranks(leavers)} left while rank {self.peers.rank} needed it, so {reason}"
-            return Notice(failure=error_to_proto(PeerLostError(complaint, leavers)))
-        return Notice(loss=Loss(rank=self.peers.rank, reason=reason))
 
     def _make_engine(self) -> Engine:
         peers, settings, infos = self.peers, self.peers.settings, self.peers.membership.members
@@ -209,6 +223,7 @@ class Member:
             self._report,
             peers.name,
             peers.first_sequences(),
+            peers.identity,
         )
         return Engine(context, self.broker.request, share=peers.cpu_share)
 
@@ -217,15 +232,16 @@ class Member:
             await asyncio.sleep(self.engine.report_stalls())
 
     def _report(self, trouble: Trouble) -> None:
-        self._loop.call_soon_threadsafe(self._take_up, trouble)
+        """Passes a problem from one of the engine's threads to the control loop."""
+        self._loop.call_soon_threadsafe(self._on_trouble, trouble)
 
-    def _take_up(self, trouble: Trouble) -> None:
+    def _on_trouble(self, trouble: Trouble) -> None:
         if trouble.symptom is Symptom.INTERRUPT:
             self.abort(f"it was interrupted in {trouble.call} by {trouble.detail}")
         elif not self.engine.failure:
-            self._inquiries.spawn(self._inquire(trouble))
+            self._tasks.spawn(self._diagnose(trouble))
 
-    async def _inquire(self, trouble: Trouble) -> None:
+    async def _diagnose(self, trouble: Trouble) -> None:
         try:
             verdict = await self.diagnosis.judge(trouble)
         except Exception as error:  # The lane waits for a verdict, so there must be one.
@@ -233,26 +249,30 @@ class Member:
         if verdict:
             self.break_everywhere(verdict)
 
-    def _hear(self, notice: Notice) -> None:
+    def _on_notice(self, notice: Notice) -> None:
+        """Acts on a new notice, whether it came from another rank or from this one."""
         if notice.HasField("goodbye"):
             self.broker.peer_gone(notice.goodbye.rank)
-            if not self.liveness.view.losses:  # Or it left because of them, and they are about to be named.
+            # After a loss, it probably left because of that, and calls are about to fail with the loss instead.
+            if not self.liveness.view.losses:
                 self.engine.peer_left(notice.goodbye.rank)
         elif notice.HasField("loss"):
             self._loop.call_later(LOSS_SETTLE_S, self._break_for_losses)
         elif notice.HasField("suspension"):
-            self._inquiries.spawn(self._follow_suspension(notice.suspension))
+            self._tasks.spawn(self._follow_suspension(notice.suspension))
         elif not self.liveness.view.losses:
             self._break(error_from_proto(notice.failure))
 
     async def _follow_suspension(self, report: RankReport) -> None:
+        """Suspends this rank too, once it has finished the calls that the suspending rank had finished."""
+
         def has_caught_up() -> bool:
             if (mailbox := self.engine.started_mailbox) and mailbox.report():
                 return False
             completed = self.past().completed
             return all(completed.get(stream.name, 0) >= stream.finished for stream in report.streams)
 
-        await asyncio.sleep(LOSS_SETTLE_S)  # For sends and receives, which have no count.
+        await asyncio.sleep(LOSS_SETTLE_S)  # Time for sends and receives, which have no count to catch up with.
         await at_most(poll_until(has_caught_up), _CATCH_UP_S)
         if not self.engine.failure:
             self._fail(self._suspended_by(min(report.rank, self.peers.size - 1)))
@@ -269,13 +289,15 @@ class Member:
         self._break(PeerLostError("\n".join(lines), (rank for rank, _ in losses)))
 
     def _break(self, error: HcommError) -> None:
+        """Fails calls, and reports the failure to the daemon. Only the first failure counts."""
         if not self.engine.failure:
             self._fail(error)
             self._broke(error)
 
     def _fail(self, error: HcommError) -> None:
+        """Ends running calls with `error`, and refuses later ones."""
         self.engine.fail(error)
-        self._inquiries.abandon()
+        self._tasks.abandon()
         self.stopped.set()
 
     async def _finish_calls(self, *, leaving: bool = True) -> None:
@@ -297,6 +319,7 @@ class Member:
         self.liveness.publish(Notice(goodbye=self.inspect(InspectRequest(latest_calls=_GOODBYE_CALLS))))
 
     async def _deliver(self) -> None:
+        """Waits until what was sent has been delivered, or its receiver is gone, or there is a new failure."""
         links = [link for group in self.engine.groups for link in group.links.values()]
         failure = self.engine.failure
 
@@ -319,9 +342,25 @@ class Member:
         await asyncio.shield(self._cleaning)
 
     async def _end(self) -> None:
-        self._say_goodbye()  # Unless we have said that we are lost.
-        await self._inquiries.cancel()
+        """Frees all that the rank holds. It is the last step of both leaving and aborting."""
+        self._say_goodbye()  # This is ignored if the rank has already reported itself lost.
+        await self._tasks.cancel()
         await self.liveness.close()
         await self._drop_links()
         await self._unregister()
         self.ended.set()
+
+
+def abort_notice(peers: Peers, reason: str, because_of: HcommError | None) -> Notice:
+    """What an aborting rank tells the others. Usually that is that it is lost.
+
+    A transfer with a rank that has left fails without breaking the communicator. If that error then ends this rank,
+    the rank that left is the one to blame. The error may come from another communicator, where rank numbers mean
+    other processes, so a culprit counts only if it is the same process under the same number here.
+    """
+    culprits = because_of.culprits if because_of and because_of.cause is Cause.PEER_LEFT else ()
+    others = (each for each in culprits if each.rank != peers.rank and each.rank < peers.size)
+    if leavers := [each for each in others if each == peers.identity(each.rank)]:
+        complaint = f"{name_ranks(each.rank for each in leavers)} left while rank {peers.rank} needed it, so {reason}"
+        return Notice(failure=error_to_proto(peer_left_error(complaint, *leavers)))
+    return Notice(loss=Loss(rank=peers.rank, reason=reason))

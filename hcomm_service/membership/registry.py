@@ -1,4 +1,4 @@
-"""The members that a daemon hosts, by id. A registration is taken before joining: a peer may get the table first."""
+"""Finds the member or participant that an incoming call or link is for, by its id."""
 
 import asyncio
 import socket
@@ -13,33 +13,41 @@ from hcomm_service.reconfiguration.participant import Participant
 
 @dataclass
 class Registration:
+    """A member's id and secret, registered before it joins.
+
+    A peer may get the membership first, and call before the member exists. That call waits for `settled`.
+    """
+
     secret: bytes = field(repr=False)
     member_id: str
     member: Member | None = None
+    # Set once the join has succeeded or failed.
     settled: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Registry:
+    """All the members and participants of one daemon."""
+
     def __init__(self) -> None:
         self.participants: dict[str, Participant] = {}
         self._registrations: dict[str, Registration] = {}
 
     @property
     def members(self) -> list[Member]:
+        """The members that have joined. Any thread may read it."""
         return [registration.member for registration in self._registrations.copy().values() if registration.member]
 
     def register(self, participant: Participant) -> Registration:
-        """For its next epoch."""
+        """Registers the member that `participant` will have in its next epoch."""
         if participant.next_member_id in self._registrations:
             raise InvalidArgumentError("this rank is in a shrink, grow or resume already; wait for that")
         self.participants[participant.id] = participant
-        registration = self._registrations[participant.next_member_id] = Registration(
-            participant.secret, participant.next_member_id
-        )
+        registration = Registration(participant.secret, participant.next_member_id)
+        self._registrations[registration.member_id] = registration
         return registration
 
     def participants_for(self, scope: str) -> list[Participant]:
-        """The one with that id; or, for newcomers, all those of a communicator."""
+        """The participant whose id is `scope`. Or, given a communicator's id, all its participants here."""
         if scope in self.participants:
             return [self.participants[scope]]
         if found := [
@@ -57,6 +65,7 @@ class Registry:
         return self._find(member_id).secret
 
     async def member(self, member_id: str) -> Member:
+        """The member with that id, waiting for it if it is still joining. Raises NotFoundError."""
         registration = self._find(member_id)
         await registration.settled.wait()
         if not registration.member:
@@ -64,6 +73,7 @@ class Registry:
         return registration.member
 
     async def accept_link(self, connection: socket.socket) -> bool:
+        """Authenticates a new shm or tcp connection, and offers it to its member. Returns whether it was kept."""
         async with asyncio.timeout(HANDSHAKE_S):
             hello = await handshake.read_hello(connection)
             await handshake.verify(connection, hello, self.secret_of(hello.member_id))

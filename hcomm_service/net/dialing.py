@@ -1,4 +1,4 @@
-"""Calling another daemon."""
+"""Making an authenticated gRPC call to another daemon."""
 
 import asyncio
 import contextlib
@@ -16,12 +16,14 @@ from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import CERTIFIED_NAME, ssl_context
 
-# How a call can fail when the callee is not there.
+# The exceptions that a call to another daemon can fail with.
 CALL_FAILURES = (grpc.aio.AioRpcError, OSError)
 
 
 @dataclass(frozen=True)
 class Callee:
+    """What is needed to call another daemon. `scope` names the rendezvous or member there that `secret` belongs to."""
+
     address: Address
     scope: str
     secret: bytes = field(repr=False)
@@ -29,7 +31,7 @@ class Callee:
 
     @contextlib.asynccontextmanager
     async def call(self, method: str) -> AsyncIterator[tuple[grpc.aio.Channel, rpc.Metadata]]:
-        """A connection of its own, and the metadata that is good for one call of `method`."""
+        """Opens a new connection, and yields it with the metadata that authenticates one call of `method`."""
         address = Address(await routes.resolve(self.address.host, self.settings), self.address.port)
         target = f"{'ipv6' if ':' in address.host else 'ipv4'}:{address}"
         tls, options = self.settings.tls, rpc.channel_options(self.settings.liveness_timeout)
@@ -45,7 +47,11 @@ class Callee:
                 yield channel, rpc.proof_metadata(await check.trailing_metadata(), self.secret, method, self.scope)
 
     async def tls_complaint(self) -> str:
-        """A port with TLS hangs up without a word on a caller that it refuses. A handshake of our own shows why."""
+        """Explains a hang-up if TLS is the reason, and otherwise returns "".
+
+        A port with TLS closes the connection of a caller that it refuses, and gRPC does not say why. This makes a TLS
+        handshake of its own to find out.
+        """
         tls, connected = self.settings.tls, False
         try:
             context = ssl_context(tls.directory, server_side=False) if tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -56,7 +62,7 @@ class Callee:
                 )
                 connected = True
                 try:
-                    await reader.readexactly(1)  # An HTTP/2 server greets whom it accepts.
+                    await reader.readexactly(1)  # An HTTP/2 server speaks first, if it has accepted us.
                 finally:
                     writer.transport.abort()
         except ssl.SSLCertVerificationError:
@@ -68,6 +74,7 @@ class Callee:
 
 
 def reason_of(failure: BaseException) -> str:
+    """Why a call failed, in a few words for an error message. To decide anything, use `rpc.classify`."""
     if isinstance(failure, grpc.aio.AioRpcError):
         return rpc.failure_reason(failure)
     return getattr(failure, "strerror", None) or str(failure) or "no answer"

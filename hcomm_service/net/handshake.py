@@ -24,6 +24,8 @@ _ACCEPTED, _DECLINED = b"Y", b"N"
 
 
 class Hello(NamedTuple):
+    """The dialler's first message. `member_id` is the member that it wants, and `rank` is its own."""
+
     member_id: str
     rank: int
     stamp: int
@@ -45,36 +47,39 @@ class Hello(NamedTuple):
         return _HELLO.pack(_MAGIC, bytes.fromhex(self.member_id), *self[1:])
 
     def proof(self, secret: bytes, role: bytes, acceptor_nonce: bytes) -> bytes:
+        """Signs this exchange. `role` differs between the ends, so that neither's proof can serve as the other's."""
         return auth.sign(secret, role + self.pack() + acceptor_nonce)
 
 
 async def introduce(connection: socket.socket, hello: Hello, secret: bytes) -> tuple[bool, Region | None]:
-    """The dialler's part. Gives whether the attempt stands, and the ring. Raises OSError."""
+    """Runs the dialler's side. Returns whether the link was accepted, and a shm link's ring. Raises OSError."""
     connection.send(hello.pack(), socket.MSG_NOSIGNAL)
     answer = await _read(connection, _NONCE_BYTES + _PROOF_BYTES)
     nonce = answer[:_NONCE_BYTES]
     _check(answer[_NONCE_BYTES:], hello.proof(secret, b"accept", nonce))
     connection.send(hello.proof(secret, b"dial", nonce), socket.MSG_NOSIGNAL)
     await readable(connection)
-    verdict, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+    decision, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
     ring = Region(descriptors[0], writable=True, lendable=False) if descriptors else None
-    if not verdict:
+    if not decision:
         raise ConnectionResetError("it closed the connection")
-    return verdict == _ACCEPTED, ring
+    return decision == _ACCEPTED, ring
 
 
 async def read_hello(connection: socket.socket) -> Hello:
+    """The acceptor's first step, which tells it whose secret to use."""
     return Hello.parse(await _read(connection, _HELLO.size))
 
 
 async def verify(connection: socket.socket, hello: Hello, secret: bytes) -> None:
+    """The acceptor's second step: proves the secret, and checks the dialler's proof. Raises OSError."""
     nonce = secrets.token_bytes(_NONCE_BYTES)
     connection.send(nonce + hello.proof(secret, b"accept", nonce), socket.MSG_NOSIGNAL)
     _check(await _read(connection, _PROOF_BYTES), hello.proof(secret, b"dial", nonce))
 
 
 def accept(connection: socket.socket, ring: Region | None) -> Region | None:
-    """Gives the ring again, mapped without holding a descriptor."""
+    """Accepts the link, and sends `ring` if there is one. Returns it mapped again, without holding a descriptor."""
     if not ring:
         connection.send(_ACCEPTED, socket.MSG_NOSIGNAL)
         return None
@@ -83,6 +88,7 @@ def accept(connection: socket.socket, ring: Region | None) -> Region | None:
 
 
 def decline(connection: socket.socket) -> None:
+    """Tells the dialler that this connection will not be the link, as when both ranks dialled at once."""
     connection.send(_DECLINED, socket.MSG_NOSIGNAL)
 
 
@@ -102,6 +108,7 @@ async def _read(connection: socket.socket, size_bytes: int) -> bytes:
 
 
 async def readable(connection: socket.socket) -> None:
+    """Waits until there is something to read, or the other end has closed."""
     loop, ready = asyncio.get_running_loop(), asyncio.Event()
     loop.add_reader(connection, ready.set)
     try:

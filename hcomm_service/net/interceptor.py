@@ -1,4 +1,4 @@
-"""Lets in only those calls that prove a secret. v1/common.proto describes the exchange."""
+"""Authenticates incoming gRPC calls, and sends errors back to callers. v1/common.proto describes both."""
 
 import asyncio
 import functools
@@ -28,7 +28,7 @@ Handler = Callable[[Any, Any, RpcContext], Awaitable[T]]
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """grpcio logs a traceback if a caller hangs up just as its call ends. Watchers and voters do so all the time."""
+    """Drops the traceback that grpcio logs if a caller hangs up just as its call ends, which is routine here."""
     return not record.getMessage().startswith("ExecuteBatchError raised in core by servicer method [/hcomm.")
 
 
@@ -43,6 +43,8 @@ async def abort(context: RpcContext, error: HcommError) -> NoReturn:
 
 
 def carrying_errors(handler: Handler[T]) -> Handler[T]:
+    """Decorates a gRPC handler, so that an HcommError that it raises is raised again by the caller."""
+
     @functools.wraps(handler)
     async def handle(self: Any, request: Any, context: RpcContext) -> T:
         try:
@@ -54,7 +56,11 @@ def carrying_errors(handler: Handler[T]) -> Handler[T]:
 
 
 class Challenges:
-    """Numbered and signed, so that handing one out stores nothing: strangers cannot crowd members' challenges out."""
+    """The single-use challenges that callers sign to prove a secret.
+
+    They are numbered and signed, so issuing one stores nothing. However many an outsider asks for, those of members
+    stay valid.
+    """
 
     def __init__(self) -> None:
         self._key = secrets.token_bytes(auth.SECRET_BYTES)
@@ -66,7 +72,7 @@ class Challenges:
         return self._text(next(self._numbers))
 
     def redeem(self, challenge: str) -> bool:
-        """True once for each challenge that we issued."""
+        """Uses up a challenge. Returns False if it was not issued here, or has been used."""
         digits = challenge.partition("-")[0]
         number = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
         if number <= self._expired_through or number in self._redeemed or not _equal(challenge, self._text(number)):
@@ -82,10 +88,14 @@ class Challenges:
 
 
 class AuthInterceptor(grpc.aio.ServerInterceptor):
-    """Also answers the health check. What a stranger sends is never read, but for reflection, which is rationed."""
+    """Refuses every call that does not prove its secret, without reading the call's messages.
+
+    Two services are open to all: the health check, which hands out challenges, and reflection, which is limited in time
+    and in the number of callers.
+    """
 
     def __init__(self, find_secret: Callable[[str, str], bytes]) -> None:
-        """`find_secret` takes a method and a scope, and raises if there is nothing by that name."""
+        """`find_secret` takes a method and a scope and returns their secret, or raises if the scope is unknown."""
         self._challenges = Challenges()
         self._find_secret = find_secret
         self._reflections = asyncio.Semaphore(_REFLECTIONS_MAX)
@@ -97,7 +107,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             return grpc.stream_unary_rpc_method_handler(self._answer_health_check)
         if details.method.startswith(_REFLECTION_PREFIX):
             handler = await continuation(details)
-            return handler and handler._replace(stream_stream=self._rationed(handler.stream_stream))
+            return handler and handler._replace(stream_stream=self._limited(handler.stream_stream))
         try:
             self._check(details)
         except HcommError as error:
@@ -113,7 +123,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         context.set_trailing_metadata(((auth.CHALLENGE_KEY, self._challenges.issue()),))
         return _SERVING
 
-    def _rationed(self, reflect: Callable[[Any, RpcContext], AsyncIterator[Any]]) -> Callable[..., Awaitable[None]]:
+    def _limited(self, reflect: Callable[[Any, RpcContext], AsyncIterator[Any]]) -> Callable[..., Awaitable[None]]:
         async def serve(requests: Any, context: RpcContext) -> None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(HANDSHAKE_S), self._reflections:
@@ -132,6 +142,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
 
 def scope_of(context: RpcContext) -> str:
+    """The id of the rendezvous, member or participant that an incoming call is for."""
     return str(rpc.metadata_value(context.invocation_metadata(), auth.SCOPE_KEY))
 
 

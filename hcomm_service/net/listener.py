@@ -1,4 +1,4 @@
-"""Accepts connections on a plain socket."""
+"""Listening on plain sockets: those for links, for local clients and for `hcomm status`."""
 
 import asyncio
 import os
@@ -16,14 +16,16 @@ from hcomm_service.tasks import Tasks
 
 BACKLOG = 4096
 UNPROVEN_CONNECTIONS_MAX = 128
-# For the first word of a client or of `hcomm status`. Unlike a peer, they may be busy, and do not dial again.
+# How long a client, or `hcomm status`, has to send its first message. Unlike a peer, they do not dial again.
 OWN_USER_PATIENCE_S = 30.0
 _OUT_OF_DESCRIPTORS_PAUSE_S = 0.1
 
 
 class Listener:
+    """Accepts connections and hands each to a callback, with a limit on how many may be undecided at once."""
+
     def __init__(self, listening: socket.socket, adopt: Callable[[socket.socket], Awaitable[bool]]) -> None:
-        """`adopt` says whether it keeps the connection."""
+        """`adopt` serves a new connection, and returns whether it has kept it. If not, the connection is closed."""
         listening.setblocking(False)
         self._listening = forks.parent_only(listening)
         self._adopt = adopt
@@ -52,13 +54,14 @@ class Listener:
             return
         connection.setblocking(False)
         if len(self._tasks) >= UNPROVEN_CONNECTIONS_MAX:
-            self._tasks.abandon_oldest()  # Or strangers could keep members out. A member dials again.
+            # Idle connections must not keep members out. If the oldest is a member's, that member dials again.
+            self._tasks.abandon_oldest()
         task = self._tasks.spawn(self._serve(forks.parent_only(connection)))
         task.add_done_callback(partial(_close_unless_adopted, connection))
 
     async def _serve(self, connection: socket.socket) -> bool:
         with suppress(OSError, HcommError):
-            if self._serves_clients:  # Each gets a thread, which an idle connection must not cost.
+            if self._serves_clients:  # Each client gets a thread, so wait until it has something to say.
                 await asyncio.wait_for(readable(connection), OWN_USER_PATIENCE_S)
             return await self._adopt(connection)
         return False
@@ -74,6 +77,7 @@ def _close_unless_adopted(connection: socket.socket, serving: asyncio.Task[bool]
 
 
 def listen_unix(path: str, kind: socket.SocketKind = socket.SOCK_SEQPACKET) -> socket.socket:
+    """A listening Unix socket. A `path` that starts with "@" is an abstract name."""
     listening = socket.socket(socket.AF_UNIX, kind)
     try:
         with socket_address(path) as address:
@@ -87,7 +91,7 @@ def listen_unix(path: str, kind: socket.SocketKind = socket.SOCK_SEQPACKET) -> s
 
 @contextmanager
 def claimed_socket_path(path: str, kind: socket.SocketKind) -> Iterator[None]:
-    """Clears away a socket that a killed daemon left, and ours afterwards."""
+    """Reserves `path` for a socket: removes one that a killed daemon left there, and removes ours on exit."""
     with suppress(FileNotFoundError):
         if not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise ConnectError(f"{path} exists and is not a socket; choose another path")

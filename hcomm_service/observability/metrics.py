@@ -1,4 +1,4 @@
-"""A separate daemon's Prometheus metrics. They are read when scraped, and cost a call nothing."""
+"""A separate daemon's Prometheus metrics. They are gathered when scraped, so they add no work to a call."""
 
 import collections
 import socket
@@ -19,26 +19,28 @@ from hcomm_proto.errors import ConnectError
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import Tls, ssl_context
-from hcomm_service.daemon import Daemon
+from hcomm_service.membership.registry import Registry
 from hcomm_service.net.dialing import reason_of
 
-SCRAPES_MAX = 16  # At once. The oldest makes way.
+# How many scrapes may be open at once. Beyond that, the oldest is closed.
+SCRAPES_MAX = 16
 _RANK_LABELS = ["communicator", "rank"]
 _STREAM_LABELS = [*_RANK_LABELS, "stream"]
 
 
 class _DaemonCollector(Collector):
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
+    """Reads the metrics from the daemon's members, on the scraping thread."""
+
+    def __init__(self, registry: Registry, failure_counts: collections.Counter[str]) -> None:
+        self._registry = registry
+        self._failure_counts = failure_counts
 
     def collect(self) -> Iterator[Metric]:
         # Two jobs may use one name, and a series must not appear twice: the later one shows.
-        members = {(m.peers.membership.name, str(m.peers.rank)): m for m in self._daemon.registry.members}
-        yield GaugeMetricFamily(
-            "hcomm_communicators", "Ranks that this daemon hosts.", len(self._daemon.registry.members)
-        )
+        members = {(m.peers.membership.name, str(m.peers.rank)): m for m in self._registry.members}
+        yield GaugeMetricFamily("hcomm_communicators", "Ranks that this daemon hosts.", len(self._registry.members))
         failures = CounterMetricFamily("hcomm_failures", "Communicators that broke here.", labels=["error"])
-        for name, count in self._daemon.failure_counts.copy().items():
+        for name, count in self._failure_counts.copy().items():
             failures.add_metric([name], count)
         links = GaugeMetricFamily("hcomm_links", "Open links.", labels=[*_RANK_LABELS, "kind"])
         started = CounterMetricFamily("hcomm_calls_started", "Collectives begun.", labels=_STREAM_LABELS)
@@ -59,12 +61,17 @@ class _DaemonCollector(Collector):
 
 
 class _QuietHandler(WSGIRequestHandler):
+    """Does not log each request."""
+
     def log_message(self, format: str, *args: Any) -> None:
         pass
 
 
 class _Server(ThreadingMixIn, WSGIServer):
-    """prometheus_client's own waits for ever on any number of callers, and with TLS one silent caller stops it."""
+    """An HTTP server that limits the number of its callers and their time.
+
+    prometheus_client's own server waits for ever on any number of callers, and with TLS one silent caller stops it.
+    """
 
     daemon_threads = True
     request_queue_size = 128
@@ -95,21 +102,23 @@ class _Server(ThreadingMixIn, WSGIServer):
                     socket.socket.shutdown(connection, socket.SHUT_RDWR)  # SSLSocket's own would turn TLS off first.
 
     def handle_error(self, request: Any, client_address: Any) -> None:
-        if not isinstance(sys.exception(), OSError):  # Or any caller could fill the log.
+        if not isinstance(sys.exception(), OSError):  # Logging those would let any caller fill the log.
             super().handle_error(request, client_address)
 
 
 @contextmanager
-def serving(daemon: Daemon, address: Address, tls: Tls | None) -> Iterator[str]:
-    """Gives the URL."""
-    registry = prometheus_client.CollectorRegistry()
-    registry.register(_DaemonCollector(daemon))
-    prometheus_client.ProcessCollector(registry=registry)
+def serving(
+    registry: Registry, failure_counts: collections.Counter[str], address: Address, tls: Tls | None
+) -> Iterator[str]:
+    """Serves metrics on a thread of its own, and yields their URL. `failure_counts` is by the error's type name."""
+    collectors = prometheus_client.CollectorRegistry()
+    collectors.register(_DaemonCollector(registry, failure_counts))
+    prometheus_client.ProcessCollector(registry=collectors)
     try:
         server = _Server(address, tls)
     except OSError as error:
         raise ConnectError(f"cannot serve metrics on {address}: {reason_of(error)}; choose another port") from None
-    server.set_app(prometheus_client.make_wsgi_app(registry))
+    server.set_app(prometheus_client.make_wsgi_app(collectors))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     try:
         yield f"{'https' if tls else 'http'}://{Address(address.host, server.server_port)}/metrics"

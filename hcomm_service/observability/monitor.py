@@ -1,4 +1,4 @@
-"""Answers `hcomm status` and `hcomm trace`. It needs nothing of the lanes' threads, so it works while a job is hung."""
+"""Answers `hcomm status` and `hcomm trace`. It runs on the control loop, so it works while a job's calls hang."""
 
 import asyncio
 import io
@@ -22,8 +22,10 @@ _REQUEST_BYTES_MAX = 1 << 20
 
 
 async def survey(members: Sequence[Member], request: StatusRequest) -> AsyncIterator[RankStatus]:
+    """Yields the status of every rank of each communicator that `members` are in and `request` asks for."""
     known = set(request.known_comm_ids)
-    for member in sorted(members, key=lambda member: -member.peers.membership.epoch):  # One may be retiring.
+    # Newest epoch first: just after a reconfiguration, the old epoch's member may still be here.
+    for member in sorted(members, key=lambda member: -member.peers.membership.epoch):
         membership = member.peers.membership
         if membership.comm_id not in known and request.name in ("", membership.name):
             known.add(membership.comm_id)
@@ -50,7 +52,7 @@ async def _status(member: Member, rank: int, latest_calls: int) -> RankStatus:
 
 
 async def answer(registry: Registry, connection: socket.socket) -> bool:
-    """Serves one caller of the monitor socket."""
+    """Serves one caller of the monitor socket, as v1/status.proto describes. Returns False, to have it closed."""
     if monitors.user_at_other_end(connection) not in (os.getuid(), 0):
         return False
     loop = asyncio.get_running_loop()

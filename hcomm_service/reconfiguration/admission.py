@@ -1,4 +1,4 @@
-"""Newcomers: waiting at one member until `grow` admits them, and their own side of that."""
+"""How a newcomer, a rank that called `hcomm.join`, waits until the members admit it with `grow`."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -17,16 +17,19 @@ _PROBE_PAUSE_S = 1.0
 
 
 class AdmissionQueue:
+    """The newcomers that wait at one member. `is_waiting` calls a newcomer back, to check that it is still there."""
+
     def __init__(self, is_waiting: Callable[[MemberInfo], Awaitable[bool]]) -> None:
         self._is_waiting = is_waiting
         self._waiting: dict[asyncio.Future[JoinReply | None], MemberInfo] = {}
 
     @property
     def infos(self) -> list[MemberInfo]:
-        """Earliest first."""
+        """The newcomers that are still waiting, earliest first."""
         return [info for admission, info in self._waiting.items() if not admission.done()]
 
     async def wait(self, peers: Peers, request: JoinRequest) -> JoinReply:
+        """Serves a newcomer's `Join` call: returns the signed membership once there is one that includes it."""
         _check_fits(peers, request)
         if peers.size + len(self._waiting) >= RANKS_MAX:
             raise ConnectError(f"{peers.membership.name} is full: it has {RANKS_MAX} ranks, with those that wait")
@@ -49,23 +52,26 @@ class AdmissionQueue:
         return sealed
 
     def admit(self, membership: Membership, sealed: JoinReply) -> None:
+        """Answers the newcomers that are in a new membership."""
         member_ids = {info.member_id for info in membership.members}
         for admission, info in self._waiting.items():
             if info.member_id in member_ids and not admission.done():
                 admission.set_result(sealed)
 
     def close(self) -> None:
+        """Tells the waiting newcomers that this member has left."""
         for admission in self._waiting:
             if not admission.done():
                 admission.set_result(None)
 
     async def _watch(self, info: MemberInfo) -> None:
-        """A newcomer that is frozen or cut off would hold up every `grow`."""
+        """Returns once a newcomer stops answering. Left in the queue, it would hold up every `grow`."""
         while await self._is_waiting(info) or await self._is_waiting(info):  # One failure proves nothing.
             await asyncio.sleep(_PROBE_PAUSE_S)
 
 
 def _check_fits(peers: Peers, request: JoinRequest) -> None:
+    """Raises MismatchError unless the newcomer's data protocol and shared settings are the members'."""
     if request.protocol_version != DATA_PROTOCOL_VERSION:
         newcomer = f"the newcomer (host {printable(request.info.host_name)}, pid {request.info.pid})"
         raise data_protocol_mismatch(request.protocol_version, newcomer, peers.name(peers.rank))
@@ -78,7 +84,7 @@ def _check_fits(peers: Peers, request: JoinRequest) -> None:
 async def await_admission(
     rendezvous_client: RendezvousClient, members: Sequence[Callee], request: JoinRequest
 ) -> Membership:
-    """Waits at all of `members`, so that any one of them is enough."""
+    """The newcomer's side. It queues at all of `members`, so that it is enough for one of them to survive."""
     request.protocol_version = DATA_PROTOCOL_VERSION
     complaints: list[ConnectError] = []
 

@@ -1,4 +1,4 @@
-"""The host's side of meeting again: it calls the roll, looks for the missing, and has the result voted on."""
+"""The coordinator's side of a reconfiguration: it collects requests, probes the missing, and runs the vote."""
 
 import asyncio
 import copy
@@ -16,14 +16,18 @@ from hcomm_service.reconfiguration.quorum import Quorum, verb_of
 from hcomm_service.tasks import Tasks
 
 # How long a rank that was reported lost has to show that it is not.
-PATIENCE_S = 0.3
+SUSPECT_GRACE_S = 0.3
 _FIRST_PROBE_S, _PROBE_PAUSE_S_MAX = 0.05, 0.25
 _NEWCOMER_ANSWER_S = 1.0
 _REVOTE_PAUSE_S_MAX = 0.05
 
 
 class Coordinator:
-    """It opens when a member comes, and is over when there is an outcome or none is left waiting."""
+    """One attempt, at one rank, to decide the next membership.
+
+    It starts with the first member's request, and is over when there is an outcome or no member is waiting. Several
+    ranks may coordinate at once, as in a partition. Paxos ensures that they cannot decide differently.
+    """
 
     def __init__(
         self,
@@ -32,6 +36,7 @@ class Coordinator:
         ask: Callable[[int, VoteRequest], Awaitable[VoteReply]],
         is_waiting: Callable[[MemberInfo], Awaitable[bool]],
     ) -> None:
+        """`ask` sends a Paxos message or a probe to a rank. `is_waiting` checks that a newcomer is still there."""
         self.is_over = False
         self._peers = peers
         self._proposer = proposer
@@ -43,24 +48,24 @@ class Coordinator:
         self._probes: dict[int, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
-        self._patient_until_s = self._loop.time() + PATIENCE_S
+        self._grace_ends_s = self._loop.time() + SUSPECT_GRACE_S
         self._tasks = Tasks()
-        self._tasks.spawn(self._preside())
+        self._tasks.spawn(self._run())
 
-    async def attend(self, request: JoinRequest) -> JoinReply:
-        """Raises NotFoundError to send the member on to the next host."""
+    async def join(self, request: JoinRequest) -> JoinReply:
+        """Adds a member's request, and waits for the outcome. NotFoundError tells it to try the next coordinator."""
         rank = request.info.past.rank
-        self._dismiss(rank, NotFoundError("it came again"))
+        self._answer(rank, NotFoundError("it came again"))
         answer = self._answers[rank] = self._loop.create_future()
         self._quorum.requests[rank] = request
-        self._deadlines_s[rank] = self._loop.time() + max(PATIENCE_S, request.timeout)
-        self._note(rank, None)
-        self._turn_away_dissenters()
+        self._deadlines_s[rank] = self._loop.time() + max(SUSPECT_GRACE_S, request.timeout)
+        self._note_reachability(rank, None)
+        self._reject_other_purposes()
         try:
             outcome: JoinReply | HcommError = await answer
         finally:
             if self._answers.get(rank) is answer:
-                self._dismiss(rank, NotFoundError("it withdrew"))
+                self._answer(rank, NotFoundError("it withdrew"))
             if not self._answers:
                 self.end(NotFoundError("nobody is left"))
         if isinstance(outcome, HcommError):
@@ -68,45 +73,53 @@ class Coordinator:
         return outcome
 
     def end(self, outcome: JoinReply | HcommError) -> None:
+        """Gives `outcome` to every waiting member, and stops."""
         self.is_over = True
         for rank in list(self._answers):
-            self._dismiss(rank, outcome)
+            self._answer(rank, outcome)
         self._tasks.abandon()
 
-    def _dismiss(self, rank: int, outcome: JoinReply | HcommError) -> None:
+    def _answer(self, rank: int, outcome: JoinReply | HcommError) -> None:
+        """Ends one member's wait with `outcome`, and forgets its request."""
         if answer := self._answers.pop(rank, None):
             del self._quorum.requests[rank], self._deadlines_s[rank]
             self._changed.set()
             if not answer.done():
                 answer.set_result(outcome)
 
-    def _turn_away_dissenters(self) -> None:
+    def _reject_other_purposes(self) -> None:
+        """If members ask for different things, fails all but those whose purpose wins."""
         purpose, requests = self._quorum.purpose, self._quorum.requests
         leader = min(rank for rank, request in requests.items() if request.regrouping.purpose == purpose)
         complaint = f"{self._peers.name(leader)} has left to {verb_of(purpose)} instead; make that call here too"
         for rank in [rank for rank, request in requests.items() if request.regrouping.purpose != purpose]:
-            self._dismiss(rank, PeerLostError(complaint, [leader]))
+            self._answer(rank, PeerLostError(complaint, [leader]))
 
-    async def _preside(self) -> None:
+    async def _run(self) -> None:
+        """Checks the quorum after every change, until a membership is decided or none can be."""
         quorum = self._quorum
         while self._answers:
             self._changed.clear()
             now_s, deadline_s = self._loop.time(), min(self._deadlines_s.values())
-            patient, expired = now_s < self._patient_until_s, now_s >= deadline_s
+            in_grace, expired = now_s < self._grace_ends_s, now_s >= deadline_s
             self._probe_missing()
-            if quorum.is_complete(patient=patient, expired=expired):
+            if quorum.is_complete(in_grace=in_grace, expired=expired):
                 if decided := await self._decide():
                     return self.end(decided)
-                await asyncio.sleep(random.uniform(0, _REVOTE_PAUSE_S_MAX))  # Or two hosts could outbid for ever.
+                await asyncio.sleep(random.uniform(0, _REVOTE_PAUSE_S_MAX))  # Or two proposers could duel for ever.
             elif failure := quorum.failure(expired=expired):
                 return self.end(failure)
             else:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout_at(self._patient_until_s if patient else deadline_s):
+                    async with asyncio.timeout_at(self._grace_ends_s if in_grace else deadline_s):
                         await self._changed.wait()
         return None
 
     async def _decide(self) -> JoinReply | None:
+        """Proposes the next membership, and returns the one that was decided, or None to try again.
+
+        If a grow has too few newcomers, it returns the current membership, without a vote.
+        """
         quorum, newcomers = self._quorum, []
         if quorum.purpose == Regrouping.GROW:
             count, candidates = next(iter(quorum.requests.values())).regrouping.count, quorum.newcomers()
@@ -128,36 +141,38 @@ class Coordinator:
         return False
 
     def _probe_missing(self) -> None:
-        missing, doubted = self._quorum.missing, self._quorum.doubted
+        """Keeps one probe running for each rank that has not sent its request."""
+        missing, suspected = self._quorum.missing, self._quorum.suspected
         for rank in self._probes.keys() - missing:
             self._probes.pop(rank).cancel()
         for rank in sorted(missing - self._probes.keys()):
-            self._probes[rank] = self._tasks.spawn(self._probe(rank, 0 if rank in doubted else _FIRST_PROBE_S))
+            self._probes[rank] = self._tasks.spawn(self._probe(rank, 0 if rank in suspected else _FIRST_PROBE_S))
 
     async def _probe(self, rank: int, pause_s: float) -> None:
         while True:
             await asyncio.sleep(pause_s)
             pause_s = min(pause_s + _FIRST_PROBE_S, _PROBE_PAUSE_S_MAX)
             reply = await self._ask(rank, VoteRequest())
-            # Members try hosts in rank order and never turn back, so all end up at the same one.
-            if reply and reply.attending > self._peers.rank:
-                self.end(NotFoundError(f"the others meet at rank {reply.attending}"))
+            # Members try coordinators in ascending rank order, so following the highest brings all to the same one.
+            if reply and reply.coordinator > self._peers.rank:
+                self.end(NotFoundError(f"the others meet at rank {reply.coordinator}"))
 
     async def _ask(self, rank: int, request: VoteRequest, *, is_retry: bool = False) -> VoteReply | None:
+        """Calls a rank, and records whether it could be reached. Returns None if not."""
         try:
             reply = await self._ask_member(rank, request)
         except AbsentError as absence:
             if not (absence.is_dead or absence.is_silent or is_retry):  # One broken connection proves nothing.
                 return await self._ask(rank, request, is_retry=True)
-            self._dismiss(rank, NotFoundError("the host cannot reach this rank"))
-            self._note(rank, absence)
+            self._answer(rank, NotFoundError("the host cannot reach this rank"))
+            self._note_reachability(rank, absence)
             return None
-        self._note(rank, None)
+        self._note_reachability(rank, None)
         if reply.HasField("decided"):
             self.end(reply.decided)
         return reply
 
-    def _note(self, rank: int, absence: AbsentError | None) -> None:
+    def _note_reachability(self, rank: int, absence: AbsentError | None) -> None:
         quorum = self._quorum
         for ranks, belongs in (
             (quorum.absent_again, absence and rank in quorum.absent),

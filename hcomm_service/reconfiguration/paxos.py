@@ -1,4 +1,4 @@
-"""Single-decree Paxos, so that an epoch has one membership even if the host of its rendezvous dies half-way."""
+"""Single-decree Paxos, so that each epoch has one membership even if a coordinator dies half-way."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Set
@@ -8,7 +8,7 @@ from hcomm_proto.v1.rendezvous_pb2 import JoinReply, VoteReply, VoteRequest
 
 
 class Voter:
-    """One member's votes in one epoch."""
+    """A Paxos acceptor: one member's promise and accepted proposal, for the membership that follows this epoch."""
 
     def __init__(self) -> None:
         self._state = VoteReply()
@@ -18,6 +18,7 @@ class Voter:
         return bool(self._state.accepted_ballot)
 
     def vote(self, request: VoteRequest) -> VoteReply:
+        """Handles "prepare", or "accept" if there is a proposal. The vote is granted if `promised` is the ballot."""
         if request.ballot > self._state.promised:
             self._state.promised = request.ballot
         if request.ballot == self._state.promised and request.HasField("proposal"):
@@ -29,7 +30,7 @@ class Voter:
 
 
 class Proposer:
-    """One member's proposals in one epoch."""
+    """A Paxos proposer. Its ballots equal its rank modulo RANKS_MAX, so no two members use the same one."""
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -42,7 +43,7 @@ class Proposer:
         is_quorum: Callable[[Set[int]], bool],
         ask: Callable[[int, VoteRequest], Awaitable[VoteReply | None]],
     ) -> JoinReply | None:
-        """What was decided, which may be an earlier host's proposal. None if too few voted for it."""
+        """Runs both phases. Returns the decision, which may be an earlier proposal, or None without a quorum."""
 
         async def poll(request: VoteRequest) -> list[VoteReply]:
             """The votes of the first quorum, if there is one."""

@@ -1,4 +1,4 @@
-"""Who goes on when members meet again: the rules, with no network and no clock."""
+"""The rules of a reconfiguration, with no network and no clock: when it may go ahead, and with whom."""
 
 import collections
 import secrets
@@ -10,27 +10,36 @@ from hcomm_service.bootstrap.rendezvous import name_member
 
 
 def verb_of(purpose: Regrouping.Purpose) -> str:
+    """The call that a user makes for `purpose`: "grow", "resume" or "shrink"."""
     return Regrouping.Purpose.Name(purpose).lower()
 
 
 class Quorum:
-    """Ranks are those of the `old` membership. It has at least one request whenever it is asked something."""
+    """What a coordinator knows of the members, and what follows from it.
+
+    A shrink needs a majority, and a grow or resume needs every member. Ranks are numbered as in the `old` membership.
+    Its methods assume that there is at least one request.
+    """
 
     def __init__(self, old: Membership) -> None:
+        # The request of each member that is waiting at the coordinator.
         self.requests: dict[int, JoinRequest] = {}
-        # Those that the host could not reach; those of them that it failed to again; and those known to have ended.
+        # Ranks that the coordinator failed to reach on its latest try.
         self.absent: set[int] = set()
+        # Those of them that it also failed to reach on the try before.
         self.absent_again: set[int] = set()
+        # Those of them that are known to have ended.
         self.dead: set[int] = set()
         self._old = old
 
     @property
     def purpose(self) -> Regrouping.Purpose:
+        """What is to be done. If members differ, shrink wins over resume, and resume over grow."""
         return max(request.regrouping.purpose for request in self.requests.values())
 
     @property
     def voters(self) -> set[int]:
-        """All but the excluded. An excluded rank has no say in that."""
+        """The ranks that count towards a majority: all but the excluded, whose own `exclude` lists are ignored."""
         voters = set(range(len(self._old.members)))
         for rank in sorted(self.requests):
             if rank in voters:
@@ -39,43 +48,52 @@ class Quorum:
 
     @property
     def present(self) -> set[int]:
+        """The voters that have sent their request."""
         return self.voters & self.requests.keys()
 
     @property
     def missing(self) -> set[int]:
+        """The voters that have not sent their request."""
         return self.voters - self.requests.keys()
 
     @property
-    def doubted(self) -> set[int]:
-        """Lost, by the word of most. One rank's is not enough: after being frozen, it takes all others for lost."""
+    def suspected(self) -> set[int]:
+        """The ranks that most requests report as lost.
+
+        One rank's report is not enough: after being frozen, a rank takes all the others for lost.
+        """
         counts = collections.Counter(rank for each in self.requests.values() for rank in each.regrouping.suspects)
         return {rank for rank, count in counts.items() if 2 * count > len(self.requests)}
 
     def is_quorum(self, ranks: Set[int]) -> bool:
-        """A majority; or all who were there before a `grow`, so that newcomers cannot take the job down with them."""
+        """Whether `ranks` may decide the next membership.
+
+        A majority may. So may all those that were members before the last `grow`, provided that the newcomers cannot go
+        on by themselves. Otherwise newcomers that died would take the job down with them.
+        """
         voters = self.voters
         others = voters - ranks
         if 2 * len(others) < len(voters):
             return True
-        veterans = {rank for rank in voters if self._old.members[rank].HasField("past")}
+        earlier_members = {rank for rank in voters if self._old.members[rank].HasField("past")}
         is_unused = not any(any(request.info.past.completed.values()) for request in self.requests.values())
         others_cannot_go_on = 2 * len(others) == len(voters) or (is_unused and others <= self.dead)
-        return bool(veterans) and veterans <= ranks and others_cannot_go_on
+        return bool(earlier_members) and earlier_members <= ranks and others_cannot_go_on
 
-    def is_complete(self, *, patient: bool, expired: bool) -> bool:
-        """While `patient`, even the doubted are waited for."""
+    def is_complete(self, *, in_grace: bool, expired: bool) -> bool:
+        """Whether it is time to vote. While `in_grace`, even suspected ranks are waited for."""
         if self.purpose != Regrouping.SHRINK:
             return not self.missing
-        awaited = self.missing - self.absent - (set() if patient else self.doubted)
+        awaited = self.missing - self.absent - (set() if in_grace else self.suspected)
         return (expired or not awaited) and self.is_quorum(self.present)
 
     def failure(self, *, expired: bool) -> HcommError | None:
-        """Why an incomplete roll call will stay so."""
+        """The error, if the reconfiguration cannot succeed or its time is up. None if it is worth waiting."""
         voters, missing, name = self.voters, self.missing, self._old.name
         if self.purpose != Regrouping.SHRINK and (dead := missing & self.dead):
             who = name_member(self._old.members[min(dead)]) if len(dead) == 1 else name_ranks(dead)
             return PeerLostError(f"cannot {verb_of(self.purpose)} {name} without {who}; call shrink instead", dead)
-        # One silence may be from a cut at the host that has healed since. It must not fail all who came here.
+        # One silence may come from a brief cut in the coordinator's own network, so it does not fail the shrink.
         absent = missing & (self.absent_again | self.dead)
         if self.purpose == Regrouping.SHRINK and not self.is_quorum(voters - absent):
             return PeerLostError(
@@ -97,10 +115,12 @@ class Quorum:
         return frozen
 
     def newcomers(self) -> list[MemberInfo]:
+        """The newcomers that wait at any of the members, each once."""
         infos = (info for rank in sorted(self.requests) for info in self.requests[rank].regrouping.newcomers)
         return list({info.participant_id: info for info in infos}.values())
 
     def membership(self, newcomers: Sequence[MemberInfo]) -> Membership:
+        """The membership to propose: the members that are present, in their old order, and then `newcomers`."""
         old = self._old
         new = Membership(
             comm_id=old.comm_id,
@@ -113,6 +133,6 @@ class Quorum:
         )
         for rank, info in enumerate(new.members):
             info.rank = rank
-            if newcomers:  # They are in no rank table.
+            if newcomers:  # The rank table does not list them, so it no longer applies.
                 info.ClearField("table")
         return new

@@ -39,7 +39,7 @@ ADMITTED = {"OK", "ABORTED", "INVALID_ARGUMENT", "ALREADY_EXISTS"}
 SPARE_LANE = 12345
 
 
-class Door(NamedTuple):
+class Endpoint(NamedTuple):
     address: str
     scope: str
     secret: bytes
@@ -69,13 +69,15 @@ def first_reply(channel, path, metadata, request=b""):
         replies.cancel()
 
 
-def knock_at_every_call(doors, other):
-    """`other` is another communicator's door."""
-    for name, (address, scope, secret) in doors:
+def knock_at_every_call(endpoints, other):
+    """`other` is another communicator's endpoint."""
+    for name, (address, scope, secret) in endpoints:
         with connect(address) as channel, connect(other.address) as other_channel:
             for path in map(path_of, SERVICES[name].methods):
-                if path == VOTE_METHOD and not any(door.secret == secret for each, door in doors if each == "Peer"):
-                    continue  # A first rendezvous holds no vote.
+                if path == VOTE_METHOD and not any(
+                    endpoint.secret == secret for each, endpoint in endpoints if each == "Peer"
+                ):
+                    continue  # A rendezvous holds no vote.
                 right = prove(channel, secret, path, scope)
                 assert first_reply(channel, path, right)[0] in ADMITTED, path
                 attempts = {
@@ -112,17 +114,17 @@ def open_link(family, kind, address, hello, respond):
 
 
 def knock_at_every_link(info, secret, other_secret):
-    def knock(*door, lane):
+    def knock(*endpoint, lane):
         hello = handshake.Hello.new(info.member_id, 1, 0, lane)
 
         def proving(key):
             return lambda nonce, _: hello.proof(key, b"dial", nonce)
 
         for respond in (*map(proving, (b"", os.urandom(32), other_secret)), lambda _, own_proof: own_proof):
-            assert open_link(*door, hello, respond)[:2] == (b"", False)
-        *outcome, proof = open_link(*door, hello, proving(secret))
-        assert outcome == [b"Y", door[0] == socket.AF_UNIX]
-        assert open_link(*door, hello, lambda *_: proof)[:2] == (b"", False)
+            assert open_link(*endpoint, hello, respond)[:2] == (b"", False)
+        *outcome, proof = open_link(*endpoint, hello, proving(secret))
+        assert outcome == [b"Y", endpoint[0] == socket.AF_UNIX]
+        assert open_link(*endpoint, hello, lambda *_: proof)[:2] == (b"", False)
 
     knock(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", info.data_port), lane=SPARE_LANE)
     for lane, path in enumerate(info.shm_sockets, SPARE_LANE + 1):
@@ -155,16 +157,16 @@ def start_shown(cluster, setup):
     return job, daemon, job.hear()[1]
 
 
-def door_of(info, secret):
-    return Door(f"127.0.0.1:{info.control_port}", info.member_id, secret)
+def endpoint_of(info, secret):
+    return Endpoint(f"127.0.0.1:{info.control_port}", info.member_id, secret)
 
 
-def knock_with_a_rendezvous_open(config, doors, other):
+def knock_with_a_rendezvous_open(config, endpoints, other):
     root_info = hcomm.get_root_info(config)
     root = find_root(root_info, "", "")
-    assert doors.keys() == SERVICES.keys()
-    doors = [*doors.items(), ("Rendezvous", Door(str(root.address), root.rendezvous_id, root.secret))]
-    knock_at_every_call(doors, other)
+    assert endpoints.keys() == SERVICES.keys()
+    endpoints = [*endpoints.items(), ("Rendezvous", Endpoint(str(root.address), root.rendezvous_id, root.secret))]
+    knock_at_every_call(endpoints, other)
     with hcomm.comm_init_root_info(1, root_info, 0, config) as comm:
         assert comm.all_reduce(1) == 1
 
@@ -173,11 +175,11 @@ def knock_with_a_rendezvous_open(config, doors, other):
 def test_every_call_needs_a_fresh_proof_of_its_own_secret(cluster, setup):
     job, daemon, (member, other) = start_shown(cluster, setup)
     daemon.reusable = False  # It is left with a rendezvous open.
-    doors = {"Peer": door_of(*member), "Link": door_of(*member)}
-    doors["Rendezvous"] = door_of(*member)._replace(scope=member[0].participant_id)
-    doors["Daemon"] = Door(daemon.address("remote"), "", TOKEN.encode())
+    endpoints = {"Peer": endpoint_of(*member), "Link": endpoint_of(*member)}
+    endpoints["Rendezvous"] = endpoint_of(*member)._replace(scope=member[0].participant_id)
+    endpoints["Daemon"] = Endpoint(daemon.address("remote"), "", TOKEN.encode())
     config = hcomm.Config(daemon=daemon.address("unix") if setup.hosting == "unix" else "")
-    cluster.call(knock_with_a_rendezvous_open, config, doors, door_of(*other))
+    cluster.call(knock_with_a_rendezvous_open, config, endpoints, endpoint_of(*other))
     job.tell()
     job.results()
 

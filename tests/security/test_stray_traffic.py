@@ -70,7 +70,7 @@ STRAYS = {
 }
 
 
-class Door(NamedTuple):
+class Endpoint(NamedTuple):
     family: int
     kind: int
     address: str | tuple[str, int]
@@ -91,17 +91,17 @@ class Door(NamedTuple):
         return connection
 
 
-def doors_of(process, directory):
+def endpoints_of(process, directory):
     """All that the process listens on."""
-    doors = set()
+    endpoints = set()
     for each in process.net_connections("all"):
         if each.status == psutil.CONN_LISTEN:
             assert each.laddr.ip in ("127.0.0.1", "::ffff:127.0.0.1")
-            doors.add(Door(socket.AF_INET, each.type, ("127.0.0.1", each.laddr.port)))
+            endpoints.add(Endpoint(socket.AF_INET, each.type, ("127.0.0.1", each.laddr.port)))
         elif each.family == socket.AF_UNIX and each.laddr:
             path = each.laddr if each.laddr.startswith("@") else str(directory / os.path.basename(each.laddr))
-            doors.add(Door(each.family, each.type, path))
-    return doors
+            endpoints.add(Endpoint(each.family, each.type, path))
+    return endpoints
 
 
 def still_open(connections):
@@ -136,9 +136,9 @@ class Target:
         host.reusable = False
         self.process = psutil.Process(host.pid)
         self.process.rlimit(resource.RLIMIT_DATA, (self.process.memory_info().data + SPARE_MEMORY_BYTES,) * 2)
-        self.doors = doors_of(self.process, directory)
+        self.endpoints = endpoints_of(self.process, directory)
         # Control, data, shm and monitor; and a separate daemon's PATH, PATH.client and PATH.link.
-        assert len(self.doors) == (7 if self.job.daemons else 4), self.doors
+        assert len(self.endpoints) == (7 if self.job.daemons else 4), self.endpoints
         self._memory_bytes = self.process.memory_info().rss
 
     def check_stream(self, name):
@@ -164,15 +164,15 @@ def held():
 def test_strays_are_dropped_and_the_job_goes_on(cluster, pool, held, setup):
     target = Target(cluster, pool.directory, setup)
     connections = {}
-    for door, (name, stray), hangs_up in itertools.product(target.doors, STRAYS.items(), (False, True)):
-        connection = held.enter_context(door.connect())
+    for endpoint, (name, stray), hangs_up in itertools.product(target.endpoints, STRAYS.items(), (False, True)):
+        connection = held.enter_context(endpoint.connect())
         with contextlib.suppress(ConnectionError):  # It may be dropped before it has finished.
             if stray:
                 connection.sendall(stray)
         if hangs_up:
             connection.close()
-        elif stray or not door.is_patient:
-            connections[connection] = f"{name} at {door.address}"
+        elif stray or not endpoint.is_patient:
+            connections[connection] = f"{name} at {endpoint.address}"
     target.check_stream("meanwhile")
     assert not (kept := still_open(connections)), "\n".join(kept)
     target.check_stream("afterwards")
@@ -185,9 +185,9 @@ def test_strays_are_dropped_and_the_job_goes_on(cluster, pool, held, setup):
 async def test_patience_with_idle_callers_runs_out(monkeypatch, tmp_path, name, kind):
     monkeypatch.setattr(listener, "OWN_USER_PATIENCE_S", 0.05)
     adopt = functools.partial(monitor.answer, Registry()) if name == "monitor" else lambda _: asyncio.Future()
-    door = Door(socket.AF_UNIX, kind, str(tmp_path / name))
-    listening = listener.Listener(listener.listen_unix(door.address, kind), adopt)
-    with door.connect() as connection:
+    endpoint = Endpoint(socket.AF_UNIX, kind, str(tmp_path / name))
+    listening = listener.Listener(listener.listen_unix(endpoint.address, kind), adopt)
+    with endpoint.connect() as connection:
         kept = await asyncio.to_thread(still_open, {connection: name})
     await listening.close()
     assert not kept
@@ -197,9 +197,9 @@ async def test_patience_with_idle_callers_runs_out(monkeypatch, tmp_path, name, 
 def test_links_are_made_through_a_crowd_of_idle_connections(cluster, pool, held, setup):
     target = Target(cluster, pool.directory, setup)
     descriptors, threads = target.process.num_fds(), target.process.num_threads()
-    for door in target.doors:
+    for endpoint in target.endpoints:
         for _ in range(2 * UNPROVEN_CONNECTIONS_MAX):
-            held.enter_context(door.connect())
+            held.enter_context(endpoint.connect())
     target.check_stream("meanwhile")
     assert target.process.num_threads() < threads + 32
     held.close()

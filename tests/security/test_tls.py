@@ -26,7 +26,7 @@ from harness.relay import HOST, Relay
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
 
-MANUAL = Path(__file__).parents[2] / "docs" / "security.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "howto" / "security.md"
 CA, OTHER_CA = trustme.CA(), trustme.CA()
 EXPIRED = {"not_before": datetime.datetime(2001, 1, 1), "not_after": datetime.datetime(2002, 1, 1)}
 PAYLOAD, NAME = b"<the data of a job>", "the-name-of-a-job"
@@ -184,7 +184,7 @@ def test_the_port_answers_only_a_valid_certificate_from_its_ca(cluster, daemon):
     assert [outcome(leaf) for leaf in refused] == ["UNAVAILABLE"] * 3
 
 
-def meet_a_server_with(key, certificate, tls):
+def dial_a_server_with(key, certificate, tls):
     server = grpc.server(ThreadPoolExecutor(1))
     port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, certificate)]))
     server.start()
@@ -199,7 +199,7 @@ def meet_a_server_with(key, certificate, tls):
 
 def test_a_server_with_a_bad_certificate_is_refused(cluster, tls):
     for leaf in (OTHER_CA.issue_cert("hcomm"), CA.issue_cert("hcomm", **EXPIRED), CA.issue_cert("another.example")):
-        cluster.call(meet_a_server_with, leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes(), tls)
+        cluster.call(dial_a_server_with, leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes(), tls)
 
 
 def join_after_a_refusal(root, rank, config, wrong_config):
@@ -232,7 +232,7 @@ def test_a_rank_whose_tls_does_not_fit_is_told_so_and_the_job_goes_on(cluster, t
     assert job.results() == [3, 3]
 
 
-def meet_daemons(secure, plain, tls, other):
+def use_daemons(secure, plain, tls, other):
     for address, own, error_type, word in [
         (secure[1], other, hcomm.AuthError, "same CA"),
         (secure[1], "", hcomm.ConnectError, "set `tls`"),
@@ -253,7 +253,7 @@ def meet_daemons(secure, plain, tls, other):
 
 def test_settings_that_would_drop_tls_are_refused(cluster, daemon, tls, tmp_path):
     other = certify(tmp_path / "other", OTHER_CA, [OTHER_CA])
-    cluster.call(meet_daemons, daemon.addresses, cluster.daemon().addresses, tls, other)
+    cluster.call(use_daemons, daemon.addresses, cluster.daemon().addresses, tls, other)
 
 
 def test_health_takes_tls_from_the_environment(cluster, daemon, tls):

@@ -1,4 +1,4 @@
-"""Reconfiguration, by the daemon's own `Participant` and `Coordinator`, on a simulated network that may fail.
+"""Reconfiguration, by the daemon's own `Participant` and `Coordinator`, on a simulated network that may fail."""
 
 import asyncio
 import collections
@@ -34,16 +34,16 @@ class Node:
             self.task.cancel()
 
     async def shrink(self, suspects=()):
-        wish = Regrouping(purpose=Regrouping.SHRINK, suspects=suspects)
+        regrouping = Regrouping(purpose=Regrouping.SHRINK, suspects=suspects)
         peers = await self.participant.regroup(
-            JoinRequest(info=MemberInfo(pid=self.number), regrouping=wish), TIMEOUT_S
+            JoinRequest(info=MemberInfo(pid=self.number), regrouping=regrouping), TIMEOUT_S
         )
         self.participant.install(peers)
         self._job.installed[peers.membership.epoch].add(peers.membership.SerializeToString(deterministic=True))
         return [info.pid for info in peers.membership.members]
 
     async def join(self, callee, request):
-        return await self._call(callee, lambda participant: participant.host(copy.deepcopy(request)))
+        return await self._call(callee, lambda participant: participant.serve_join(copy.deepcopy(request)))
 
     async def vote(self, callee, request):
         async def vote(participant):
@@ -78,7 +78,7 @@ class Node:
                     raise AbsentError("connection refused", is_dead=True)
                 return
             await asyncio.sleep(1)
-        raise AbsentError("ping timeout")
+        raise AbsentError("ping timeout", is_silent=True)
 
 
 class Job:
@@ -129,7 +129,7 @@ class Job:
 
 async def deaths(world):
     job = Job(world)
-    victims = job.nodes[: (world.size - 1) // 2]  # Each hosts the rendezvous in its turn.
+    victims = job.nodes[: (world.size - 1) // 2]  # Each is the coordinator in its turn.
     victims[0].kill()
     outcomes = await job.shrink([node.kill for node in victims[1:]], job.random_suspects)
     (members,) = set(map(tuple, outcomes.values()))
@@ -203,28 +203,28 @@ def test_neither_half_goes_on_by_itself():
     assert all("no majority" in str(error) for error in outcomes.values())
 
 
-async def brief_cut_at_the_host(world):
-    """Ranks 3 and 4 reach the host before it is cut off. Its first calls time out just after the cut has healed."""
+async def brief_cut_at_the_coordinator(world):
+    """Ranks 3 and 4 reach the coordinator before it is cut off. Its first calls time out just after the cut heals."""
     job = Job(world)
-    host, real_vote, called = job.nodes[0], job.nodes[0].vote, set()
+    coordinator, real_vote, called = job.nodes[0], job.nodes[0].vote, set()
 
     async def vote(callee, request):
         if callee.scope not in called and job.by_id[callee.scope].number in (1, 2):
             called.add(callee.scope)
             await asyncio.sleep(LIVENESS_TIMEOUT_S)
-            raise AbsentError("ping timeout")
+            raise AbsentError("ping timeout", is_silent=True)
         return await real_vote(callee, request)
 
     async def come_late(node):
         await asyncio.sleep(2 * LIVENESS_TIMEOUT_S)
         return await node.shrink()
 
-    host.vote = vote
+    coordinator.vote = vote
     job.nodes[5].kill()
     return await asyncio.gather(
         *(come_late(node) if node.number in (1, 2) else node.shrink() for node in job.nodes[:5])
     )
 
 
-def test_a_host_that_was_briefly_cut_off_does_not_fail_those_who_came_to_it():
-    assert simulate(brief_cut_at_the_host, 6, seed=1) == [[0, 1, 2, 3, 4]] * 5
+def test_a_coordinator_that_was_briefly_cut_off_does_not_fail_those_who_came_to_it():
+    assert simulate(brief_cut_at_the_coordinator, 6, seed=1) == [[0, 1, 2, 3, 4]] * 5

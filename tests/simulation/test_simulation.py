@@ -86,7 +86,7 @@ def test_news_outruns_departures(fault, size):
         victim, *leavers = world.random.sample(world.ranks, world.random.randint(2, size - 1))
         await world.at_random_moments([getattr(victim, fault), *(rank.leave for rank in leavers)], within_s=0.01)
         # If all who watched it have left, it is missed when somebody stalls on it.
-        world.random.choice(world.live).liveness.keep_eye_on("default", victim.number)
+        world.random.choice(world.live).liveness.watch_awaited("default", victim.number)
         await asyncio.sleep(DETECTION_S[fault] + 0.1 * len(leavers))
         assert_blamed(world, [victim])
 
@@ -108,16 +108,16 @@ def test_nobody_is_blamed_when_all_leave_at_once(size):
 
 
 def test_a_rendezvous_of_1024_names_those_that_never_came():
-    async def meet(world):
-        errors = await world.meet(absent=(0, 700))
+    async def rendezvous(world):
+        errors = await world.rendezvous(absent=(0, 700))
         assert {(type(error), error.ranks) for error in errors} == {(CommTimeoutError, (0, 700))}
         assert world.loop.time() == pytest.approx(CONNECT_TIMEOUT_S, abs=1)
 
-    simulate(meet, 1024, seed=0)
+    simulate(rendezvous, 1024, seed=0)
 
 
 def test_a_rendezvous_of_1024_names_one_that_went_away():
-    errors = simulate(lambda world: world.meet(quitting=(9,)), 1024, seed=0)
+    errors = simulate(lambda world: world.rendezvous(quitting=(9,)), 1024, seed=0)
     assert {(type(error), error.ranks) for error in errors} == {(PeerLostError, (9,))}
 
 

@@ -1,4 +1,4 @@
-"""The daemon's own `Meeting` and `Liveness`, on a network and a clock that a seed decides.
+"""The daemon's own `HostedRendezvous` and `Liveness`, on a network and a clock that a seed decides.
 
 Only gRPC is replaced. Its streams keep their order, a killed rank's are reset, and a frozen rank's fall silent until
 the keepalive gives up.
@@ -162,17 +162,17 @@ class World:
     def latency_s(self):
         return self.random.randint(1, 4) * LATENCY_S_MAX / 4
 
-    async def meet(self, absent=(), quitting=()):
+    async def rendezvous(self, absent=(), quitting=()):
         """What each rank that comes and stays gets from the rendezvous: the encoded membership, or an error."""
-        meeting = HostedRendezvous(_SECRET, CONNECT_TIMEOUT_S, lambda outcome: None)
+        hosted = HostedRendezvous(_SECRET, CONNECT_TIMEOUT_S, lambda outcome: None)
 
-        async def attend(rank):
+        async def join_as(rank):
             await asyncio.sleep(0 if rank in quitting else self.random.random())
             info = MemberInfo(rank=rank, host_name=f"host-{rank}", pid=1000 + rank)
             request = JoinRequest(
                 protocol_version=DATA_PROTOCOL_VERSION, size=self.size, info=info, timeout=CONNECT_TIMEOUT_S
             )
-            async with aclosing(meeting.attend(request)) as replies:
+            async with aclosing(hosted.join(request)) as replies:
                 async for reply in replies:
                     if rank in quitting:
                         return await asyncio.sleep(0.5)
@@ -181,11 +181,11 @@ class World:
             return None
 
         coming = [rank for rank in range(self.size) if rank not in absent]
-        outcomes = await asyncio.gather(*map(attend, coming), return_exceptions=True)
+        outcomes = await asyncio.gather(*map(join_as, coming), return_exceptions=True)
         return [outcome for rank, outcome in zip(coming, outcomes, strict=True) if rank not in quitting]
 
     async def join(self):
-        (encoded,) = set(await self.meet())
+        (encoded,) = set(await self.rendezvous())
         membership = Membership.FromString(encoded)
         assert [info.rank for info in membership.members] == list(range(self.size))
         hosts = [info.host_name for info in membership.members]

@@ -3,7 +3,14 @@
 import time
 
 from hcomm_proto.collective.parts import Transfer
-from hcomm_proto.errors import ClosedError, CommTimeoutError, HcommError, InvalidArgumentError, PeerLostError
+from hcomm_proto.errors import (
+    ClosedError,
+    CommTimeoutError,
+    HcommError,
+    InvalidArgumentError,
+    PeerLostError,
+    peer_left_error,
+)
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX
 from hcomm_proto.v1.peer_pb2 import TransferReport
 from hcomm_service.engine.context import Context, Symptom, Trouble
@@ -45,21 +52,26 @@ class Mailbox(Exchange):
             case Outcome.LEAVING:
                 return ClosedError("this rank is leaving")
             case Outcome.PEER_HAD_LEFT:
-                return PeerLostError(f"{name_rank(peer)} left before {transfer}", [peer])
+                return peer_left_error(f"{name_rank(peer)} left before {transfer}", self._context.identify_rank(peer))
             case Outcome.PEER_LEFT_MIDWAY:
-                return PeerLostError(f"{name_rank(peer)} left before {transfer} was done", [peer])
+                return peer_left_error(
+                    f"{name_rank(peer)} left before {transfer} was done", self._context.identify_rank(peer)
+                )
             case Outcome.DECLINED:
                 receiver = f"rank {rank}" if peer == rank else name_rank(peer)
-                return PeerLostError(f"{receiver} left with no receive for {transfer}", [peer])
+                return peer_left_error(
+                    f"{receiver} left with no receive for {transfer}", self._context.identify_rank(peer)
+                )
             case Outcome.SENDER_LEFT:
-                sender = "every other rank" if transfer.peer is None else name_rank(peer)
-                ranks = _named_ranks(transfer) or set(range(size)) - {rank}
-                return PeerLostError(f"{transfer} cannot be matched: {sender} has left", ranks)
+                unmatched = f"{transfer} cannot be matched"
+                if transfer.peer is None:
+                    return PeerLostError(f"{unmatched}: every other rank has left", set(range(size)) - {rank})
+                return peer_left_error(f"{unmatched}: {name_rank(peer)} has left", self._context.identify_rank(peer))
             case Outcome.EXPIRED:
                 complaint = f"{transfer} had no matching send within {self._timeout_s(transfer):g} s"
                 return CommTimeoutError(complaint, _named_ranks(transfer))
         assert self.failure
-        return type(self.failure)(f"{self.failure}\n(rank {rank} was in {transfer})", self.failure.ranks)
+        return self.failure.with_message(f"{self.failure}\n(rank {rank} was in {transfer})")
 
     def interrupted(self, description: str, error: BaseException) -> None:
         self._context.report(Trouble(Symptom.INTERRUPT, description, None, detail=repr(error)))

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from enum import Enum, auto
 from typing import Any
 
 import grpc
@@ -25,9 +26,35 @@ ERROR_KEY = "hcomm-error-bin"
 HEALTH_METHOD = "/grpc.health.v1.Health/Check"
 Metadata = tuple[tuple[str, str], ...]
 
-_TLS_FAILURE = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_|Peer name|Hostname Verification")
+
+class TransportFailure(Enum):
+    """Why a call got no answer, as `classify` finds it."""
+
+    # Nothing came back in time. The callee is frozen, or the network is cut.
+    SILENCE = auto()
+    # The host answered that nothing listens on that port.
+    REFUSED = auto()
+    # The connection was made, and then closed or reset.
+    HUNG_UP = auto()
+    # The TLS handshake failed.
+    TLS = auto()
+    # Anything else, including an error that the callee itself raised.
+    OTHER = auto()
+
+
+_OS_FAILURES = (
+    ((TimeoutError,), TransportFailure.SILENCE),
+    ((ConnectionRefusedError,), TransportFailure.REFUSED),
+    ((ConnectionResetError, BrokenPipeError), TransportFailure.HUNG_UP),
+)
+_GRPC_FAILURES = (
+    (re.compile("ping|keepalive|timed out|timeout|deadline", re.IGNORECASE), TransportFailure.SILENCE),
+    (re.compile("refused", re.IGNORECASE), TransportFailure.REFUSED),
+    (re.compile("closed|reset|broken pipe|end of tcp stream", re.IGNORECASE), TransportFailure.HUNG_UP),
+)
+_TLS_WORDS = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_|Peer name|Hostname Verification")
 _MILLISECONDS_MAX = 2**31 - 1
-# gRPC skips a ping after traffic, so silence is timed from up to two of these after it began.
+# gRPC skips a ping after other traffic, so a silence may be two intervals old before its timing starts.
 _PING_INTERVAL_S_MAX = 0.4
 _STATUS_CODES: dict[type[HcommError], grpc.StatusCode] = {
     InvalidArgumentError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -60,6 +87,7 @@ def _keepalive_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
 
 
 def channel_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
+    """gRPC's options for a caller. The callee counts as silent if a ping is unanswered for `liveness_timeout_s`."""
     return [
         *_COMMON_OPTIONS,
         *_keepalive_options(liveness_timeout_s),
@@ -76,12 +104,13 @@ def channel_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
 
 
 def server_options(client_liveness_timeout_s: float | None) -> list[tuple[str, Any]]:
+    """gRPC's options for a server. With `client_liveness_timeout_s`, it pings its callers too."""
     return [
         *_COMMON_OPTIONS,
         *(_keepalive_options(client_liveness_timeout_s) if client_liveness_timeout_s else []),
         ("grpc.so_reuseport", 0),  # Or two jobs on one port would each get half of the other's ranks.
         ("grpc.server_handshake_timeout_ms", _milliseconds(HANDSHAKE_S)),
-        ("grpc.max_connection_idle_ms", _milliseconds(HANDSHAKE_S)),  # Ours always have a call open.
+        ("grpc.max_connection_idle_ms", _milliseconds(HANDSHAKE_S)),  # hcomm's own are never idle.
         ("grpc.max_allowed_incoming_connections", CONNECTIONS_MAX),
         ("grpc.max_concurrent_streams", 2 * STREAMS_MAX),
         ("grpc.keepalive_permit_without_calls", 1),
@@ -91,32 +120,46 @@ def server_options(client_liveness_timeout_s: float | None) -> list[tuple[str, A
 
 
 def metadata_value(metadata: Iterable[Any] | None, key: str) -> Any:
+    """The value of `key` in a call's metadata, or "" if it has none."""
     return next((value for name, value in metadata or () if name == key), "")
 
 
 def proof_metadata(health_metadata: Iterable[Any] | None, secret: bytes, method: str, scope: str) -> Metadata:
-    """The metadata for one call, given the trailing metadata of a health check."""
+    """The metadata that authenticates one call. `health_metadata`, from a health check, has the challenge."""
     challenge = metadata_value(health_metadata, auth.CHALLENGE_KEY)
     return (auth.SCOPE_KEY, scope), (auth.PROOF_KEY, auth.proof(secret, challenge, method, scope))
 
 
 def status_code(error: HcommError) -> grpc.StatusCode:
+    """The gRPC status that a call ends with when its handler raises `error`."""
     return _STATUS_CODES.get(type(error), grpc.StatusCode.ABORTED)
 
 
 def failure_reason(failure: Any) -> str:
-    """The part of gRPC's message that tells a user something."""
+    """The part of a failed call's message that is worth showing to a user."""
     return printable((failure.details() or failure.code().name).rpartition(": ")[2])
 
 
-def is_silence(reason: str) -> bool:
-    """Whether a call failed because nothing came back, as gRPC and the kernel put it."""
-    return any(word in reason.lower() for word in ("ping", "keepalive", "timed out", "timeout", "deadline"))
+def classify(failure: Any) -> TransportFailure:
+    """Why a call got no answer. `failure` is a failed gRPC call, or an OSError.
+
+    This is the only place where hcomm reads the text of a failure, and it has no choice. gRPC reports a refused
+    connection, a reset, a missed ping and a bad certificate all as UNAVAILABLE, and only the message tells them apart.
+    Everything else is given the result.
+    """
+    if isinstance(failure, OSError):
+        return next((kind for types, kind in _OS_FAILURES if isinstance(failure, types)), TransportFailure.OTHER)
+    if failure.code() is grpc.StatusCode.UNAVAILABLE and _TLS_WORDS.search(failure.details() or ""):
+        return TransportFailure.TLS
+    if metadata_value(failure.trailing_metadata(), ERROR_KEY):  # The callee answered, with an error of its own.
+        return TransportFailure.OTHER
+    reason = failure_reason(failure)
+    return next((kind for words, kind in _GRPC_FAILURES if words.search(reason)), TransportFailure.OTHER)
 
 
 def carried_error(failure: Any) -> HcommError | None:
-    """The error that the callee raised, if that is why an RPC failed; or that its certificate was refused."""
-    if failure.code() is grpc.StatusCode.UNAVAILABLE and _TLS_FAILURE.search(failure.details() or ""):
+    """The error that the callee raised, or an AuthError if TLS failed. None if the call failed in another way."""
+    if classify(failure) is TransportFailure.TLS:
         return AuthError(
             f"TLS failed ({failure_reason(failure)}); both ends need `tls`, with certificates from the same CA that "
             f"are in date and carry the DNS name {CERTIFIED_NAME!r}"

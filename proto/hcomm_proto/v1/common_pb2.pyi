@@ -1,20 +1,41 @@
 from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable
-from typing import ClassVar as _ClassVar, Optional as _Optional
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Error(_message.Message):
-    __slots__ = ("type", "message", "ranks")
+    __slots__ = ("type", "message", "ranks", "cause", "culprits")
+    class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        UNSPECIFIED: _ClassVar[Error.Cause]
+        PEER_LEFT: _ClassVar[Error.Cause]
+    UNSPECIFIED: Error.Cause
+    PEER_LEFT: Error.Cause
     TYPE_FIELD_NUMBER: _ClassVar[int]
     MESSAGE_FIELD_NUMBER: _ClassVar[int]
     RANKS_FIELD_NUMBER: _ClassVar[int]
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    CULPRITS_FIELD_NUMBER: _ClassVar[int]
     type: str
     message: str
     ranks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, type: _Optional[str] = ..., message: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ...) -> None: ...
+    cause: Error.Cause
+    culprits: _containers.RepeatedCompositeFieldContainer[RankIdentity]
+    def __init__(self, type: _Optional[str] = ..., message: _Optional[str] = ..., ranks: _Optional[_Iterable[int]] = ..., cause: _Optional[_Union[Error.Cause, str]] = ..., culprits: _Optional[_Iterable[_Union[RankIdentity, _Mapping]]] = ...) -> None: ...
+
+class RankIdentity(_message.Message):
+    __slots__ = ("rank", "host_name", "pid")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    HOST_NAME_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    host_name: str
+    pid: int
+    def __init__(self, rank: _Optional[int] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
 
 class Config(_message.Message):
     __slots__ = ("name", "link", "algorithm", "strict", "buffer_size", "connect_timeout", "timeout", "liveness_timeout", "requires_tls", "reattach_timeout")

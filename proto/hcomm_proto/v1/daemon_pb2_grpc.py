@@ -181,7 +181,8 @@ class DaemonServicer:
         raise NotImplementedError('Method not implemented!')
 
     def CommRegroup(self, request, context):
-        """Meets the other members again, and holds a lease on the successor. The old handle's lease then ends with OK.
+        """Reconfigures the communicator (shrink, grow or resume) together with the other members, and holds a lease on the
+        new epoch's communicator. The old handle's lease then ends with OK.
         If no newcomer could be admitted, it fails with NOT_FOUND and the old handle goes on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -189,7 +190,7 @@ class DaemonServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GetCommRootInfo(self, request, context):
-        """What a newcomer needs for `CommJoin`.
+        """What a newcomer (a rank that wants to be admitted by `grow`) needs for `CommJoin`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -210,14 +211,14 @@ class DaemonServicer:
         raise NotImplementedError('Method not implemented!')
 
     def SetClientState(self, request, context):
-        """Keeps a note for the client that attaches next.
+        """Stores state for the client that attaches next.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetStanding(self, request, context):
-        """What recovery needs to know of a rank.
+        """A rank's status, its progress and its waiting newcomers, for snapshots and reconfiguration.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -238,7 +239,7 @@ class DaemonServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Explain(self, request, context):
-        """What a call would run.
+        """The algorithm and the amount of work that a call would use, without running it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -47,7 +47,7 @@ class LinkServicer:
     def Stream(self, request_iterator, context):
         """One lane's frames, both ways. The caller sends the metadata "hcomm-rank" (its own), "hcomm-lane", and
         "hcomm-stamp" (`Membership.stamp`, unless that is 0). The callee accepts with one chunk that has no header, or
-        ends with ALREADY_EXISTS if its own attempt at this link prevails.
+        ends with ALREADY_EXISTS if both ranks dialled at once and its own attempt wins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

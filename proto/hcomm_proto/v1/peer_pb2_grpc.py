@@ -50,8 +50,9 @@ class PeerServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Watch(self, request, context):
-        """Streams all that the callee has heard or hears, starting at once with what it has. Each rank watches O(log n)
-        others, so news floods. HTTP/2 pings on this call are the heartbeat. The caller cancels it once the callee is gone.
+        """Streams every notice that the callee knows of: first those that it has, then each new one. Each rank watches
+        O(log n) others, so a notice soon reaches all.
+        HTTP/2 pings on this call are the heartbeat. The caller cancels it once the callee is gone.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

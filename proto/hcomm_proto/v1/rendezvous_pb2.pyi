@@ -140,18 +140,18 @@ class VoteRequest(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., ballot: _Optional[int] = ..., proposal: _Optional[_Union[JoinReply, _Mapping]] = ...) -> None: ...
 
 class VoteReply(_message.Message):
-    __slots__ = ("promised", "accepted_ballot", "accepted", "decided", "attending")
+    __slots__ = ("promised", "accepted_ballot", "accepted", "decided", "coordinator")
     PROMISED_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_BALLOT_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     DECIDED_FIELD_NUMBER: _ClassVar[int]
-    ATTENDING_FIELD_NUMBER: _ClassVar[int]
+    COORDINATOR_FIELD_NUMBER: _ClassVar[int]
     promised: int
     accepted_ballot: int
     accepted: JoinReply
     decided: JoinReply
-    attending: int
-    def __init__(self, promised: _Optional[int] = ..., accepted_ballot: _Optional[int] = ..., accepted: _Optional[_Union[JoinReply, _Mapping]] = ..., decided: _Optional[_Union[JoinReply, _Mapping]] = ..., attending: _Optional[int] = ...) -> None: ...
+    coordinator: int
+    def __init__(self, promised: _Optional[int] = ..., accepted_ballot: _Optional[int] = ..., accepted: _Optional[_Union[JoinReply, _Mapping]] = ..., decided: _Optional[_Union[JoinReply, _Mapping]] = ..., coordinator: _Optional[int] = ...) -> None: ...
 
 class Membership(_message.Message):
     __slots__ = ("comm_id", "epoch", "name", "members", "root_ip", "stamp", "keeps_counts")

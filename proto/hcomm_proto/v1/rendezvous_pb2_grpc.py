@@ -52,7 +52,7 @@ class RendezvousServicer:
     """
 
     def Join(self, request, context):
-        """Replies once with no table, when the member is accepted, and again with the table, when all have come.
+        """Replies once with no membership, when the caller is accepted, and again with it, when all ranks have joined.
         A member that drops the call in between fails the rendezvous for everyone.
         With `regrouping`, and for a newcomer, there is only the second reply, and NOT_FOUND means "try another member".
         """
@@ -61,7 +61,7 @@ class RendezvousServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Vote(self, request, context):
-        """One step of Paxos on the membership of the next epoch, or just a sign of life.
+        """One step of Paxos on the membership of the next epoch, or just a probe of whether the callee is there.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
