@@ -1,4 +1,4 @@
-# Four rank daemons, and four clients that all-reduce through them and check the result. See docs/containers.md.
+# Four rank daemons, and four clients that all-reduce through them and check the result. See docs/howto/containers.md.
 
 x-container: &container
   image: ${HCOMM_IMAGE:-hcomm}

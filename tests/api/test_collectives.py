@@ -12,7 +12,7 @@ SMALLEST_BUFFER = {"buffer_size": 64 * KIB}
 WHOLE_VECTOR = ("all_reduce", "reduce", "broadcast")
 PART_FOR_EACH_RANK = ("reduce_scatter", "all_gather", "gather", "scatter", "all_to_all")
 
-# The forms that docs/algorithms.md lists.
+# The forms that docs/explanation/algorithms.md lists.
 FORMS = {
     "one_shot": ["all_reduce"],
     "flat": ["all_reduce"],

@@ -1,1 +1,1 @@
-"""The chaos run. docs/recovery.md says what it does."""
+"""The chaos run. docs/explanation/testing.md says what it does."""

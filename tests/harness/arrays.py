@@ -48,7 +48,7 @@ def reduced(arrays, op="sum"):
 
 
 def strictly_reduced(arrays, op="sum"):
-    """In the order that docs/algorithms.md gives."""
+    """In the order that docs/explanation/algorithms.md gives."""
     if op == "avg":
         return _averaged(arrays, strictly_reduced)
     left = list(arrays)

@@ -1,1 +1,1 @@
-"""Tests of the image and of docker-compose.yml, on a real Docker engine. See docs/containers.md."""
+"""Tests of the image and of docker-compose.yml, on a real Docker engine. See docs/howto/containers.md."""

@@ -1,4 +1,4 @@
-"""docs/api.md is true to the API: its programs run, and it lists every public name as the code has it."""
+"""The reference in docs/reference is true to the API: it lists every public name as the code has it."""
 
 import inspect
 import re
@@ -7,16 +7,16 @@ from pathlib import Path
 import pytest
 
 import hcomm
-from harness import Setup
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "api.md").read_text()
-PROGRAMS = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+REFERENCE = Path(__file__).parents[2] / "docs" / "reference"
+MANUAL = (REFERENCE / "calls.md").read_text() + (REFERENCE / "rules.md").read_text()
 CLASSES = [hcomm.Communicator, hcomm.aio.Communicator, hcomm.Stream, hcomm.Work]
 
 
-@pytest.mark.parametrize("source", PROGRAMS, ids=range(len(PROGRAMS)))
-def test_a_program_runs(cluster, source):
-    assert [(process.wait(), process.stderr) for process in cluster.scripts(source, Setup(2))] == [(0, "")] * 2
+@pytest.mark.parametrize(("module", "page"), [(hcomm, "api.md"), (hcomm.aio, "aio.md")], ids=["hcomm", "aio"])
+def test_every_public_name_has_its_docstring_shown(module, page):
+    shown = re.findall(r"^::: (\S+)", (REFERENCE / page).read_text(), re.MULTILINE)
+    assert sorted(shown) == sorted(f"{module.__name__}.{name}" for name in module.__all__ if name != "aio")
 
 
 def test_every_public_name_is_there():

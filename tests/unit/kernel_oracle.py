@@ -112,7 +112,7 @@ def _combine(op, left, right):
 
 @np.errstate(all="ignore")
 def reduced(sources, op):
-    """In the strict order of docs/algorithms.md."""
+    """In the strict order of docs/explanation/algorithms.md."""
     values = list(sources)
     while len(values) > 1:
         kept = 1 << (len(values) - 1).bit_length() - 1
