@@ -1,1 +1,8 @@
-"""The operations, from a method call to the lane that runs it. It may import `_streams`."""
+"""Turns the arguments of an operation into checked work that a stream can run.
+
+A collective becomes a job, and a send or receive becomes a batch of transfers. Nothing here queues or waits, so the
+blocking, stream, asyncio and torch forms all share it. `collectives` has the collectives whose parts are of one size,
+`uneven` the `_v` and object forms, `presized` the forms that torch needs, and `transfers` sends and receives. They are
+built from `arrays` (checking arguments), `jobs` (calls and jobs) and `outputs` (where results are written). This
+package may import `hcomm_proto`, and nothing else of `hcomm`.
+"""

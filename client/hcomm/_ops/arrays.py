@@ -1,4 +1,4 @@
-"""From what users pass to the parts that the engine takes."""
+"""Checks users' arguments, and turns their arrays into parts: the flat runs of data that the engine takes."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ SCALAR_TYPES = (int, float, complex, np.generic)
 
 
 def as_array(value: Any, name: str) -> Array:
-    """A view of the caller's memory. A scalar gives a new array."""
+    """`value` as a NumPy array over the same memory, or a new array for a scalar. Errors call it `name`."""
     if type(value) is np.ndarray:
         return value
     if isinstance(value, np.ma.MaskedArray):
@@ -36,6 +36,7 @@ def as_array(value: Any, name: str) -> Array:
 
 
 def as_output(value: Any, name: str) -> Array:
+    """As `as_array`, for an argument that a result is written to."""
     array = as_array(value, name)
     if not array.flags.writeable or (array is not value and isinstance(value, SCALAR_TYPES)):
         advice = "pass a writable array" if name == "out" else "pass a writable array, or give `out`"
@@ -44,6 +45,7 @@ def as_output(value: Any, name: str) -> Array:
 
 
 def checked_output(out: Any, dtype: DType, size: int) -> Array:
+    """The `out` argument as an array, which must be writable and have `size` elements of `dtype`."""
     array = as_output(out, "out")
     if array.dtype != dtype or array.size != size:
         raise InvalidArgumentError(
@@ -53,6 +55,7 @@ def checked_output(out: Any, dtype: DType, size: int) -> Array:
 
 
 def whole(array: Array, wire_dtype: DType) -> Part:
+    """All of `array` as one part: a flat view if it is contiguous and aligned, and otherwise a `StridedPart`."""
     flags = array.flags
     if flags.c_contiguous and flags.aligned:
         flat = array if array.ndim == 1 else array.reshape(-1)
@@ -61,7 +64,7 @@ def whole(array: Array, wire_dtype: DType) -> Part:
 
 
 def cut(array: Array, wire_dtype: DType, sizes: Sequence[int]) -> list[Part]:
-    """Consecutive runs of `sizes` elements."""
+    """`array` as several parts: consecutive blocks of `sizes` elements."""
     flat = whole(array, wire_dtype)
     bounds = [0, *itertools.accumulate(size * array.itemsize for size in sizes)]
     if isinstance(flat, np.ndarray):
@@ -70,11 +73,12 @@ def cut(array: Array, wire_dtype: DType, sizes: Sequence[int]) -> list[Part]:
 
 
 def as_bytes(array: Array) -> tuple[str, Part]:
+    """The name of the array's dtype, and its data as one part of bytes, as a send or receive needs them."""
     return dtype_name(array.dtype), whole(array, BYTE)
 
 
 def same_elements(first: Array, second: Array) -> bool:
-    """For arrays of equal size and dtype: whether each index names the same memory in both."""
+    """Whether two arrays of equal size and dtype have each element at the same address, as in an in-place call."""
     laid_out_alike = first.flags.c_contiguous and second.flags.c_contiguous
     laid_out_alike = laid_out_alike or (first.shape, first.strides) == (second.shape, second.strides)
     return laid_out_alike and first.ctypes.data == second.ctypes.data

@@ -1,12 +1,15 @@
-"""The collectives whose parts are all of one size. Each checks its arguments, and gives the job that runs it."""
+"""The collectives whose parts are all of one size.
+
+Each function checks its arguments and returns the job that runs the call. Its docstring tells what that job does.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from hcomm._ops.arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, cut, same_elements, whole
-from hcomm._ops.jobs import Job, Place, apart, job, make_call
-from hcomm._ops.outputs import cut_output, whole_output, writing_job
+from hcomm._ops.arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, same_elements, whole
+from hcomm._ops.jobs import Job, Place, job, make_call
+from hcomm._ops.outputs import cut_output, job_from_arrays, job_from_blocks, whole_output, writing_job
 from hcomm_proto.collective.call import Call
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import Array
@@ -109,9 +112,7 @@ def all_to_all(
     out = np.empty(array.shape, array.dtype) if out is None else out
     target, sizes = checked_output(out, array.dtype, array.size), [call.count] * place.size
     outputs = cut_output(target, call.wire_dtype, sizes)
-    return apart(
-        [array], [target], lambda x: writing_job(place, call, cut(x, call.wire_dtype, sizes), outputs, timeout_s, out)
-    )
+    return job_from_blocks(place, call, array, sizes, target, outputs, timeout_s, out)
 
 
 def barrier(place: Place, /, *, timeout: float | None = None, label: str | None = None) -> Job[None]:
@@ -120,6 +121,7 @@ def barrier(place: Place, /, *, timeout: float | None = None, label: str | None 
 
 
 def _reduction(place: Place, call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
+    """The job of a rank that gets a reduction's result. `array` is the user's `x` as an array."""
     if out is None:
         is_scalar = array is not x and isinstance(x, SCALAR_TYPES)
         part = whole_output(array if is_scalar else as_output(x, "x"), call.wire_dtype)
@@ -129,32 +131,29 @@ def _reduction(place: Place, call: Call, x: Any, array: Array, out: Any, timeout
     output = whole_output(target, call.wire_dtype)
     if np.may_share_memory(array, target) and same_elements(array, target):
         return writing_job(place, call, [output], [output], timeout_s, out)
-    return apart(
-        [array], [target], lambda x: writing_job(place, call, [whole(x, call.wire_dtype)], [output], timeout_s, out)
-    )
+    return job_from_arrays(place, call, [array], [target], [output], timeout_s, out)
 
 
 def _gathering(place: Place, call: Call, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
+    """The job of a rank that gets every rank's array."""
     out = np.empty((place.size, *array.shape), array.dtype) if out is None else out
     target = checked_output(out, array.dtype, place.size * array.size)
     outputs = cut_output(target, call.wire_dtype, [array.size] * place.size)
     own = outputs[place.rank]
     if isinstance(own, np.ndarray) and np.may_share_memory(array, own) and same_elements(array, own):
         return job(call, [own, *outputs], timeout_s, out)
-    return apart(
-        [array], [target], lambda x: writing_job(place, call, [whole(x, call.wire_dtype)], outputs, timeout_s, out)
-    )
+    return job_from_arrays(place, call, [array], [target], outputs, timeout_s, out)
 
 
 def _scattering(place: Place, call: Call, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
+    """The job of a rank that gives a block of `array` to each rank, and gets one block."""
     target, sizes = checked_output(out, array.dtype, call.count), [call.count] * place.size
     output = whole_output(target, call.wire_dtype)
-    return apart(
-        [array], [target], lambda x: writing_job(place, call, cut(x, call.wire_dtype, sizes), [output], timeout_s, out)
-    )
+    return job_from_blocks(place, call, array, sizes, target, [output], timeout_s, out)
 
 
 def _block_size(array: Array, place: Place) -> int:
+    """The number of elements in each block, when the first axis is divided equally among the ranks."""
     if not array.ndim or len(array) % place.size:
         raise InvalidArgumentError(
             f"x has shape {array.shape}, but its first axis must divide into {place.size} equal blocks, one for each "
@@ -164,6 +163,8 @@ def _block_size(array: Array, place: Place) -> int:
 
 
 def _giving_scalar(running: Job[Any], x: Any, array: Array) -> Job[Any]:
+    """Wraps a job so that it returns the one element of `array`, as the kind of scalar that `x` is."""
+
     def run_scalar(lane: Any) -> Any:
         running(lane)
         return array[()] if isinstance(x, np.generic) else array.item()

@@ -1,4 +1,8 @@
-"""A job is a collective whose arguments have been checked, waiting for its turn on a lane."""
+"""Jobs, and the call descriptors that they run.
+
+A job is a collective whose arguments have been checked. It is a function that takes a lane (whatever runs one stream's
+collectives), runs the call there, and returns what the user gets. A stream calls it when its turn comes.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -19,12 +23,14 @@ Job: TypeAlias = Callable[[Lane], T]
 
 
 class Place(NamedTuple):
+    """This rank's number, and how many ranks its communicator has."""
+
     rank: int
     size: int
 
 
 class Recorder:
-    """A lane that only takes note."""
+    """A lane that lists the calls it is given and runs none. A plan uses it to learn which calls a job makes."""
 
     def __init__(self) -> None:
         self.calls: list[tuple[Call, Sequence[Part]]] = []
@@ -38,11 +44,12 @@ class Recorder:
         self.calls += steps.calls
 
     def refuse(self, description: str) -> None:
-        """What is only recorded has no sequence number."""
+        """Does nothing: a call that is only recorded has no sequence number to use up."""
 
 
 @lru_cache(maxsize=1024)
 def interned_call(op: Op, dtype: DType | None, count: int, label: str, reduction: str, root: int, *rest: Any) -> Call:
+    """A cached `Call`, since programs repeat their calls, and making one means hashing it."""
     if dtype is None:
         return Call(op, label=label)
     return Call(op, dtype_name(dtype), dtype.itemsize, count, reduction, root, label, *rest)
@@ -51,16 +58,28 @@ def interned_call(op: Op, dtype: DType | None, count: int, label: str, reduction
 def make_call(
     op: Op, dtype: DType | None, count: int, label: Any, reduction: Any = "", root: int = 0, *rest: Any
 ) -> Call:
-    """`rest` are the fields of `Call` after `label`."""
+    """The descriptor of a call, from the user's `label` and `reduction`. `rest` are `Call`'s fields after `label`."""
     try:
         return interned_call(op, dtype, count, "" if label is None else label, reduction, root, *rest)
     except TypeError:
         raise InvalidArgumentError(f"op={reduction!r:.100} and label={label!r:.100} must be text") from None
 
 
+def make_counted_call(op: Op, dtype: DType, row_size: int, label: Any, reduction: Any, counts: tuple[int, ...]) -> Call:
+    """An all-gather or reduce-scatter in which rank `r`'s part has `counts[r]` rows of `row_size` elements."""
+    return make_call(op, dtype, row_size, label, reduction, 0, counts)
+
+
+def make_all_to_all_call(
+    dtype: DType, row_size: int, label: Any, send_counts: tuple[int, ...], recv_counts: tuple[int, ...]
+) -> Call:
+    """An all-to-all in which this rank sends `send_counts[r]` rows to rank `r`, and receives `recv_counts[r]`."""
+    return make_call(Op.ALL_TO_ALL, dtype, row_size, label, "", 0, (), send_counts, recv_counts)
+
+
 @dataclass(slots=True)
 class DirectJob(Generic[T]):
-    """One call on contiguous arrays. Compiled code can run it without calling it."""
+    """A job that is one call on contiguous arrays. Compiled code can read its fields and run it without Python."""
 
     call: Call
     parts: list[Array]
@@ -73,6 +92,10 @@ class DirectJob(Generic[T]):
 
 
 def job(call: Call, parts: Sequence[Part], timeout_s: float | None, result: T) -> Job[T]:
+    """The job that runs `call` on `parts` (inputs, then outputs) and returns `result`.
+
+    If any part is not a contiguous array, the data goes through the lane's staging buffer.
+    """
     arrays = [part for part in parts if type(part) is np.ndarray]
     if len(arrays) == len(parts):
         return DirectJob(call, arrays, timeout_s, result)
@@ -85,7 +108,11 @@ def job(call: Call, parts: Sequence[Part], timeout_s: float | None, result: T) -
 
 
 def apart(inputs: Sequence[Array], outputs: Sequence[Array], make_job: Callable[..., Job[T]]) -> Job[T]:
-    """`make_job(*inputs)`, on copies of those that an output overlaps. They are copied when the job's turn comes."""
+    """The job `make_job(*inputs)`, kept from overwriting its own input.
+
+    An input that may share memory with an output is replaced by a copy. That is made only when the job's turn comes,
+    since an earlier call on the stream may still be writing the input.
+    """
     overlapping = [any(np.may_share_memory(source, target) for target in outputs) for source in inputs]
     if not any(overlapping):
         return make_job(*inputs)
@@ -97,7 +124,11 @@ def apart(inputs: Sequence[Array], outputs: Sequence[Array], make_job: Callable[
 
 
 def or_refuse(lane: Lane, prepare: Callable[[], T]) -> T:
-    """For a step that a job takes before its call: if it fails, the call's sequence number must still be used up."""
+    """Returns `prepare()`, a step that a running job takes before its call.
+
+    If the step fails, the lane is told to refuse the call. That uses up the call's sequence number, so that the other
+    ranks cannot match their call with this rank's next one. A plan cannot record such a step.
+    """
     if isinstance(lane, Recorder):
         raise InvalidArgumentError(
             "a plan's calls must be complete: give their counts, and an `out` apart from the input"

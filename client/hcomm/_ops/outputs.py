@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from hcomm._ops.arrays import cut, whole
-from hcomm._ops.jobs import Job, Place, Recorder, job
+from hcomm._ops.jobs import Job, Place, Recorder, apart, job
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.parts import Part, StridedPart
 from hcomm_proto.dtypes import BYTE, FLOATING_DTYPES, Array, DType
@@ -73,12 +73,12 @@ class BufferedPart(StridedPart):
         self._buffer = result.buffers[index]
 
     def write(self, offset_bytes: int, data: Array) -> None:
-        start = self._start_bytes + offset_bytes
+        start = self.start_bytes + offset_bytes
         self._buffer[start : start + len(data)] = data
 
 
 def whole_output(array: Array, wire_dtype: DType) -> Part:
-    """As `whole`, for an array that is written."""
+    """As `arrays.whole`, for an array that is written. It is buffered if its elements may overlap."""
     part = whole(array, wire_dtype)
     if type(part) is np.ndarray or not _may_overlap_itself(array):
         return part
@@ -86,7 +86,7 @@ def whole_output(array: Array, wire_dtype: DType) -> Part:
 
 
 def cut_output(array: Array, wire_dtype: DType, sizes: Sequence[int]) -> list[Part]:
-    """As `cut`, for an array that is written."""
+    """As `arrays.cut`, for an array that is written. It is buffered if its elements may overlap."""
     if not _may_overlap_itself(array):
         return cut(array, wire_dtype, sizes)
     part = BufferedPart(array, BufferedResult([array]), 0)
@@ -104,7 +104,10 @@ def listed_outputs(arrays: Sequence[Array], wire_dtype: DType) -> list[Part]:
 def writing_job(
     place: Place, call: Call, inputs: Sequence[Part], outputs: Sequence[Part], timeout_s: float | None, result: T
 ) -> Job[T]:
-    """As `job`, for `outputs` that one of the functions above gave."""
+    """As `jobs.job`, but it also stores a buffered result after the call.
+
+    `outputs` must come from `whole_output`, `cut_output` or `listed_outputs`.
+    """
     running = job(call, [*inputs, *outputs], timeout_s, result)
     if not is_buffered(outputs):
         return running
@@ -118,8 +121,46 @@ def writing_job(
     return run_and_store
 
 
+def job_from_arrays(
+    place: Place,
+    call: Call,
+    sources: Sequence[Array],
+    targets: Sequence[Array],
+    outputs: Sequence[Part],
+    timeout_s: float | None,
+    result: T,
+) -> Job[T]:
+    """The job of a call that has one input part for each of `sources`.
+
+    `targets` are the arrays that it writes, and `outputs` their parts. A source that overlaps a target is copied first.
+    """
+    return apart(
+        sources,
+        targets,
+        lambda *xs: writing_job(place, call, [whole(x, call.wire_dtype) for x in xs], outputs, timeout_s, result),
+    )
+
+
+def job_from_blocks(
+    place: Place,
+    call: Call,
+    source: Array,
+    sizes: Sequence[int],
+    target: Array,
+    outputs: Sequence[Part],
+    timeout_s: float | None,
+    result: T,
+) -> Job[T]:
+    """As `job_from_arrays`, where the input parts are consecutive blocks of `source`, of `sizes` elements."""
+    return apart(
+        [source],
+        [target],
+        lambda x: writing_job(place, call, cut(x, call.wire_dtype, sizes), outputs, timeout_s, result),
+    )
+
+
 def is_buffered(outputs: Sequence[Part]) -> bool:
-    """The outputs of one call are all buffered, or none is."""
+    """Whether a call's result goes to a buffer first. Its outputs are all buffered, or none is."""
     return bool(outputs) and type(outputs[0]) is BufferedPart
 
 
@@ -142,7 +183,10 @@ def rounding_tolerance(call: Call, size: int) -> float:
 
 
 def run_all(steps: Iterable[Callable[[], object]]) -> None:
-    """Takes every step, since other ranks wait for the later ones, and then raises the first refusal of any."""
+    """Runs every step even if one raises `InvalidArgumentError`, and then raises the first such error.
+
+    Stopping early would leave other ranks waiting for the later steps.
+    """
     refusals = []
     for step in steps:
         try:
@@ -154,7 +198,10 @@ def run_all(steps: Iterable[Callable[[], object]]) -> None:
 
 
 def _may_overlap_itself(array: Array) -> bool:
-    """False if each stride clears all that the shorter ones span, as in every slice or transpose of a plain array."""
+    """Whether two elements may share an address.
+
+    They cannot if each stride is at least the span of the smaller ones, as in any slice or transpose of a plain array.
+    """
     if array.flags.forc:
         return False
     span_bytes = array.itemsize

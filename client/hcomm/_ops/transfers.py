@@ -1,4 +1,4 @@
-"""Sends and receives. Each checks its arguments, and gives the transfers that make it up."""
+"""Sends and receives. Each function checks its arguments, and returns a `Batch` of transfers for the mailbox to run."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -19,7 +19,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class Send:
-    """One send of `batch_send_recv`."""
+    """One send in a call of `batch_send_recv`. Its fields are checked by that call.
+
+    Attributes:
+        x: The array to send. It must not change until the batch has ended.
+        dst: The rank to send it to.
+        tag: A signed 64-bit number. Only a receive with the same tag matches.
+    """
 
     x: Any
     dst: int
@@ -28,7 +34,13 @@ class Send:
 
 @dataclass(frozen=True, eq=False)
 class Recv:
-    """One receive of `batch_send_recv`. With `src=None`, from any rank."""
+    """One receive in a call of `batch_send_recv`. Its fields are checked by that call.
+
+    Attributes:
+        out: The writable array to fill. It must have the dtype and the number of elements that are sent.
+        src: The rank to receive from, or `None` for any rank.
+        tag: A signed 64-bit number. Only a send with the same tag matches.
+    """
 
     out: Any
     src: int | None = None
@@ -36,7 +48,7 @@ class Recv:
 
 
 class Batch(NamedTuple, Generic[T]):
-    """Once every transfer has its outcome, `result` gives the call's, or raises."""
+    """The transfers of one call. Once they have all ended, `result()` returns what the user gets, or raises."""
 
     transfers: list[Transfer]
     result: Callable[[], T]

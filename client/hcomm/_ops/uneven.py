@@ -1,7 +1,8 @@
-"""The collectives whose parts differ in size, and those for objects.
+"""The collectives whose parts differ in size, and those that send Python objects.
 
-Where a rank may leave its counts out, all ranks first exchange them, since none can know whether another did. That
-preamble shares the sequence number of the call that follows.
+Each function checks its arguments and returns the job that runs the call. Where counts are optional, the ranks always
+exchange them first, since no rank knows whether another left them out. That exchange is the call's preamble, and shares
+its sequence number.
 """
 
 import itertools
@@ -12,9 +13,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hcomm._ops.arrays import as_array, as_output, checked_integer, checked_output, checked_rank, cut, whole
-from hcomm._ops.jobs import Job, Place, apart, job, make_call, or_refuse
-from hcomm._ops.outputs import cut_output, listed_outputs, whole_output, writing_job
+from hcomm._ops.arrays import as_array, as_output, checked_integer, checked_output, checked_rank, cut
+from hcomm._ops.jobs import Job, Place, job, make_all_to_all_call, make_call, make_counted_call, or_refuse
+from hcomm._ops.outputs import cut_output, job_from_arrays, job_from_blocks, listed_outputs, whole_output
 from hcomm_proto.collective.parts import Part
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name
@@ -65,13 +66,9 @@ def all_to_all_v(
     send_counts = tuple(len(array) for array in arrays)
 
     def prepare(counts: Counts) -> Job[list[Any]]:
-        call = make_call(Op.ALL_TO_ALL, first.dtype, _row_size(first), label, "", 0, (), send_counts, counts)
+        call = make_all_to_all_call(first.dtype, _row_size(first), label, send_counts, counts)
         results, targets, outputs = _outputs(place, out, first, counts)
-        return apart(
-            arrays,
-            targets,
-            lambda *xs: writing_job(place, call, [whole(x, BYTE) for x in xs], outputs, timeout_s, results),
-        )
+        return job_from_arrays(place, call, arrays, targets, outputs, timeout_s, results)
 
     given = None if recv_counts is None else _checked_counts(recv_counts, "recv_counts", place)
     if given and given[place.rank] != send_counts[place.rank]:
@@ -81,7 +78,7 @@ def all_to_all_v(
     preamble = _preamble(
         place, Op.ALL_TO_ALL, f"all_to_all_v of {dtype_name(first.dtype)}", send_counts, timeout_s, label
     )
-    return _after(preamble, given, prepare)
+    return _after_preamble(preamble, given, prepare)
 
 
 def reduce_scatter_v(
@@ -99,14 +96,12 @@ def reduce_scatter_v(
     array, rows, timeout_s = _with_rows(x, "x"), _checked_counts(counts, "counts", place), checked_timeout(timeout)
     if sum(rows) != len(array):
         raise InvalidArgumentError(f"counts add up to {sum(rows)} rows, but x has {len(array)}")
-    call = make_call(Op.REDUCE_SCATTER, array.dtype, _row_size(array), label, op, 0, rows)
+    call = make_counted_call(Op.REDUCE_SCATTER, array.dtype, _row_size(array), label, op, rows)
     out = np.empty((rows[place.rank], *array.shape[1:]), array.dtype) if out is None else out
     sizes = [count * call.count for count in rows]
     target = checked_output(out, array.dtype, sizes[place.rank])
     output = whole_output(target, call.wire_dtype)
-    return apart(
-        [array], [target], lambda x: writing_job(place, call, cut(x, call.wire_dtype, sizes), [output], timeout_s, out)
-    )
+    return job_from_blocks(place, call, array, sizes, target, [output], timeout_s, out)
 
 
 def broadcast_object(
@@ -139,22 +134,21 @@ def _gather_rows(
     place: Place, name: str, array: Array, counts: Any, out: Any, timeout_s: float | None, label: str | None
 ) -> Job[list[Any]]:
     def prepare(rows: Counts) -> Job[list[Any]]:
-        call = make_call(Op.ALL_GATHER, array.dtype, _row_size(array), label, "", 0, rows)
+        call = make_counted_call(Op.ALL_GATHER, array.dtype, _row_size(array), label, "", rows)
         results, targets, outputs = _outputs(place, out, array, rows)
-        return apart(
-            [array], targets, lambda x: writing_job(place, call, [whole(x, BYTE)], outputs, timeout_s, results)
-        )
+        return job_from_arrays(place, call, [array], targets, outputs, timeout_s, results)
 
     given = None if counts is None else _checked_counts(counts, "counts", place)
     if given and given[place.rank] != len(array):
         raise InvalidArgumentError(f"counts[{place.rank}]={given[place.rank]}, but this rank's x has {len(array)} rows")
     preamble = _preamble(place, Op.ALL_GATHER, f"{name} of {dtype_name(array.dtype)}", [len(array)], timeout_s, label)
-    return _after(preamble, given, prepare)
+    return _after_preamble(preamble, given, prepare)
 
 
 def _preamble(
     place: Place, op: Op, name: str, own_counts: Sequence[int], timeout_s: float | None, label: str | None
 ) -> Job[Counts]:
+    """The job that exchanges counts, and returns the one that each rank has for this rank."""
     call = make_call(op, _COUNT, 1, label, "", 0, (), (), (), name)
 
     def exchange_counts(lane: Lane) -> Counts:
@@ -166,8 +160,12 @@ def _preamble(
     return exchange_counts
 
 
-def _after(preamble: Job[Counts], given: Counts | None, prepare: Callable[[Counts], Job[T]]) -> Job[T]:
-    """Counts that were given are used as they are: if they are wrong, the frames will not match."""
+def _after_preamble(preamble: Job[Counts], given: Counts | None, prepare: Callable[[Counts], Job[T]]) -> Job[T]:
+    """The job that runs `preamble`, and then the job that `prepare` makes from the counts.
+
+    Counts that the user has `given` are used instead of those exchanged. If they are wrong, the call fails as a
+    mismatch.
+    """
     prepared = prepare(given) if given else None
 
     def run_both(lane: Lane) -> T:
@@ -178,7 +176,7 @@ def _after(preamble: Job[Counts], given: Counts | None, prepare: Callable[[Count
 
 
 def _outputs(place: Place, out: Any, like: Array, counts: Counts) -> tuple[list[Any], list[Array], list[Part]]:
-    """What the caller gets, the arrays that are written, and the same as parts."""
+    """Checks or allocates `out`. Returns the user's list of results, the arrays that are written, and their parts."""
     sizes = [count * _row_size(like) for count in counts]
     if isinstance(out, list | tuple):
         pairs = zip(_one_for_each(out, "out", place), sizes, strict=True)

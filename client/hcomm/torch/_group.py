@@ -1,4 +1,4 @@
-"""The process group. torch calls these methods by name, from Python and from C++."""
+"""hcomm as a `torch.distributed.ProcessGroup`."""
 
 import dataclasses
 import datetime
@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from hcomm._communicator import Communicator
+from hcomm._communicator import Communicator, state_of
 from hcomm._init import api, torch_store
-from hcomm._ops import collectives, transfers
+from hcomm._ops import collectives, presized, transfers
 from hcomm._ops.jobs import Job, Place
 from hcomm.torch import _jobs
 from hcomm.torch._tensors import plain_address, reduction, view, view_at
@@ -25,7 +25,7 @@ Tensors = Sequence[Any]
 
 
 def create(options: Any, config: Any) -> "ProcessGroup":
-    """`config` is what the user gave as `pg_options`."""
+    """Makes a process group. torch calls it on every rank, with the user's `pg_options` as `config`."""
     timeout_s, rank, size = options.timeout.total_seconds(), options.group_rank, options.group_size
     settings = Settings.resolve(config)
     settings = dataclasses.replace(
@@ -39,11 +39,17 @@ def create(options: Any, config: Any) -> "ProcessGroup":
 
 
 class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
+    """Runs torch's collectives on one communicator's default stream.
+
+    torch calls these methods by name, from Python and from C++. Each views its tensors as arrays, and has `hcomm._ops`
+    make the job.
+    """
+
     def __init__(self, comm: Communicator) -> None:
         super().__init__(comm.rank, comm.size)
         self._comm = comm
-        self._place = comm._place
-        self._queue = comm._queue
+        state = state_of(comm)
+        self._place, self._queue = state.place, state.queue
         self._name = self._description = ""
 
     def getBackendName(self) -> str:
@@ -68,13 +74,14 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
         self._comm.abort("its process group was aborted")
 
     def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
+        # A blocking call on one contiguous tensor is the commonest, so its job is cached.
         if opts and not opts.asyncOp and len(tensors) == 1 and (address := plain_address(tensor := tensors[0])):
             try:
                 job = _all_reduce_at(
                     self._place, address, tensor.dtype, tensor.numel(), reduction(opts, tensor), opts.timeout
                 )
             except HcommError:
-                pass  # The usual way refuses it properly.
+                pass  # The general path below raises it again, and also uses up the call's sequence number.
             else:
                 self._queue.run(job)
                 return Work(None, tensors)
@@ -108,7 +115,7 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
 
     def allgather(self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
         def prepare(timeout_s: float | None, outputs: Tensors, tensor: Any) -> Job[Any]:
-            return _jobs.of_lists(self._place, Op.ALL_GATHER, [tensor], outputs, timeout_s)
+            return self._of_lists(Op.ALL_GATHER, [tensor], outputs, timeout_s)
 
         return self._start(opts, [each for outputs in output_lists for each in outputs], prepare, output_lists, tensors)
 
@@ -126,19 +133,19 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
 
     def gather(self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
         def prepare(timeout_s: float | None, outputs: Tensors, tensor: Any) -> Job[Any]:
-            return _jobs.of_lists(self._place, Op.GATHER, [tensor], outputs, timeout_s, root=opts.rootRank)
+            return self._of_lists(Op.GATHER, [tensor], outputs, timeout_s, root=opts.rootRank)
 
         return self._start(opts, list(*output_lists[:1]), prepare, output_lists or [[]], tensors)
 
     def scatter(self, outputs: Tensors, input_lists: Sequence[Tensors], opts: Any) -> Work:
         def prepare(timeout_s: float | None, output: Any, inputs: Tensors) -> Job[Any]:
-            return _jobs.of_lists(self._place, Op.SCATTER, inputs, [output], timeout_s, root=opts.rootRank)
+            return self._of_lists(Op.SCATTER, inputs, [output], timeout_s, root=opts.rootRank)
 
         return self._start(opts, outputs, prepare, outputs, input_lists or [[]])
 
     def reduce_scatter(self, outputs: Tensors, input_lists: Sequence[Tensors], opts: Any = None) -> Work:
         def prepare(timeout_s: float | None, output: Any, inputs: Tensors) -> Job[Any]:
-            return _jobs.of_lists(self._place, Op.REDUCE_SCATTER, inputs, [output], timeout_s, reduction(opts, output))
+            return self._of_lists(Op.REDUCE_SCATTER, inputs, [output], timeout_s, reduction(opts, output))
 
         return self._start(opts, outputs, prepare, outputs, input_lists)
 
@@ -154,7 +161,7 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
 
     def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
         def prepare(timeout_s: float | None, inputs: Tensors) -> Job[Any]:
-            return _jobs.of_lists(self._place, Op.ALL_TO_ALL, inputs, outputs, timeout_s)
+            return self._of_lists(Op.ALL_TO_ALL, inputs, outputs, timeout_s)
 
         return self._start(opts, outputs, prepare, [tensors])
 
@@ -162,7 +169,7 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
         self, output: Any, tensor: Any, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = None
     ) -> Work:
         def prepare(timeout_s: float | None, source: Any) -> Job[Any]:
-            return _jobs.all_to_all_single(self._place, output, source, output_rows, input_rows, timeout_s)
+            return presized.all_to_all_rows(self._place, view(source), view(output), input_rows, output_rows, timeout_s)
 
         return self._start(opts, [output], prepare, [tensor])
 
@@ -175,8 +182,18 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
         return self.recv(tensors, None, tag)
 
+    def _of_lists(
+        self, op: Op, inputs: Tensors, outputs: Tensors, timeout_s: float | None, reduction: str = "", root: int = 0
+    ) -> Job[None]:
+        sources, targets = [view(tensor) for tensor in inputs], [view(tensor) for tensor in outputs]
+        return presized.of_lists(self._place, op, sources, targets, timeout_s, reduction, root)
+
     def _start(self, opts: Any, results: Tensors, prepare: Callable[..., Job[Any]], *columns: Sequence[Any]) -> Work:
-        """Runs `prepare(timeout_s, *row)` for each row of `columns`, in turn."""
+        """Runs a collective, or queues it if `opts` asks for an asynchronous call. Its `Work` gives `results`.
+
+        torch can put several calls into one, by passing lists of equal length. Those lists are `columns`, and
+        `prepare(timeout_s, *row)` makes the job for each row of them.
+        """
         try:
             timeout_s = _seconds(opts.timeout) if opts else None
             if not columns[0] or any(len(column) != len(columns[0]) for column in columns):
@@ -197,12 +214,14 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
 def _all_reduce_at(
     place: Place, address: int, dtype: Any, count: int, op: str, timeout: datetime.timedelta
 ) -> Job[Any]:
-    """Programs reduce the same tensors again and again, and preparing a small call costs more than running it."""
+    """A cached job. Programs reduce the same tensors again and again, and making a small job costs more than running
+    it.
+    """
     return collectives.all_reduce(place, view_at(address, dtype, count), op=op, timeout=_seconds(timeout))
 
 
 def _seconds(timeout: datetime.timedelta) -> float | None:
-    """torch leaves it negative to mean the group's."""
+    """A call's timeout, or None for the group's own, which torch writes as a negative time."""
     return max(timeout.total_seconds(), 0) or None
 
 

@@ -1,4 +1,4 @@
-"""torch's tensors and reductions, as hcomm takes them."""
+"""Converts torch's tensors to NumPy arrays without copying, and its reductions to hcomm's names."""
 
 from typing import Any
 
@@ -30,13 +30,18 @@ _BOOL_REDUCTIONS = {"sum": "max", "prod": "min"}
 
 
 class _Memory:
+    """Describes a tensor's memory to NumPy, and keeps its storage alive for as long as the array."""
+
     __slots__ = ("__array_interface__", "storage")
     __array_interface__: dict[str, Any]
     storage: Any
 
 
 def view(tensor: Any) -> Array:
-    """The same memory. `Tensor.numpy` would refuse bfloat16, and forbid resizing the storage for ever."""
+    """An array over the tensor's own memory.
+
+    `Tensor.numpy` will not do: it refuses bfloat16, and forbids resizing the storage ever after.
+    """
     if not tensor.is_cpu or tensor.layout is not torch.strided:
         kind = f"on device {tensor.device}" if not tensor.is_cpu else f"of layout {tensor.layout}"
         raise NotSupportedError(f"hcomm takes dense CPU tensors, and this one is {kind}; pass .cpu() or .to_dense()")
@@ -63,7 +68,7 @@ def view(tensor: Any) -> Array:
 
 
 def plain_address(tensor: Any) -> int:
-    """Where a dense, contiguous tensor's elements start. 0 for any that needs a closer look, or is empty."""
+    """The address of a dense, contiguous CPU tensor's data. It is 0 for any other, or an empty one: use `view` then."""
     if tensor.layout is not torch.strided or not tensor.is_cpu or tensor.is_conj() or tensor.is_neg():
         return 0
     if not tensor.is_contiguous() or tensor.dtype not in _DTYPES or not (address := tensor.data_ptr()):
@@ -73,7 +78,7 @@ def plain_address(tensor: Any) -> int:
 
 
 def view_at(address: int, dtype: Any, count: int) -> Array:
-    """It keeps nothing alive, so it is good only while a tensor is there."""
+    """A flat array at a `plain_address`. It does not keep the memory alive, so use it only while a tensor is there."""
     return _array_over(_Memory(), address, _DTYPES[dtype], (count,), None)
 
 
@@ -86,6 +91,7 @@ def _array_over(
 
 
 def reduction(opts: Any, tensor: Any) -> str:
+    """hcomm's name for the reduction in `opts`. For booleans, torch's sum means "any" and its product "all"."""
     name = "sum" if opts is None else _REDUCTIONS.get(opts.reduceOp.op.value)
     if not name:
         raise NotSupportedError(f"hcomm has no {opts.reduceOp.op}; scale the tensor, and use ReduceOp.SUM")

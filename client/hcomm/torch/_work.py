@@ -1,4 +1,4 @@
-"""torch's `Work`, over one of our futures."""
+"""The handle that torch's calls return, to wait for them with."""
 
 import concurrent.futures
 import datetime
@@ -11,15 +11,20 @@ import hcomm
 
 
 def _run_callbacks(ended: Any) -> None:
-    """A callback may wait for another collective's future, so it gets a thread that is not the stream's or a pool's."""
+    """Completes the torch future `ended` on a new thread, which then runs its callbacks.
+
+    A callback may wait for another collective, so it must not block the stream's thread, or one of a limited pool.
+    """
     # Once exit has no thread left to wait for, a new one would be killed inside torch, which aborts the process.
     if any(thread.is_alive() and not thread.daemon for thread in threading.enumerate()):
         threading.Thread(target=ended.set_result, args=(None,), name="hcomm-torch-callback", daemon=False).start()
 
 
 class Work(torch.distributed.Work):  # type: ignore[misc]
+    """torch's `Work`, over the future of a queued hcomm call."""
+
     def __init__(self, future: concurrent.futures.Future[Any] | None, tensors: Any) -> None:
-        """Without `future`, the call has succeeded already. `tensors` are its result."""
+        """`future` is None for a call that has already succeeded. `tensors` are the call's result."""
         super().__init__()
         self._future = future
         self._tensors = tensors

@@ -1,4 +1,8 @@
-"""The data of a call, as runs of bytes in index order, whatever the arrays' strides."""
+"""Parts and transfers: the data of a call, as the engine sees it.
+
+A part is one input or output of a call, such as the block that is for one rank. It is addressed as a run of bytes in
+index order, whatever the strides of its array.
+"""
 
 import copy
 import math
@@ -15,18 +19,19 @@ from hcomm_proto.limits import NOTIFY_MAX
 
 
 class IndirectPart(Protocol):
-    """A part that can be reached only by copying. `into` and `data` are byte arrays."""
+    """A part that is not contiguous in this process, so must be copied piece by piece. `into` and `data` are bytes."""
 
     def read(self, offset_bytes: int, into: Array) -> None: ...
 
     def write(self, offset_bytes: int, data: Array) -> None: ...
 
 
-# An array here is contiguous and has one dimension.
+# One input or output of a call. If it is an array, that is contiguous and has one dimension.
 Part: TypeAlias = Array | IndirectPart
 
 
 def read_part(part: Part, offset_bytes: int, into: Array) -> None:
+    """Fills the byte array `into` from `part`, starting at `offset_bytes`."""
     if isinstance(part, np.ndarray):
         into[:] = part.view(BYTE)[offset_bytes : offset_bytes + len(into)]
     else:
@@ -34,6 +39,7 @@ def read_part(part: Part, offset_bytes: int, into: Array) -> None:
 
 
 def write_part(part: Part, offset_bytes: int, data: Array) -> None:
+    """Copies the byte array `data` into `part`, starting at `offset_bytes`."""
     if isinstance(part, np.ndarray):
         part.view(BYTE)[offset_bytes : offset_bytes + len(data)] = data
     else:
@@ -41,19 +47,19 @@ def write_part(part: Part, offset_bytes: int, data: Array) -> None:
 
 
 class StridedPart:
-    """The elements of any array from `start_bytes` on, in C order."""
+    """An `IndirectPart` for an array with any strides: its elements in C order, from `start_bytes` on."""
 
     def __init__(self, array: Array, start_bytes: int = 0) -> None:
-        # Windows are powers of two, which can split an element of, say, 12 bytes but never one of these words.
+        # Copy by words: a segment's size is a power of two, so it can split a 12-byte element, but never a word.
         self._word = np.dtype(f"u{math.gcd(array.itemsize, 8)}")
         self._words = array[..., np.newaxis].view(self._word)
-        self._start_bytes = start_bytes
+        self.start_bytes = start_bytes
         self.array = array
 
     def starting_at(self, start_bytes: int) -> Self:
         """The same array's elements from `start_bytes` on."""
         part = copy.copy(self)
-        part._start_bytes = start_bytes
+        part.start_bytes = start_bytes
         return part
 
     def read(self, offset_bytes: int, into: Array) -> None:
@@ -65,8 +71,9 @@ class StridedPart:
             box[...] = run
 
     def _pairs(self, offset_bytes: int, flat: Array) -> Iterator[tuple[Array, Array]]:
+        """Pairs each slice of the array with the piece of `flat` that corresponds to it, in the same shape."""
         words = flat.view(self._word)
-        start = (self._start_bytes + offset_bytes) // self._word.itemsize
+        start = (self.start_bytes + offset_bytes) // self._word.itemsize
         for box in _boxes(self._words, start, start + len(words)):
             yield box, words[: box.size].reshape(box.shape)
             words = words[box.size :]
@@ -94,7 +101,7 @@ def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
 
 
 class Purpose(IntEnum):
-    """`Transfer.Purpose` of v1/daemon.proto. Transfers match only within one."""
+    """What a transfer is for, as in v1/daemon.proto. A send matches only a receive of the same purpose."""
 
     MESSAGE = 0
     NOTIFY = 1
@@ -104,7 +111,7 @@ class Purpose(IntEnum):
 
 @dataclass(eq=False, slots=True)
 class Transfer:
-    """One send or receive. An array `part` is of bytes. `outcome` gets the other rank."""
+    """One send or receive. If `part` is an array, it is of bytes. On success, `outcome` is the peer's rank."""
 
     sending: bool
     peer: int | None
