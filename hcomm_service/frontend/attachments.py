@@ -1,4 +1,8 @@
-"""Serves one client's `Collectives` or `Transfers` call, on a thread of its own. v1/daemon.proto has the protocol."""
+"""Serves a client whose collectives and transfers arrive as protobuf messages.
+
+An attachment is one `Collectives` or `Transfers` call of a client, and each has a thread of its own. v1/daemon.proto
+has the protocol.
+"""
 
 import concurrent.futures
 import queue
@@ -26,7 +30,7 @@ from hcomm_proto.v1.daemon_pb2 import (
     TransferRequest,
 )
 from hcomm_service.engine.engine import Engine
-from hcomm_service.engine.lane import PROGRAMS_MAX, Segments
+from hcomm_service.engine.lane import PROGRAMS_MAX
 from hcomm_service.frontend.errors import ClientGoneError
 from hcomm_service.frontend.pipes import Pipe
 
@@ -35,8 +39,10 @@ _KNOWN_STEPS_MAX = 32
 
 
 class CollectiveServer:
+    """Runs the collectives that a client sends for one stream, one after another."""
+
     def __init__(self, engine: Engine, stream: str, pipe: Pipe, staging: Array | None) -> None:
-        """Without `staging` that the client shares, data comes and goes in the messages."""
+        """`staging` is a buffer that the client shares. If it is None, data travels in the messages."""
         self._lane = engine.lane(stream)
         self._geometry = engine.context.geometry
         self._pipe = pipe
@@ -56,6 +62,7 @@ class CollectiveServer:
                 self._pipe.send(CollectiveReply(error=error_to_proto(error)))
 
     def _prepare(self, request: CollectiveRequest) -> Callable[[], None]:
+        """Checks a request, and returns the function that runs it. A bad request still uses up a sequence number."""
         try:
             timeout_s = checked_timeout(request.timeout) if request.HasField("timeout") else None
             if request.steps:
@@ -71,15 +78,27 @@ class CollectiveServer:
         return partial(self._run_staged, staged, timeout_s)
 
     def _run_staged(self, staged: StagedCall, timeout_s: float | None) -> None:
-        self._lane.run_segments(staged.call, self._segments(staged), timeout_s)
-        # Only now, or the client could see its call done before the lane has counted it.
-        self._hand_over(staged.segment(staged.offsets[-1]))
+        last_offset_bytes = staged.offsets[-1]
+
+        def receive_unless_first(segment: Segment) -> None:
+            if segment.start_bytes:  # The first segment's inputs came with the call.
+                self._receive_inputs(segment)
+
+        def send_unless_last(segment: Segment) -> None:
+            if segment.start_bytes != last_offset_bytes:
+                self._send_outputs(segment)
+
+        segments = staged.segments(receive_unless_first, send_unless_last)
+        self._lane.run_segments(staged.call, (segment.span for segment in segments), timeout_s)
+        # The last reply waits until now, or the client could see its call done before the lane has counted it.
+        self._send_outputs(staged.segment(last_offset_bytes))
 
     def _run_in_place(self, steps: Steps, timeout_s: float | None) -> None:
         self._lane.run_steps(steps, timeout_s)
         self._pipe.send(CollectiveReply(data=steps.staging.tobytes()))
 
     def _checked_steps(self, request: CollectiveRequest) -> Steps:
+        """The calls of a plan, with its data loaded. They are checked once, and then remembered by `steps_id`."""
         if not (steps := self._known_steps.get(request.steps_id)):
             steps = Steps(self._staging[: 0 if self._shared else len(request.data)])
             find = self._pipe.find if self._shared else partial(_find_in, steps.staging)
@@ -102,20 +121,16 @@ class CollectiveServer:
         pairs = zip(placements, input_bytes + output_bytes, strict=True)
         return [find(placement, size_bytes).view(call.wire_dtype) for placement, size_bytes in pairs]
 
-    def _segments(self, staged: StagedCall) -> Segments:
-        for offset_bytes in staged.offsets:
-            segment = staged.segment(offset_bytes)
-            if offset_bytes:
-                self._hand_over(staged.segment(offset_bytes - staged.offsets.step))
-                if not (request := self._pipe.receive(CollectiveRequest)):
-                    raise ClientGoneError
-                self._load(request, segment.all_inputs)
-            yield offset_bytes, offset_bytes + staged.offsets.step, segment.parts
+    def _receive_inputs(self, segment: Segment) -> None:
+        if not (request := self._pipe.receive(CollectiveRequest)):
+            raise ClientGoneError
+        self._load(request, segment.all_inputs)
 
-    def _hand_over(self, segment: Segment) -> None:
+    def _send_outputs(self, segment: Segment) -> None:
         self._pipe.send(_DONE if self._shared else CollectiveReply(data=segment.all_outputs.tobytes()))
 
     def _load(self, request: CollectiveRequest, inputs: Array) -> None:
+        """Copies the request's data to `inputs`, unless the client has already put it in shared memory."""
         if not self._shared:
             inputs[:] = _exactly(request.data, len(inputs))
 
@@ -139,6 +154,8 @@ def _exactly(data: bytes, size_bytes: int) -> Array:
 
 
 class TransferServer:
+    """Posts a client's sends and receives to the engine, and reports each outcome as it comes."""
+
     def __init__(self, engine: Engine, pipe: Pipe, staging: Array | None) -> None:
         self._engine = engine
         self._pipe = pipe
@@ -165,10 +182,12 @@ class TransferServer:
             concurrent.futures.wait(self._unreported.copy())
 
     def fetch(self, transfer_id: int, offset_bytes: int, into: Array) -> None:
+        """Asks the client for a piece of a large send, and waits for it."""
         answer = self._ask(TransferReply(id=transfer_id, fetch=Span(offset_bytes=offset_bytes, size_bytes=len(into))))
         into[:] = _exactly(answer, len(into)) if self._staging is None else self._staging[: len(into)]
 
     def store(self, transfer_id: int, offset_bytes: int, data: Array) -> None:
+        """Gives the client a piece of a large receive, and waits until it has taken it."""
         reply = TransferReply(id=transfer_id, store=Span(offset_bytes=offset_bytes, size_bytes=len(data)))
         if self._staging is None:
             reply.data = data.tobytes()
@@ -232,6 +251,8 @@ class TransferServer:
 
 
 class _ClientPart:
+    """The data of a large transfer, which stays in the client and is read or written piece by piece."""
+
     def __init__(self, server: TransferServer, transfer_id: int) -> None:
         self._server = server
         self._transfer_id = transfer_id

@@ -1,4 +1,4 @@
-"""A connection to a daemon, and pipes over it."""
+"""The gRPC channel to a separate daemon, and the pipes that carry a stream's messages to it."""
 
 import errno
 import os
@@ -23,16 +23,23 @@ M = TypeVar("M", bound=Message)
 
 
 class Pipe(Protocol):
-    def send(self, message: Message) -> None: ...
+    """An ordered, two-way stream of protobuf messages between this client and its daemon."""
 
-    def receive(self, message_type: type[M]) -> M | None: ...
+    def send(self, message: Message) -> None:
+        """Sends a message. If the daemon has gone, the next `receive` tells so."""
 
-    def stop_receiving(self) -> None: ...
+    def receive(self, message_type: type[M]) -> M | None:
+        """Waits for the next message. Returns None once the pipe has ended."""
+
+    def stop_receiving(self) -> None:
+        """Ends any `receive`, now or later. Any thread may call it."""
 
     def close(self) -> None: ...
 
 
 class StreamPipe:
+    """A `Pipe` over a streaming gRPC call, for a daemon that is reached over TCP."""
+
     def __init__(self, connection: "Connection", method: str) -> None:
         self._requests: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
         self._replies = connection.start(method, iter(self._requests.get, None))
@@ -57,11 +64,13 @@ class StreamPipe:
 
 
 class Connection:
+    """A channel to the daemon that `settings.daemon` names. Making one checks that the daemon answers."""
+
     def __init__(self, settings: Settings) -> None:
         self.address = settings.daemon
         self._socket_path = os.path.abspath(settings.daemon.removeprefix(UNIX_SCHEME))
         self.is_local = settings.daemon.startswith(UNIX_SCHEME)
-        # What hides a root info's secret on its way to or from the daemon.
+        # The key that proves the token, and masks a root info's secret on its way to or from the daemon.
         self.key = b"" if self.is_local else settings.token.encode()
         self._answered = False
         self._liveness_timeout_s = settings.liveness_timeout
@@ -86,7 +95,7 @@ class Connection:
             self._held = held.pop_all()
 
     def start(self, method: str, request: Any) -> Any:
-        """Gives the reply, or an iterator of them."""
+        """Calls a method of the daemon, with proof of the token over TCP. Returns the reply, or an iterator of them."""
         metadata: rpc.Metadata = ()
         if not self.is_local:
             if not self.key:
@@ -96,6 +105,7 @@ class Connection:
             return getattr(self._stub, method)(request, metadata=metadata)
 
     def open_pipe(self, method: str) -> Pipe:
+        """A pipe for the streaming `method`: a packet socket to a local daemon, and otherwise a gRPC call."""
         if not self.is_local:
             return StreamPipe(self, method)
         with ExitStack() as held, self.translating_errors():
@@ -110,13 +120,14 @@ class Connection:
 
     @contextmanager
     def translating_errors(self) -> Iterator[None]:
+        """Turns the errors of gRPC and of sockets into hcomm's own."""
         try:
             yield
         except grpc.RpcError as failure:
             carried = rpc.carried_error(failure)
             if isinstance(carried, AuthError) and not self.is_local:
                 raise AuthError(f"the daemon at {self.address} answered: {carried}") from None
-            raise carried or self.unreachable(rpc.failure_reason(failure)) from None
+            raise carried or self.unreachable(rpc.failure_reason(failure), rpc.classify(failure)) from None
         except HcommError:
             raise
         except OSError as error:
@@ -124,10 +135,11 @@ class Connection:
                 raise ConnectError(
                     f"cannot reach the daemon at {self.address}: {error.strerror}; see `ulimit -n`"
                 ) from None
-            raise self.unreachable(error.strerror or str(error)) from None
+            raise self.unreachable(error.strerror or str(error), rpc.classify(error)) from None
 
-    def unreachable(self, reason: str) -> HcommError:
-        if self._answered and rpc.is_silence(reason):
+    def unreachable(self, reason: str, kind: rpc.TransportFailure = rpc.TransportFailure.OTHER) -> HcommError:
+        """The error for a daemon that does not answer: it is lost if it ever did, and otherwise was never reached."""
+        if self._answered and kind is rpc.TransportFailure.SILENCE:
             return DaemonLostError(
                 f"the daemon at {self.address} was silent for {self._liveness_timeout_s:g} s (liveness_timeout): "
                 "it is frozen, or its network is cut"
@@ -140,7 +152,7 @@ class Connection:
         )
 
     def _check_health(self) -> Any:
-        """Gives the trailing metadata, which has a challenge."""
+        """Calls gRPC's health check. Returns its trailing metadata, which has the challenge for the next proof."""
         check: grpc.UnaryUnaryMultiCallable[bytes, bytes] = self._channel.unary_unary(rpc.HEALTH_METHOD)
         with self.translating_errors():
             _, call = check.with_call(b"")

@@ -1,4 +1,4 @@
-"""One stream's collectives, handed to a daemon over gRPC, segment by segment."""
+"""Runs one stream's collectives on a daemon that shares no memory with this process."""
 
 import itertools
 import threading
@@ -9,6 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from hcomm._remote.connection import Pipe
+from hcomm._remote.interrupts import run_or_abort
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.lane import CompiledLane
 from hcomm_proto.collective.parts import Part
@@ -24,6 +25,12 @@ _STAGED_CALLS_MAX = 256
 
 
 class GrpcLane(CompiledLane):
+    """A `Lane` that sends each segment's inputs in a gRPC message, and gets its outputs in the reply.
+
+    `attach` opens the pipe, at the first call. `why_ended` gives the error to raise if that closes, and `abort` aborts
+    this rank, given a reason.
+    """
+
     def __init__(
         self,
         geometry: Geometry,
@@ -44,24 +51,24 @@ class GrpcLane(CompiledLane):
         self._closed = False
 
     def run(self, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
-        self._guarded(self._run, call, parts, timeout_s)
+        self._run_on_pipe(self._run, call, parts, timeout_s)
 
     run_indirect = run
 
     def run_steps(self, steps: Steps, timeout_s: float | None) -> None:
-        self._guarded(self._run_steps, steps.calls[0][0], steps, timeout_s)
+        self._run_on_pipe(self._run_steps, steps.calls[0][0], steps, timeout_s)
 
-    def _guarded(
+    def _run_on_pipe(
         self, act: Callable[[Pipe, Call, T, float | None], None], call: Call, data: T, timeout_s: float | None
     ) -> None:
-        try:
+        """Runs `act` with the pipe to itself, and aborts this rank if it is interrupted."""
+
+        def run_alone() -> None:
             with self._running:
                 act(self._pipe or self._open(), call, data, timeout_s)
-        except HcommError:
-            raise
-        except BaseException as error:
-            self._abort(f"it was interrupted in {call} by {error!r}")
-            raise
+
+        try:
+            run_or_abort(run_alone, call, self._abort)
         finally:
             if self._closed:
                 self.close()
@@ -71,7 +78,7 @@ class GrpcLane(CompiledLane):
             (self._pipe or self._open()).send(CollectiveRequest(refused=printable(description)[:1000]))
 
     def close(self) -> None:
-        """From any thread. A call that is running does it when it ends."""
+        """Closes the pipe and frees the buffers. Any thread may call it; a running call does so when it ends."""
         self._closed = True
         if self._running.acquire(blocking=False):
             if self._pipe:
@@ -90,16 +97,11 @@ class GrpcLane(CompiledLane):
         return self._pipe
 
     def _run(self, pipe: Pipe, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
-        staged, request = (
-            self._staged.get(call) or self._stage(call),
-            CollectiveRequest(call=call.proto, timeout=timeout_s),
-        )
-        for offset_bytes in staged.offsets:
-            segment = staged.segment(offset_bytes)
-            staged.copy_in(offset_bytes, segment, parts)
+        staged = self._staged.get(call) or self._stage(call)
+        request = CollectiveRequest(call=call.proto, timeout=timeout_s)  # Only the first request describes the call.
+        for segment in staged.segments_of(parts):
             request.data = segment.all_inputs.tobytes()
             segment.all_outputs[:] = np.frombuffer(self._ask(pipe, request).data, BYTE)
-            staged.copy_out(offset_bytes, segment, parts)
             request = CollectiveRequest()
 
     def _run_steps(self, pipe: Pipe, first_call: Call, steps: Steps, timeout_s: float | None) -> None:
@@ -129,4 +131,5 @@ class GrpcLane(CompiledLane):
 
 
 def _placements(steps: Steps, parts: list[Array]) -> list[Placement]:
+    """Where each of `parts` starts in the steps' staging buffer."""
     return [Placement(offset_bytes=part.ctypes.data - steps.staging.ctypes.data if part.size else 0) for part in parts]

@@ -1,4 +1,4 @@
-"""Sends and receives, handed to a daemon over gRPC. A thread of ours gives it their data, and takes their outcomes."""
+"""Runs sends and receives on a daemon that shares no memory with this process."""
 
 import concurrent.futures
 import copy
@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from hcomm._remote.connection import Pipe
+from hcomm._remote.interrupts import run_or_abort
 from hcomm._remote.python_mailbox import PythonMailbox
 from hcomm_proto.collective.parts import Transfer, read_part, write_part
 from hcomm_proto.dtypes import BYTE
@@ -18,7 +19,14 @@ from hcomm_proto.v1 import daemon_pb2 as pb
 
 
 class GrpcMailbox(PythonMailbox):
-    is_in_interrupted_call = False  # A call here shows on the stack.
+    """A `Mailbox` that describes each transfer to the daemon in a gRPC message.
+
+    A small transfer's data goes with that message or its reply. For a large one, the daemon asks for or delivers one
+    piece at a time. A reader thread serves those requests, and sets each transfer's outcome.
+    """
+
+    # Only compiled mailboxes need this flag. An interrupted call of this one can be found on the Python stack.
+    is_in_interrupted_call = False
 
     def __init__(self, pipe: Pipe, why_ended: Callable[[], HcommError], abort: Callable[[str], None]) -> None:
         super().__init__()
@@ -30,7 +38,7 @@ class GrpcMailbox(PythonMailbox):
         self._sending = threading.Lock()
         self._failure: HcommError | None = None
         self._caught_up = threading.Event()
-        self._reader = threading.Thread(target=self._read, name="hcomm-transfers", daemon=True)
+        self._reader = threading.Thread(target=self._read_replies, name="hcomm-transfers", daemon=True)
         self._reader.start()
 
     def post(self, transfers: Sequence[Transfer]) -> None:
@@ -45,17 +53,15 @@ class GrpcMailbox(PythonMailbox):
                 transfer.outcome.set_exception(copy.copy(failure))
 
     def transfer(self, transfers: Sequence[Transfer]) -> None:
-        try:
+        def post_and_wait() -> None:
             self.post(transfers)
             concurrent.futures.wait([transfer.outcome for transfer in transfers])
-        except HcommError:
-            raise
-        except BaseException as error:
-            self._abort(f"it was interrupted in {transfers[0]} by {error!r}")
-            raise
+
+        if transfers:
+            run_or_abort(post_and_wait, transfers[0], self._abort)
 
     def await_posted(self) -> None:
-        """Returns when the daemon has all that was posted. CommDestroy goes another way, and could overtake it."""
+        """Waits until the daemon has every posted transfer, since the `CommDestroy` RPC could overtake them."""
         with self._sending:
             if self._failure or not self._pending:
                 return
@@ -77,14 +83,15 @@ class GrpcMailbox(PythonMailbox):
             purpose=transfer.purpose.name,
         )
         if transfer.sending and transfer.size_bytes <= EAGER_BYTES_MAX:
-            message.data = _read(transfer, 0, transfer.size_bytes)
+            message.data = _read_piece(transfer, 0, transfer.size_bytes)
         return message
 
-    def _read(self) -> None:
+    def _read_replies(self) -> None:
+        """The reader thread. When the pipe ends, it fails every transfer that is still pending."""
         failure = None
         try:
             while reply := self._pipe.receive(pb.TransferReply):
-                self._take(reply)
+                self._handle_reply(reply)
         except HcommError as error:
             failure = error
         failure = failure or self._why_ended()
@@ -95,7 +102,7 @@ class GrpcMailbox(PythonMailbox):
         while self._pending:
             self._pending.popitem()[1].outcome.set_exception(copy.copy(failure))
 
-    def _take(self, reply: pb.TransferReply) -> None:
+    def _handle_reply(self, reply: pb.TransferReply) -> None:
         kind = reply.WhichOneof("kind")
         if kind is None:
             self._caught_up.set()
@@ -114,12 +121,12 @@ class GrpcMailbox(PythonMailbox):
 
     def _move_piece(self, transfer: Transfer, reply: pb.TransferReply) -> bytes:
         if transfer.sending:
-            return _read(transfer, reply.fetch.offset_bytes, reply.fetch.size_bytes)
+            return _read_piece(transfer, reply.fetch.offset_bytes, reply.fetch.size_bytes)
         write_part(transfer.part, reply.store.offset_bytes, np.frombuffer(reply.data, BYTE))
         return b""
 
 
-def _read(transfer: Transfer, offset_bytes: int, size_bytes: int) -> bytes:
+def _read_piece(transfer: Transfer, offset_bytes: int, size_bytes: int) -> bytes:
     piece = np.empty(size_bytes, BYTE)
     read_part(transfer.part, offset_bytes, piece)
     return piece.tobytes()

@@ -1,4 +1,4 @@
-"""One rank of one communicator, held by a separate daemon."""
+"""The `Daemon` and `Session` interfaces of `hcomm_proto.session`, implemented by calls to a separate daemon."""
 
 import copy
 import json
@@ -22,7 +22,7 @@ from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import ClosedError, HcommError, MismatchError, error_from_proto, printable
+from hcomm_proto.errors import ClosedError, HcommError, MismatchError, error_from_proto, error_to_proto, printable
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.ipc.packets import PacketSocket
 from hcomm_proto.ipc.regions import Region, mapped_only
@@ -34,11 +34,13 @@ from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
 
-# A pipe's end and the lease's come by different ways, and only the lease says why.
+# When a pipe closes, how long to wait for the lease to end too. They travel separately, and only the lease says why.
 _LEASE_END_WAIT_S = 1.0
 
 
 class RemoteDaemon:
+    """The daemon that `settings.daemon` names. Each session gets a connection of its own to it."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
 
@@ -58,24 +60,30 @@ class RemoteDaemon:
         return self._join("CommJoin", root, settings)
 
     def attach(self, name: str, rank: int | None) -> "RemoteSession":
-        request = pb.CommAttachRequest(name=name, rank=rank, **_introduction())
+        request = pb.CommAttachRequest(name=name, rank=rank, **_client_identity())
         return RemoteSession(self._settings, Connection(self._settings), "CommAttach", request)
 
-    def _join(self, method: str, root: Root, settings: Settings, **place: Any) -> Session:
+    def _join(self, method: str, root: Root, settings: Settings, **fields: Any) -> Session:
         connection = Connection(self._settings)
         request = pb.CommInitRootInfoRequest(
-            root_info=root.to_proto(connection.key), config=settings.to_proto(), **place, **_introduction()
+            root_info=root.to_proto(connection.key), config=settings.to_proto(), **fields, **_client_identity()
         )
         return RemoteSession(self._settings, connection, method, request)
 
 
-def _introduction() -> dict[str, Any]:
+def _client_identity() -> dict[str, Any]:
     return {"protocol_version": PROTOCOL_VERSION, "host_name": socket.gethostname(), "pid": os.getpid()}
 
 
 class RemoteSession:
+    """One rank of one communicator, held by a separate daemon.
+
+    The RPC that joins stays open for as long as the rank lives, and is called its lease. When the lease ends, each side
+    knows that the other has gone.
+    """
+
     def __init__(self, daemon_settings: Settings, connection: Connection, method: str, request: Message) -> None:
-        """Joins, and takes `connection` over."""
+        """Joins by calling `method` with `request`. The session owns `connection`, and closes it even if that fails."""
         with ExitStack() as on_failure, connection.translating_errors():
             on_failure.callback(connection.close)
             self._lease = connection.start(method, request)
@@ -143,10 +151,15 @@ class RemoteSession:
             self._mailbox.await_posted()
         self._finish("CommDestroy", pb.CommRequest(handle=self._handle))
 
-    def abort(self, reason: str, *, may_return: bool = False) -> None:
+    def abort(self, reason: str, *, may_return: bool = False, error: HcommError | None = None) -> None:
         self._failure = self._failure or ClosedError(f"rank {self.rank} of {self.name} is over: {reason}")
-        shown = printable(reason)[:REASON_CHARS_MAX]
-        self._finish("CommAbort", pb.CommAbortRequest(handle=self._handle, reason=shown, may_return=may_return))
+        request = pb.CommAbortRequest(
+            handle=self._handle,
+            reason=printable(reason)[:REASON_CHARS_MAX],
+            may_return=may_return,
+            error=None if error is None else error_to_proto(error),
+        )
+        self._finish("CommAbort", request)
 
     def suspend(self) -> None:
         self._ask("CommSuspend")
@@ -154,11 +167,11 @@ class RemoteSession:
     def clean(self) -> None:
         self._ask("CommClean")
 
-    def regroup(self, wish: Regrouping, timeout_s: float) -> Session:
+    def regroup(self, regrouping: Regrouping, timeout_s: float) -> Session:
         self._check_open()
-        request = pb.CommRegroupRequest(handle=self._handle, regrouping=wish, timeout=timeout_s)
+        request = pb.CommRegroupRequest(handle=self._handle, regrouping=regrouping, timeout=timeout_s)
         successor = RemoteSession(self._daemon_settings, Connection(self._daemon_settings), "CommRegroup", request)
-        self._hang_up()
+        self._disconnect()
         return successor
 
     def standing(self) -> pb.Standing:
@@ -175,10 +188,11 @@ class RemoteSession:
         if not (self.config.reattach_timeout and self._connection.is_local):
             return None
         self._check_open()
-        wish = pb.Workspace(tag=tag, size_bytes=size_bytes)
+        workspace = pb.Workspace(tag=tag, size_bytes=size_bytes)
         with closing(self._connection.open_pipe("Collectives")) as pipe:
             assert isinstance(pipe, PacketSocket)
-            pipe.send(pb.CollectiveRequest(attachment=pb.Attachment(handle=self._handle, stream="-", workspace=wish)))
+            attachment = pb.Attachment(handle=self._handle, stream="-", workspace=workspace)
+            pipe.send(pb.CollectiveRequest(attachment=attachment))
             if not (reply := pipe.receive(pb.CollectiveReply)):
                 raise self._why_ended()
             if reply.HasField("error"):
@@ -196,12 +210,13 @@ class RemoteSession:
             raise
 
     def _finish(self, method: str, request: Message) -> None:
+        """Sends the session's last request, if the daemon can still be reached, and disconnects."""
         with suppress(HcommError, ValueError):  # The daemon is gone, or another thread has closed the channel.
             if not self._ended.is_set():
                 self._connection.start(method, request)
-        self._hang_up()
+        self._disconnect()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         self._failure = self._failure or ClosedError(f"communicator {self.name} was destroyed")
         self._ended.set()  # The mailbox may be waiting to learn why its pipe closed.
         if self._mailbox:
@@ -214,7 +229,8 @@ class RemoteSession:
             lane.close()
 
     def _attach(self, stream: str) -> Pipe:
-        return self._introduce(self._open_pipe(stream), pb.Attachment(stream=stream))
+        """Opens a pipe for the collectives of `stream`, or for sends and receives if that is empty."""
+        return self._send_attachment(self._open_pipe(stream), pb.Attachment(stream=stream))
 
     def _attach_staging_ring(self, stream: str) -> tuple[Pipe, StagingRing]:
         pipe = self._open_pipe(stream)
@@ -223,6 +239,7 @@ class RemoteSession:
         return pipe, StagingRing(end, staging.as_array(), self._geometry, self._share)
 
     def _attach_ring(self, pipe: Pipe, stream: str, staging: Region | None = None) -> RingEnd:
+        """Shares a new ring with a local daemon, and `staging` if given. Returns this end of the ring."""
         assert isinstance(pipe, PacketSocket)
         with ExitStack() as on_failure:
             on_failure.callback(pipe.close)
@@ -230,7 +247,9 @@ class RemoteSession:
             for region in filter(None, (ring, staging)):
                 pipe.share(region)
             staging_id = staging.id if staging else 0
-            self._introduce(pipe, pb.Attachment(stream=stream, ring_region_id=ring.id, staging_region_id=staging_id))
+            self._send_attachment(
+                pipe, pb.Attachment(stream=stream, ring_region_id=ring.id, staging_region_id=staging_id)
+            )
             reply = pipe.receive(pb.CollectiveReply) if stream else pipe.receive(pb.TransferReply)
             if not reply:
                 raise self._why_ended()
@@ -246,7 +265,8 @@ class RemoteSession:
             self._pipes.append(self._connection.open_pipe("Collectives" if stream else "Transfers"))
             return self._pipes[-1]
 
-    def _introduce(self, pipe: Pipe, attachment: pb.Attachment) -> Pipe:
+    def _send_attachment(self, pipe: Pipe, attachment: pb.Attachment) -> Pipe:
+        """Sends a pipe's first message, which tells the daemon which rank and stream the pipe is for."""
         attachment.handle = self._handle
         pipe.send((pb.CollectiveRequest if attachment.stream else pb.TransferRequest)(attachment=attachment))
         if self._ended.is_set():
@@ -258,6 +278,7 @@ class RemoteSession:
             raise copy.copy(self._failure)
 
     def _why_ended(self) -> HcommError:
+        """The error to raise for a pipe that has closed."""
         if not self._failure:
             self._ended.wait(_LEASE_END_WAIT_S)
         return copy.copy(self._failure or self._connection.unreachable("it closed the connection"))
@@ -265,7 +286,9 @@ class RemoteSession:
     def _lease_ended(self, lease: Any) -> None:
         failed = lease.cancelled() or lease.exception()
         if failed and not self._failure:
-            self._failure = rpc.carried_error(lease) or self._connection.unreachable(rpc.failure_reason(lease))
+            self._failure = rpc.carried_error(lease) or self._connection.unreachable(
+                rpc.failure_reason(lease), rpc.classify(lease)
+            )
         if failed:
             self._stop_pipes()
 

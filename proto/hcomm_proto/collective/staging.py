@@ -1,6 +1,10 @@
-"""The staging layout: how a call whose arrays the engine cannot reach passes through a buffer of fixed size."""
+"""Staging: passing a call of any size through a buffer of fixed size.
 
-from collections.abc import Sequence
+The engine cannot use an array directly if it is strided, or in another process. Such a call is cut into segments, each
+with the same range of bytes from every part. One after another, they are copied into the buffer, run, and copied out.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Self
 
 from hcomm_proto.collective.call import Call
@@ -19,7 +23,11 @@ def floor_power_of_two(value: int) -> int:
 
 
 class Geometry(NamedTuple):
-    """The most of one part that a segment holds. Powers of two, so that the engine's rounds nest in segments."""
+    """How one rank cuts calls into segments.
+
+    A segment holds at most `segment_bytes` of a call that has a single part, and `split_segment_bytes` of each part of
+    any other. Both are powers of two, so that none of the engine's rounds straddles two segments.
+    """
 
     rank: int
     size: int
@@ -28,6 +36,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def for_buffer(cls, rank: int, size: int, buffer_bytes: int) -> Self:
+        """The geometry that keeps a stream's memory within the `buffer_size` setting."""
         whole = min(floor_power_of_two(buffer_bytes // _SEGMENTS_PER_BUFFER), SEGMENT_BYTES_MAX)
         return cls(rank, size, whole, max(floor_power_of_two(whole // size), _SPLIT_SEGMENT_BYTES_MIN))
 
@@ -37,17 +46,31 @@ class Geometry(NamedTuple):
 
 
 class Segment(NamedTuple):
-    """One segment's place in the staging buffer, as byte arrays, and the same as the engine takes it."""
+    """Bytes `start_bytes` to `stop_bytes` of every part of a call, as views of the staging buffer.
+
+    `inputs` and `outputs` have a byte array for each part, which is shorter where the part ends sooner. `all_inputs`
+    and `all_outputs` span them. `parts` are the inputs and then the outputs, in the dtype that the engine takes.
+    """
 
     inputs: list[Array]
     outputs: list[Array]
     all_inputs: Array
     all_outputs: Array
     parts: list[Array]
+    start_bytes: int
+    stop_bytes: int
+
+    @property
+    def span(self) -> tuple[int, int, list[Array]]:
+        """The segment in the form that the engine's `run_segments` takes."""
+        return self.start_bytes, self.stop_bytes, self.parts
 
 
 class StagedCall:
-    """Lays each segment of a call out in `buffer`: inputs end to end, then outputs. One part is reduced in place."""
+    """A call cut into segments, each laid out in `buffer` with its inputs end to end and then its outputs.
+
+    For a call with a single part, the output takes the place of the input. `offsets` has the start of each segment.
+    """
 
     def __init__(self, call: Call, geometry: Geometry, buffer: Array) -> None:
         self.call = call
@@ -62,6 +85,25 @@ class StagedCall:
     def segment(self, offset_bytes: int) -> Segment:
         return self._lay_out(offset_bytes) if offset_bytes else self._first
 
+    def segments(self, load: Callable[[Segment], None], unload: Callable[[Segment], None]) -> Iterator[Segment]:
+        """Yields each segment in turn, for the caller to run.
+
+        All segments use the same buffer. So `load` puts a segment's inputs there just before it is yielded, and
+        `unload` takes its outputs away when the caller asks for the next one.
+        """
+        for offset_bytes in self.offsets:
+            segment = self.segment(offset_bytes)
+            load(segment)
+            yield segment
+            unload(segment)
+
+    def segments_of(self, parts: Sequence[Part]) -> Iterator[Segment]:
+        """As `segments`, copying from and to `parts`: the call's inputs, and then its outputs."""
+        return self.segments(
+            lambda segment: self.copy_in(segment.start_bytes, segment, parts),
+            lambda segment: self.copy_out(segment.start_bytes, segment, parts),
+        )
+
     def copy_in(self, offset_bytes: int, segment: Segment, parts: Sequence[Part]) -> None:
         for part, window in zip(parts, segment.inputs, strict=False):
             read_part(part, offset_bytes, window)
@@ -74,7 +116,7 @@ class StagedCall:
         inputs, all_inputs = self._pack(self._input_bytes, offset_bytes, 0)
         outputs, all_outputs = self._pack(self._output_bytes, offset_bytes, 0 if self._in_place else len(all_inputs))
         parts = [window.view(self.call.wire_dtype) for window in inputs + outputs]
-        return Segment(inputs, outputs, all_inputs, all_outputs, parts)
+        return Segment(inputs, outputs, all_inputs, all_outputs, parts, offset_bytes, offset_bytes + self._step_bytes)
 
     def _pack(self, sizes_bytes: Sequence[int], offset_bytes: int, start: int) -> tuple[list[Array], Array]:
         windows = []
