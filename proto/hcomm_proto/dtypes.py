@@ -27,7 +27,7 @@ _REDUCTIONS_BY_DTYPE = {
 
 
 def find_dtype(name: Any) -> DType:
-    """As `np.dtype`, which knows bfloat16 only once ml_dtypes is imported. That takes a second, so it is put off."""
+    """As `np.dtype`, but it also knows bfloat16. That needs ml_dtypes, a slow import that is put off until then."""
     if isinstance(name, str) and "bfloat16" in name:
         import ml_dtypes  # noqa: F401
 

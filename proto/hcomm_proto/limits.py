@@ -1,4 +1,4 @@
-"""Bounds that both sides enforce. docs/configuration.md lists them for users."""
+"""Protocol versions, and the limits that both the client and the daemon enforce. The manual lists them for users."""
 
 from hcomm_proto.errors import InvalidArgumentError
 
@@ -16,8 +16,8 @@ REASON_CHARS_MAX = 1000
 BUFFER_BYTES_MIN = 64 << 10
 SEGMENT_BYTES_MAX = 16 << 20
 GRPC_MESSAGE_BYTES_MAX = SEGMENT_BYTES_MAX + (1 << 20)
-FRAME_BYTES_MAX = 512 << 10  # Of a collective.
-EAGER_BYTES_MAX = 64 << 10
+FRAME_BYTES_MAX = 512 << 10  # The most data in one frame of a collective.
+EAGER_BYTES_MAX = 64 << 10  # A send up to this size goes out without waiting for its receive.
 PIECE_BYTES = 512 << 10  # Larger messages move in pieces of this size.
 QUEUED_CALLS_MAX = 1 << 16
 PENDING_TRANSFERS_MAX = 1 << 16
@@ -30,6 +30,7 @@ TAG_MAX = 2**63 - 1
 
 
 def check_place(rank: int, size: int) -> None:
+    """Raises `InvalidArgumentError` unless `size` is a possible number of ranks, and `rank` is one of them."""
     if not 1 <= size <= RANKS_MAX:
         raise InvalidArgumentError(f"n_ranks={size} is out of range: a communicator has 1 to {RANKS_MAX} ranks")
     if not 0 <= rank < size:

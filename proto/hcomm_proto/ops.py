@@ -42,7 +42,10 @@ LINKS = ("shm", "tcp", "grpc")  # Fastest first.
 
 
 def algorithm_for(op: Op, setting: str) -> str:
-    """From the `algorithm` setting: a name, or a list such as "all_reduce=ring,broadcast=tree"."""
+    """The algorithm that the `algorithm` setting asks for in `op`, or "auto".
+
+    The setting is one name, or a list such as "all_reduce=ring,broadcast=tree".
+    """
     chosen = {key: name for key, _, name in (clause.rpartition("=") for clause in setting.split(","))}
     return chosen.get(op, chosen.get("", "auto"))
 

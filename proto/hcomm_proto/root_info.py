@@ -25,7 +25,11 @@ LISTED_MEMBERS_MAX = 16
 
 @dataclass(frozen=True)
 class Root:
-    """Where to meet, and the secret. One-off, from `get_root_info`; a fixed address; or running `members`."""
+    """The contents of root info: where the rendezvous is, and the communicator's secret.
+
+    There are three kinds. One from `get_root_info` serves a single rendezvous. A `fixed` one is a `HOST:PORT` that the
+    user chose. One with `members` lists ranks of a running communicator, for a new rank to join through.
+    """
 
     address: Address
     rendezvous_id: str
@@ -34,6 +38,7 @@ class Root:
     members: tuple[Address, ...] = ()
 
     def to_proto(self, key: bytes) -> daemon_pb2.RootInfo:
+        """The message for a daemon, with the secret masked by `key`."""
         nonce = secrets.token_bytes(16)
         return daemon_pb2.RootInfo(
             host=self.address.host,
@@ -56,7 +61,17 @@ class Root:
 
 
 class RootInfo:
-    """A way into a communicator. `str()` gives one line of text that stands for it anywhere, and holds its secret."""
+    """All that a rank needs to join one communicator: where to find it, and its secret.
+
+    `hcomm.get_root_info` makes one. `str()` of it is one line of text, which is accepted wherever root info is. That
+    text holds the secret, so keep it out of logs; `repr()` does not. Root info can be pickled, compared and hashed.
+
+    Args:
+        text: What `str()` of a `RootInfo` gave. White space around it is ignored.
+
+    Raises:
+        InvalidArgumentError: The text is damaged or cut short.
+    """
 
     __slots__ = ("_root",)
 
@@ -80,7 +95,10 @@ class RootInfo:
 
 
 def find_root(root_info: RootInfo | str, token: str, run_id: str) -> Root:
-    """From root info, its text, or a fixed `HOST:PORT`, where only ranks of the same run meet."""
+    """The `Root` that a user's argument stands for: a `RootInfo`, its text, or a fixed `HOST:PORT`.
+
+    At a fixed address the secret comes from `token`, and only ranks with the same `run_id` join each other.
+    """
     if not isinstance(root_info, RootInfo | str):
         raise InvalidArgumentError(f"root info must be a RootInfo or text, not {type(root_info).__name__}")
     text = str(root_info).strip()
@@ -92,6 +110,7 @@ def find_root(root_info: RootInfo | str, token: str, run_id: str) -> Root:
 
 
 def encode(root: Root) -> str:
+    """The text form of root info."""
     where, port = (",".join(map(str, root.members)), 0) if root.members else root.address
     body = _FIELDS.pack(bytes.fromhex(root.rendezvous_id), root.secret, port) + where.encode()
     return _PREFIX + base64.urlsafe_b64encode(body + zlib.crc32(body).to_bytes(_CRC_BYTES)).decode().rstrip("=")

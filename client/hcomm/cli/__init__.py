@@ -1,4 +1,10 @@
-"""The `hcomm` command."""
+"""The `hcomm` command.
+
+Each subcommand has a module of its name: `run`, `daemon`, `health`, `bench`, `status`, `trace` and `topo`. `launcher`
+starts a job's processes for `run` and `bench`, with `relay` to merge their output and `sweeper` to clean up. `survey`
+queries daemons for `status` and `trace`, and `workload` makes and checks the arrays of `bench`. This package may import
+the rest of `hcomm`, `hcomm_proto` and `hcomm_service`.
+"""
 
 from typing import Any
 
@@ -9,6 +15,8 @@ from hcomm.cli import bench, daemon, health, run, status, topo, trace
 
 
 class _Commands(click.Group):
+    """Prints an `HcommError` as one line, without a traceback."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)

@@ -83,6 +83,8 @@ class _Options:
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
+    """The measurement at one size."""
+
     size_bytes: int
     time_us: float
     algorithm_gb_per_s: float
@@ -132,6 +134,7 @@ def bench(ranks: int | None, daemons: bool, **given: Any) -> None:
 
 
 def _check_fit(options: _Options, sizes: list[int], size: int, ranks_here: int) -> None:
+    """Refuses a root that is not a rank, and arrays that this machine's memory cannot hold."""
     if options.root >= size:
         raise click.UsageError(f"--root {options.root} is not a rank: there are {size}, from 0.")
     memory_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")

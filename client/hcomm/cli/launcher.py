@@ -33,7 +33,7 @@ DAEMON_START_S = 120.0
 REPORT_GRACE_S = 2.0  # After a rank fails, for the others to raise hcomm's own error.
 TERM_GRACE_S = 3.0  # From our SIGTERM to SIGKILL.
 SIGNAL_GRACE_S = 30.0  # From a signal passed on to SIGKILL: time to write a checkpoint.
-ECHO_S = 0.5  # Shells and timeout(1) may deliver one signal twice, to a process and to its group.
+REPEATED_SIGNAL_S = 0.5  # Shells and timeout(1) may deliver one signal twice, to a process and to its group.
 
 
 def launch(
@@ -68,7 +68,7 @@ class _Process:
     lost_a_peer: bool = False
 
     @property
-    def fate(self) -> str:
+    def how_it_ended(self) -> str:
         assert self.status is not None
         if self.status < 0:
             return f"{self.name} was killed by signal {-self.status} ({signal.strsignal(-self.status)})"
@@ -80,7 +80,10 @@ class _Process:
 
 
 class _Job:
-    """Threads and signal handlers only post events; the main thread acts on them, in `_wait`."""
+    """The processes of one job. Leaving the `with` block stops them all, and sets `exit_code`.
+
+    Threads and signal handlers only post events. The main thread acts on them, in `_wait`.
+    """
 
     def __init__(self, failures_max: int) -> None:
         self.exit_code = 0
@@ -120,7 +123,7 @@ class _Job:
         self._sweeper.wait()
         for watcher in self._watchers:
             watcher.join()
-        # Reaped only now, so that no group id could pass to a stranger while it might still be signalled.
+        # Reaped only now, so that no group id could be reused while it might still be signalled.
         for process in self._ranks + self._daemons:
             process.popen.wait()
         for number, handler in self._old_handlers.items():
@@ -137,11 +140,11 @@ class _Job:
         def all_ready() -> bool:
             return all(daemon.ready for daemon in self._daemons)
 
-        self._wait(lambda: all_ready() or self._disturbed(), DAEMON_START_S)
-        if not all_ready() and not self._disturbed():
+        self._wait(lambda: all_ready() or self._must_stop(), DAEMON_START_S)
+        if not all_ready() and not self._must_stop():
             late = ", ".join(daemon.name for daemon in self._daemons if not daemon.ready)
             raise TimeoutError(f"not ready after {DAEMON_START_S:g} s: {late}")
-        return not self._disturbed()
+        return not self._must_stop()
 
     def start_ranks(self, command: Sequence[str], size: int, root: str, label_stdout: bool) -> None:
         has_token = any(os.environ.get(name, "").strip() for name in ("HCOMM_TOKEN", "HCOMM_TOKEN_FILE"))
@@ -157,8 +160,8 @@ class _Job:
             self._relay.add(process.popen.stderr, STDERR, f"[{rank}] ", process.note_lost_peer)
 
     def supervise(self) -> None:
-        """Return when the ranks have ended, or have had their time to."""
-        self._wait(lambda: not _running(self._ranks) or self._disturbed())
+        """Wait until the ranks have ended or, after a failure or a signal, until their grace period is over."""
+        self._wait(lambda: not _running(self._ranks) or self._must_stop())
         if self._has_failed() and not self._signal:
             self._wait(lambda: not _running(self._ranks) or bool(self._signal), REPORT_GRACE_S)
         if self._signal:
@@ -166,7 +169,7 @@ class _Job:
             self._send(_running(self._ranks), signal.SIGKILL)
             self._wait(lambda: not _running(self._ranks))
         elif self._has_failed() and (rest := _running(self._ranks)):
-            self._say(f"stopping {', '.join(process.name for process in rest)}")
+            self._print(f"stopping {', '.join(process.name for process in rest)}")
 
     def _socket_path(self, rank: int) -> str:
         return os.path.join(self._directory, f"{rank}.sock")
@@ -218,16 +221,17 @@ class _Job:
         if self._stopping or (is_rank and status == 0):
             return
         if not self._signal:
-            self._say(process.fate)
+            self._print(process.how_it_ended)
         # Once ranks run, a daemon's death is theirs to report or to survive.
         if is_rank or not self._ranks:
             self._failures.append(process)
 
     def _pass_on(self, number: int) -> None:
+        """Forward the first signal to the ranks. A later one asks for them to be killed at once."""
         if self._signal is None:
             self._signal, self._signal_time = number, time.monotonic()
             self._send(self._ranks, number)
-        elif time.monotonic() - self._signal_time > ECHO_S:
+        elif time.monotonic() - self._signal_time > REPEATED_SIGNAL_S:
             self._kill_now = True
 
     def _stop(self, processes: Sequence[_Process]) -> None:
@@ -237,6 +241,7 @@ class _Job:
         self._wait(lambda: not _running(processes) or self._kill_now, TERM_GRACE_S)
 
     def _conclude(self) -> None:
+        """Set the exit code, from the process that failed first of its own accord."""
         # A failing rank tells its peers before it exits, and they may well exit sooner.
         culprit = min(self._failures, key=lambda process: process.lost_a_peer, default=None)
         verdict = None
@@ -244,7 +249,7 @@ class _Job:
         if culprit is not None and culprit.status is not None and not is_survived:
             self.exit_code = 128 - culprit.status if culprit.status < 0 else culprit.status or 1
             if len(self._failures) > 1 and not self._signal:
-                verdict = f"first failure: {culprit.fate}"
+                verdict = f"first failure: {culprit.how_it_ended}"
         elif self._signal and not self._ranks:
             self.exit_code = 128 + self._signal
         elif isinstance(self._relay.error, BrokenPipeError):
@@ -258,10 +263,11 @@ class _Job:
     def _has_failed(self) -> bool:
         return len(self._failures) > (self._failures_max if self._ranks else 0)
 
-    def _disturbed(self) -> bool:
+    def _must_stop(self) -> bool:
         return bool(self._has_failed() or self._signal or self._relay.error)
 
     def _wait(self, until: Callable[[], bool], timeout_s: float = math.inf) -> None:
+        """Handle events until `until()` holds, or the time is up."""
         deadline = time.monotonic() + timeout_s
         while not until() and (left_s := deadline - time.monotonic()) > 0:
             # Waking now and then runs the handler of a signal that the kernel gave to another thread.
@@ -271,7 +277,7 @@ class _Job:
     def _wake(self) -> None:
         self._events.put(lambda: None)
 
-    def _say(self, message: str) -> None:
+    def _print(self, message: str) -> None:
         """Print through the relay, so that a full stderr cannot keep the launcher from its job."""
         with contextlib.suppress(BlockingIOError):
             os.write(self._messages_fd, f"{message}\n".encode())

@@ -1,4 +1,4 @@
-"""`hcomm status`: who waits for whom."""
+"""`hcomm status`: shows what each rank is doing, and which ranks it is waiting for."""
 
 import collections
 import dataclasses
@@ -30,7 +30,7 @@ _ABSENT_STATES = {RankStatus.SILENT: "silent", RankStatus.LEFT: "left", RankStat
 
 @dataclass
 class Activity:
-    """A stream, or with `stream` None the oldest unfinished send or receive."""
+    """What one stream of a rank is doing. If `stream` is None, it is the rank's oldest unfinished send or receive."""
 
     stream: str | None
     started: int | None
@@ -52,6 +52,8 @@ class Rank:
 
 @dataclass
 class Straggler:
+    """The rank that was last to arrive in `last_in_calls` of `of_calls` recent calls."""
+
     rank: int
     last_in_calls: int
     of_calls: int
@@ -101,7 +103,10 @@ def summarise(statuses: Sequence[RankStatus]) -> Communicator:
 
 
 def find_straggler(statuses: Sequence[RankStatus]) -> Straggler | None:
-    """The last rank to arrive spends the least time in the call. That needs no common clock."""
+    """The rank that usually arrives last at collectives, if there is one.
+
+    The last rank to arrive spends the least time in the call, so comparing durations needs no common clock.
+    """
     present = [each for each in statuses if each.presence == RankStatus.PRESENT]
     durations_ns: dict[tuple[str, int], collections.Counter[int]] = collections.defaultdict(collections.Counter)
     for each in present:
@@ -186,5 +191,5 @@ def _remarks(comm: Communicator) -> list[str]:
 
 
 def _text(words: str) -> Text:
-    """Neither markup nor terminal codes."""
+    """Text to show as it is. It may come from another rank, so markup and terminal codes in it have no effect."""
     return Text(printable(words))

@@ -26,12 +26,15 @@ _REPLY_S = 10.0
 
 
 class Target(NamedTuple):
+    """The options that say which daemon to ask, and about which communicators."""
+
     daemon: str | None
     pid: int | None
     name: str | None
 
 
 def target_options(command: F) -> F:
+    """Adds the options of a `Target` to a command."""
     for option in (
         click.option("--name", help="Only communicators of this name."),
         click.option(
@@ -46,7 +49,10 @@ def target_options(command: F) -> F:
 
 
 def ask(target: Target, latest_calls: int) -> list[list[RankStatus]]:
-    """Each communicator's ranks. With no daemon named, of all this user's communicators on this machine."""
+    """The status of every rank, with its `latest_calls` most recent calls, in one list for each communicator.
+
+    If `target` names no daemon, it covers all of this user's communicators on this machine.
+    """
     if target.daemon and target.pid:
         raise click.UsageError("give --daemon or --pid, not both")
     request = StatusRequest(name=target.name, latest_calls=latest_calls)
@@ -65,6 +71,7 @@ def _ask_over_grpc(settings: Settings, request: StatusRequest) -> Iterator[RankS
 
 
 def _ask_monitors(pid: int | None, request: StatusRequest) -> Iterator[RankStatus]:
+    """Asks the daemons on this machine through their monitor sockets: all of them, or the one in process `pid`."""
     with ExitStack() as held:
         connections: dict[int, socket.socket] = {}
         poller = select.poll()
@@ -84,7 +91,7 @@ def _ask_monitors(pid: int | None, request: StatusRequest) -> Iterator[RankStatu
         while unasked and (greeted := poller.poll(max(deadline_s - time.monotonic(), 0) * 1000)):
             poller.unregister(descriptor := greeted[0][0])
             unasked -= 1
-            for status in _converse(connections[descriptor], request):
+            for status in _query(connections[descriptor], request):
                 if status.comm_id not in request.known_comm_ids:
                     request.known_comm_ids.append(status.comm_id)
                 yield status
@@ -92,7 +99,7 @@ def _ask_monitors(pid: int | None, request: StatusRequest) -> Iterator[RankStatu
             raise ConnectError("the process does not answer: it is stopped, or holds its GIL; ask another rank")
 
 
-def _converse(connection: socket.socket, request: StatusRequest) -> Iterator[RankStatus]:
+def _query(connection: socket.socket, request: StatusRequest) -> Iterator[RankStatus]:
     try:
         connection.sendall(request.SerializeToString())
         connection.shutdown(socket.SHUT_WR)

@@ -30,7 +30,7 @@ def topo(file: str, topo_file: str | None, as_json: bool) -> None:
 
 
 def _ancestors(entry: Entry) -> list[str]:
-    """Outermost first."""
+    """The labels of the groups that a rank is in, from the outermost down to its server."""
     layers = [f"layer {level.layer} {level.instance}" for level in reversed(entry.levels[1:])]
     host = f" ({entry.host})" if entry.host and not entry.levels else ""
     return [*layers, *([f"super pod {entry.super_pod}"] if entry.super_pod else []), f"server {entry.server}{host}"]

@@ -20,7 +20,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 cannot carry one.
 
 @dataclass(eq=False)
 class Call:
-    """`Call` of v1/common.proto, checked. Never changed once made: clients and daemons cache it."""
+    """A checked `Call` of v1/common.proto, which explains its fields. It is cached, so it must never be changed."""
 
     op: Op
     dtype: str = ""
@@ -34,11 +34,11 @@ class Call:
     recv_counts: tuple[int, ...] = ()
     preamble_of: str = ""
 
-    # What the engine sees the parts as: data that only moves is bytes.
+    # The dtype in which the engine sees the parts: the call's own for a reduction, and bytes for anything else.
     wire_dtype: DType = field(init=False)
-    # Equal on all ranks exactly if their calls match.
+    # A hash that ranks compare. It is equal on all of them exactly if their calls match.
     signature: bytes = field(init=False)
-    # Calls with equal keys run the same plan.
+    # Calls with equal keys run the same schedule, so a lane caches its work under this.
     plan_key: str = field(init=False)
 
     def __post_init__(self) -> None:
@@ -69,7 +69,7 @@ class Call:
         return tuple(n * row_bytes for n in rows[0]), tuple(n * row_bytes for n in rows[1])
 
     def check_fits(self, size: int) -> None:
-        """Refuses a call that makes no sense among `size` ranks."""
+        """Raises `InvalidArgumentError` if the root, the counts or the total size are impossible for `size` ranks."""
         if not 0 <= self.root < size:
             raise InvalidArgumentError(f"root={self.root} is out of range: ranks run from 0 to {size - 1}")
         takes_counts = self.op in (Op.ALL_GATHER, Op.REDUCE_SCATTER)

@@ -1,4 +1,4 @@
-"""HCCL's environment variables, in their own syntax, as hcomm's settings. docs/from-hccl.md lists them."""
+"""Translates HCCL's environment variables, in their own syntax, into hcomm's settings."""
 
 import math
 import re
@@ -16,7 +16,7 @@ from hcomm_proto.ops import Op
 BASE_PORT_COUNT = 32
 
 _OPS = {op.replace("_", ""): op for op in Op if op not in (Op.GATHER, Op.BARRIER)}
-# None where we have nothing of the kind.
+# HCCL's algorithm names, each with hcomm's nearest, or None if hcomm has nothing like it.
 _ALGORITHMS = {
     "ring": "two_level_ring",
     "pipeline": "two_level_ring",
@@ -35,7 +35,7 @@ _OPS_WITH = {
 
 
 def read(environment: Mapping[str, str], overridden: Collection[str]) -> dict[str, Any]:
-    """Fields of `Settings`. A variable whose field is `overridden` is not even looked at."""
+    """The fields of `Settings` that HCCL's variables set. Those in `overridden` are neither read nor checked."""
     fields: dict[str, Any] = {}
     unwanted = {*overridden, *(("interface", "base_port") if "listen" in overridden else ())}
     rules: list[tuple[str, str, Callable[[str], Any]]] = [
@@ -84,6 +84,7 @@ def _ip(text: str) -> Address:
 
 
 def _interface(text: str, prefers_ipv6: bool) -> Address:
+    """The address of the network interface that best matches `HCCL_SOCKET_IFNAME`."""
     match = re.fullmatch(r"(\^?)(=?)([^,^=]+(?:,[^,^=]+)*)", text.replace(" ", ""))
     if not match:
         raise ValueError("must be a list such as eth,enp (prefixes), ^eth (all but), =eth0 (exactly) or ^=eth0")
@@ -104,6 +105,7 @@ def _interface(text: str, prefers_ipv6: bool) -> Address:
 
 
 def _algorithms(text: str) -> str:
+    """`HCCL_ALGO` as an `algorithm` setting. It warns of choices that hcomm cannot follow."""
     chosen: dict[str, str] = {}
     for clause in filter(None, text.lower().replace(" ", "").split("/")):
         op, _, levels = clause.rpartition("=")

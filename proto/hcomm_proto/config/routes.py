@@ -15,6 +15,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def wildcard() -> str:
+    """The address to bind in order to listen on every interface."""
     return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
 
 
@@ -27,7 +28,7 @@ def loopback(settings: Settings) -> str:
 
 
 async def resolve(host: str, settings: Settings) -> str:
-    """An IP address: if there is a choice, one that has a route, and is of the preferred family. Raises OSError."""
+    """The IP address of `host`, preferring one that has a route, and then the configured family. Raises OSError."""
     if host == "localhost":
         return loopback(settings)
     if ip_of(host):
@@ -50,13 +51,14 @@ def _has_route(ip: str) -> bool:
 
 
 def local_address_towards(ip: str) -> str:
-    """Raises OSError if there is no route."""
+    """This machine's address on its route to `ip`. Raises OSError if there is no route."""
     with socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
         probe.connect((ip, 9))  # Only consults the routing table.
         return str(probe.getsockname()[0])
 
 
 def is_local(ip: str) -> bool:
+    """Whether `ip` is one of this machine's addresses."""
     with contextlib.suppress(OSError), socket.socket(family_of(ip), socket.SOCK_DGRAM) as probe:
         probe.bind((ip, 0))
         return True
@@ -64,7 +66,11 @@ def is_local(ip: str) -> bool:
 
 
 def default_address(settings: Settings) -> str:
-    """That of the default route's interface; else the first beyond loopback, as on a container's internal network."""
+    """The address that other hosts most likely reach this one by.
+
+    It is that of the default route's interface. Without a default route, as on a container's internal network, it is
+    the first that is not loopback.
+    """
     rows = [line.split() for line in Path("/proc/net/route").read_text().splitlines()[1:]]
     default_metrics = {row[0]: int(row[6]) for row in rows if int(row[1], 16) == int(row[7], 16) == 0}
     default_metrics = default_metrics or _ipv6_default_metrics()
@@ -91,7 +97,10 @@ def _ipv6_default_metrics() -> dict[str, int]:
 
 
 def host_keys(socket_directory: str | None) -> list[str]:
-    """`MemberInfo.host_keys`: the kernel, with the namespace of abstract sockets or the directory of a named one."""
+    """The keys by which two ranks find that they can reach each other's Unix sockets: `MemberInfo.host_keys`.
+
+    Each names this kernel, and either the network namespace (for abstract sockets) or `socket_directory`.
+    """
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     places = [os.stat(path) for path in ("/proc/self/ns/net", socket_directory) if path]
     return [f"{boot_id}/{place.st_dev}/{place.st_ino}" for place in places]

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from hcomm_proto.config import hccl_variables
+from hcomm_proto.config.hccl_variables import read as read_hccl_variables
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import BUFFER_BYTES_MIN, NAME_CHARS_MAX
 from hcomm_proto.net.address import UNIX_SCHEME, Address
@@ -26,7 +26,40 @@ _SENT_FIELDS = set(common_pb2.Config.DESCRIPTOR.fields_by_name) - {"requires_tls
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
-    """A communicator's settings. A field left `None` comes from `HCOMM_<FIELD>`, or else has its default."""
+    """A communicator's settings. It is frozen, and takes keyword arguments only.
+
+    A field left `None` comes from the environment variable `HCOMM_<FIELD>` (`name` has none), or else from HCCL's
+    variable of the same meaning, or else has its default. Times are in seconds, and may be `inf`. All ranks must agree
+    on `name`, `algorithm`, `strict` and `buffer_size`, or joining raises `MismatchError`. A separate daemon has its own
+    `listen`, `advertise` and `data_port`, and ignores a client's.
+
+    Attributes:
+        name: The communicator's name, of 1 to 127 printable characters. By default one is generated.
+        daemon: `unix:PATH` or `HOST:PORT` of a separate daemon. By default the daemon is embedded in this process, and
+            `""` embeds it whatever `HCOMM_DAEMON` says.
+        link: `"shm"`, `"tcp"` or `"grpc"`. The default, `"auto"`, takes the fastest that works for each pair of ranks.
+        algorithm: An algorithm's name, or one for each operation, as in `"all_reduce=ring,broadcast=tree"`. The default
+            is `"auto"`.
+        strict: Whether every floating-point element is reduced in one fixed order. The default is `False`.
+        buffer_size: The most staging memory for one stream, in bytes. Larger messages run in rounds. The default is 32
+            MiB, and the least is 64 KiB.
+        connect_timeout: How long joining may take. Root info that nobody uses for this long expires. The default is
+            120.
+        timeout: How long one operation may take, unless the call gives its own. The default is 1800.
+        liveness_timeout: The silence after which a peer, or this client's daemon, counts as lost. The default is 10.
+        reattach_timeout: How long a separate daemon keeps the place of a client that died between calls. The default is
+            0.
+        token: The secret where no root info carries one, and the password of a daemon reached over TCP.
+            `HCOMM_TOKEN_FILE` may name a file that holds it. By default there is none.
+        listen: `HOST` or `HOST:PORT` for an embedded daemon to bind. By default a rank binds the local address of its
+            route to the root, and `get_root_info` binds loopback.
+        advertise: `HOST` or `HOST:PORT` for other ranks to dial, if that is not the address bound.
+        data_port: The port for `tcp` links. By default it is any free port.
+        tls: A directory with `ca.crt`, `tls.crt` and `tls.key`, to turn on mutual TLS. It is off by default.
+
+    Raises:
+        InvalidArgumentError: A field has a bad value. The message names it.
+    """
 
     name: str | None = None
     daemon: str | None = None
@@ -50,7 +83,7 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Checked and complete. Empty text and port 0 mean "none"."""
+    """A `Config` with every field checked and filled in. Empty text and port 0 mean "none"."""
 
     name: str = ""
     daemon: str = ""
@@ -67,7 +100,8 @@ class Settings:
     advertise: Address | None = None
     data_port: int = 0
     tls: Tls | None = None
-    # From HCCL's variables. `interface` is a `listen` that serves no clients, and yields to a root on loopback.
+    # Only HCCL's variables set these. `interface` is like `listen`, except that no clients are served on it, and that
+    # it is ignored when the root is on loopback.
     interface: Address | None = None
     base_port: int = 0
     prefers_ipv6: bool = False
@@ -80,7 +114,10 @@ class Settings:
     def resolve(
         cls, config: Config | None, environment: Mapping[str, str] = os.environ, *, saved: Config | None = None
     ) -> Self:
-        """What was `saved` in a snapshot takes the place of the defaults."""
+        """Takes each field from `config`, or else from the environment, or else from `saved`, or else its default.
+
+        `saved` is the config in a snapshot that is being restored.
+        """
         given = _given_fields(config)
         for name in _FIELD_RULES.keys() - given.keys() - {"name"}:
             variable = f"HCOMM_{name.upper()}"
@@ -88,9 +125,10 @@ class Settings:
                 given[name] = _checked(name, text, source=variable, from_text=True)
         if "token" not in given and (path := environment.get("HCOMM_TOKEN_FILE", "").strip()):
             given["token"] = read_token(Path(path), source="HCOMM_TOKEN_FILE")
-        return cls(**_given_fields(saved) | given | hccl_variables.read(environment, given))
+        return cls(**_given_fields(saved) | given | read_hccl_variables(environment, given))
 
     def updated(self, config: Config | None) -> Self:
+        """A copy with the fields that `config` gives."""
         return dataclasses.replace(self, **_given_fields(config))
 
     def to_proto(self) -> common_pb2.Config:
@@ -98,6 +136,7 @@ class Settings:
         return common_pb2.Config(**{name: getattr(self, name) for name in _SENT_FIELDS}, requires_tls=bool(self.tls))
 
     def updated_from_proto(self, message: common_pb2.Config) -> Self:
+        """A daemon's settings, with the fields that a client has sent for its communicator."""
         if message.requires_tls and not self.tls:
             raise InvalidArgumentError("this client has `tls` set, but its daemon does not; start that with --tls")
         return self.updated(config_from_proto(message))
@@ -109,6 +148,7 @@ def config_from_proto(message: common_pb2.Config) -> Config:
 
 
 def read_token(path: Path, *, source: str) -> str:
+    """The secret in a token file. `source` is the option or variable that named it, for error messages."""
     try:
         with path.open(encoding="utf-8-sig") as file:
             token = file.read(_TOKEN_CHARS_MAX + 1)
@@ -266,6 +306,7 @@ def _checked(name: str, value: Any, *, source: str, from_text: bool = False) -> 
 
 
 def _given_fields(config: Config | None) -> dict[str, Any]:
+    """The fields of `config` that are not None, checked and converted for `Settings`."""
     if config is None:
         return {}
     if not isinstance(config, Config):

@@ -20,6 +20,8 @@ from hcomm_proto.v1.rendezvous_pb2 import Cores
 
 @dataclass(frozen=True)
 class CpuShare:
+    """How much competition a rank has for CPU time, which decides whether it spins while it waits."""
+
     # The job's processes that may run on any of this rank's CPUs, divided by the number of those CPUs.
     processes_per_core: float
     # Whether the processes under this rank's CPU quota could spend more than it allows by spinning.
@@ -27,6 +29,8 @@ class CpuShare:
 
 
 class Quota(NamedTuple):
+    """A cgroup's limit on CPU time."""
+
     # Seconds of CPU time in each second.
     cores: float
     # The inode of the cgroup's directory. Unlike its path, it is the same in every container on one kernel.
@@ -46,14 +50,17 @@ def describe_cores(*, has_local_client: bool) -> Cores:
 
 @cache
 def _is_intel() -> bool:
-    """The level 3 cache of Intel's servers is hardly faster than memory. The kernel reports sizes, but not speeds."""
+    """Whether the CPU is Intel's, on whose servers the level 3 cache is hardly faster than memory.
+
+    The vendor has to stand in for that, since the kernel reports the sizes of caches but not their speeds.
+    """
     with suppress(OSError), open("/proc/cpuinfo", "rb") as description:
         return b"GenuineIntel" in description.read(256)
     return False
 
 
 def share_of(own: Cores, on_kernel: Sequence[Cores]) -> CpuShare:
-    """`on_kernel` describes every rank on this rank's kernel, itself included."""
+    """The share of the rank that `own` describes. `on_kernel` describes every rank on its kernel, itself included."""
     own_mask = _mask_of(own)
     competitors = _count_processes([cores for cores in on_kernel if _mask_of(cores) & own_mask])
     under_quota = [cores for cores in on_kernel if cores.quota_cgroup_id == own.quota_cgroup_id]

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 
 # gRPC's own fork handlers crash one child in twenty, and we use none of gRPC in a child. It reads this when imported.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
-# Or it prints a line to stderr for every connection that a peer closes.
+# Without this, gRPC prints a line to stderr for every connection that a peer closes.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
 
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -26,12 +26,14 @@ _collector_paused = False
 
 
 def parent_only(connection: socket.socket) -> socket.socket:
+    """Marks a socket to be disconnected in any forked child, and returns it."""
     _sockets.add(connection)
     return connection
 
 
 @contextlib.contextmanager
 def parent_only_grpc(port_or_socket_name: int | str) -> Iterator[None]:
+    """Within this block, a forked child drops gRPC's connections on that TCP port, or to that Unix socket."""
     global _grpc_was_used
     _grpc_was_used = True
     _grpc_ends[port_or_socket_name] += 1
@@ -57,16 +59,16 @@ def _is_grpc_socket(descriptor: int) -> bool:
 
 
 def _close_inherited() -> None:
-    doomed = {connection.fileno() for connection in _sockets} - {-1}
+    inherited = {connection.fileno() for connection in _sockets} - {-1}
     if _grpc_ends:
         for descriptor in map(int, os.listdir("/proc/self/fd")):
             with contextlib.suppress(OSError):
                 if _is_grpc_socket(descriptor):
-                    doomed.add(descriptor)
-    if doomed:
+                    inherited.add(descriptor)
+    if inherited:
         # Replaced, not closed: objects in the child still hold the numbers, and would close whatever reused them.
         placeholder = os.open(os.devnull, os.O_RDONLY)
-        for descriptor in doomed:
+        for descriptor in inherited:
             os.dup2(placeholder, descriptor, inheritable=False)
         os.close(placeholder)
     _sockets.clear()

@@ -1,4 +1,4 @@
-"""The memory socket between a client and its daemon: protobuf messages and regions, one to a packet."""
+"""The Unix socket between a client and a local daemon. Each packet is a protobuf message or a shared region."""
 
 import socket
 from contextlib import suppress
@@ -18,7 +18,7 @@ _EMPTY_MESSAGE = b"\x01"  # An empty packet would look like the end.
 
 
 class PacketSocket:
-    """Blocking. One thread may send while another receives."""
+    """One end of that socket. Its calls block, and one thread may send while another receives."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(True)
@@ -29,14 +29,14 @@ class PacketSocket:
         self._is_stopped = False
 
     def send(self, message: Message) -> None:
-        """If the other end has gone, `receive` will say so."""
+        """Sends a message. If the other end has gone it raises nothing, and the next `receive` returns None."""
         try:  # noqa: SIM105  `suppress` would cost a microsecond of every call.
             self._connection.send(message.SerializeToString() or _EMPTY_MESSAGE, socket.MSG_NOSIGNAL)
         except OSError:
             pass
 
     def receive(self, message_type: type[M]) -> M | None:
-        """None at the end."""
+        """Waits for the next message. Returns None once the other end has gone, or receiving was stopped."""
         try:
             packet = self.importer.receive()
         except ConnectionResetError:
@@ -48,11 +48,12 @@ class PacketSocket:
         return message_type.FromString(packet) if packet else None
 
     def share(self, region: Region) -> None:
+        """Lets the other end map `region`."""
         with suppress(ConnectionError):
             self._exporter.export(region)
 
     def switch_to_ring(self, memory: Array, *, is_first: bool) -> RingEnd:
-        """From now on the socket carries only regions and wake-ups."""
+        """Moves messages to a ring in the shared `memory`. The socket then carries only regions and wake-ups."""
         self._ring_end = RingEnd(
             self._connection, memory, is_first=is_first, exporter=self._exporter, importer=self.importer
         )
@@ -61,7 +62,7 @@ class PacketSocket:
         return self._ring_end
 
     def stop_receiving(self) -> None:
-        """From any thread."""
+        """Ends any wait for a message, now or later. Any thread may call it."""
         with suppress(OSError):
             self._connection.shutdown(socket.SHUT_RD)
         self._is_stopped = True

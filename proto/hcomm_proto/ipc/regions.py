@@ -36,7 +36,10 @@ class Region:
     """A mapping of shared memory. It lasts as long as any array made from it."""
 
     def __init__(self, descriptor: int, *, writable: bool, lendable: bool, discard: bool = False) -> None:
-        """Takes over `descriptor`. A lendable region keeps it, and is found by `locate`, to be passed on."""
+        """Maps the file, and takes ownership of `descriptor`.
+
+        A `lendable` region can be shared with another process: it keeps the descriptor open, and `locate` finds it.
+        """
         try:
             # A file that could shrink would let its sender crash us with SIGBUS.
             if not fcntl.fcntl(descriptor, _F_GET_SEALS) & _F_SEAL_SHRINK:
@@ -122,7 +125,7 @@ _IMPORTED_MAX = 16384
 
 
 class RegionExporter:
-    """Tells the other end of a Unix packet socket about our regions, each once."""
+    """Sends our regions over a Unix packet socket, each only once, and later says which have been freed."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -149,7 +152,7 @@ class RegionImporter:
     _RIGHTS_BYTES = socket.CMSG_SPACE(struct.calcsize("i"))
 
     def __init__(self, connection: socket.socket, *, packet_bytes_max: int, own: bool) -> None:
-        """With `own`, the regions are our client's: writable, and ours to lend on."""
+        """`own` is for the socket between a client and its own daemon, whose regions are writable and lendable."""
         self._connection = connection
         self._own = own
         self._packet = memoryview(bytearray(packet_bytes_max))
@@ -184,6 +187,7 @@ class RegionImporter:
         return None
 
     def find(self, region_id: int, offset_bytes: int, size_bytes: int) -> Array | None:
+        """Those bytes of a region that the other end has sent, or None if it is unknown or too short."""
         array = self._arrays.get(region_id)
         if array is None or offset_bytes + size_bytes > len(array):
             return None

@@ -18,6 +18,8 @@ _HOST_AND_PORT = re.compile(
 
 
 class Address(NamedTuple):
+    """A host name or IP address, and a port, which is 0 if none was given."""
+
     host: str
     port: int = 0
 
@@ -36,7 +38,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """By its spelling alone: what another name resolves to differs from host to host."""
+        """Whether the host is written as loopback. Names are not resolved, as hosts may resolve them differently."""
         ip = ip_of(self.host)
         return ip.is_loopback if ip else self.host == "localhost"
 
@@ -47,6 +49,7 @@ class Address(NamedTuple):
 
 
 def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    """`host` as an IP address, or None if it is a name."""
     try:
         return ipaddress.ip_address(host)
     except ValueError:
@@ -55,7 +58,10 @@ def ip_of(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 @contextlib.contextmanager
 def socket_address(path: str) -> Iterator[str]:
-    """What to bind or connect to for a socket at `path`, which may exceed the kernel's 107 bytes. "@" is abstract."""
+    """The address to bind or connect to for a Unix socket at `path`, valid within the block.
+
+    It works even if `path` exceeds the kernel's limit of 107 bytes. A path that starts with "@" is an abstract socket.
+    """
     if path.startswith("@"):
         yield "\0" + path[1:]
         return

@@ -13,14 +13,17 @@ def sign(secret: bytes, message: bytes) -> bytes:
 
 
 def proof(secret: bytes, challenge: str, purpose: str, scope: str) -> str:
+    """The answer to `challenge`. It shows knowledge of `secret`, and is valid only for this purpose and scope."""
     return challenge + "." + sign(secret, f"{challenge}\n{purpose}\n{scope}".encode()).hex()
 
 
 def secret_from_token(token: str) -> bytes:
-    """A communicator's secret where no root info carries one. Empty without a token, which confines it to loopback."""
+    """A communicator's secret where no root info carries one. Without a token it is empty, and only loopback is
+    allowed.
+    """
     return sign(token.encode(), b"communicator") if token else b""
 
 
 def mask(secret: bytes, key: bytes, nonce: bytes) -> bytes:
-    """Hides a secret between a client and its daemon. Its own inverse."""
+    """Encrypts a secret for its way between a client and its daemon. Masking it again gives the secret back."""
     return bytes(a ^ b for a, b in zip(secret, sign(key, b"mask" + nonce), strict=False))

@@ -1,4 +1,4 @@
-"""Where daemons answer `hcomm status` on their own machine. v1/status.proto has the protocol."""
+"""The abstract Unix sockets on which daemons answer `hcomm status` locally. v1/status.proto has the protocol."""
 
 import os
 import re
@@ -15,10 +15,11 @@ def new_socket_name() -> str:
 
 
 def find_socket_names() -> dict[str, int]:
-    """Those in this network namespace, each with its process id."""
+    """The monitor sockets in this network namespace, each with the id of its process."""
     table = Path("/proc/net/unix").read_text(errors="replace")
     return {name: int(pid) for name, pid in re.findall(r" (@hcomm-monitor-(\d+)-[0-9a-f]+)$", table, re.MULTILINE)}
 
 
 def user_at_other_end(connection: socket.socket) -> int:
+    """The user id of the process at the other end of a Unix socket."""
     return int(_CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))[1])

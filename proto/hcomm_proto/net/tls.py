@@ -15,6 +15,8 @@ CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.crt", "tls.crt", "tls.key"
 
 @dataclass(frozen=True)
 class Tls:
+    """The certificates and the key from a `tls` directory, as PEM."""
+
     directory: Path
     ca: bytes = field(repr=False)
     certificate: bytes = field(repr=False)
@@ -22,7 +24,7 @@ class Tls:
 
     @classmethod
     def load(cls, directory: Path) -> Self:
-        """Raises ValueError."""
+        """Reads and checks the directory's files. Raises ValueError if they are missing, or peers would refuse them."""
         ca, certificate, key = (_read_pem(directory / name) for name in (CA_FILE, CERTIFICATE_FILE, KEY_FILE))
         _check_against_itself(directory)  # gRPC would only say that it cannot bind or connect.
         return cls(directory, ca.encode(), certificate.encode(), key.encode())
@@ -35,7 +37,7 @@ class Tls:
 
 
 def ssl_context(directory: Path, *, server_side: bool) -> ssl.SSLContext:
-    """Raises ValueError."""
+    """A context for mutual TLS from the directory's files. Raises ValueError if they cannot be loaded."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if server_side else ssl.PROTOCOL_TLS_CLIENT)
     context.verify_mode = ssl.CERT_REQUIRED
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -54,7 +56,7 @@ def ssl_context(directory: Path, *, server_side: bool) -> ssl.SSLContext:
 
 
 def _check_against_itself(directory: Path) -> None:
-    """A handshake in memory. Ranks both dial and answer, so what fails here would fail with every peer."""
+    """Runs a handshake in memory with these files at both ends. If that fails, it would fail with every peer."""
     there, back = ssl.MemoryBIO(), ssl.MemoryBIO()
     client = ssl_context(directory, server_side=False).wrap_bio(back, there, server_hostname=CERTIFIED_NAME)
     server = ssl_context(directory, server_side=True).wrap_bio(there, back, server_side=True)

@@ -12,6 +12,7 @@ from hcomm_proto.topology.table import RankTable, edges_of, entries_of
 
 
 def changed(table: RankTable, changes: Mapping[int, str] | str | os.PathLike[str]) -> RankTable:
+    """A copy of `table` with some ranks replaced. `changes` maps ranks to addresses, or is a change file's path."""
     entries = entries_of(table)
     replaced = _moved(entries, changes) if isinstance(changes, Mapping) else _read_file(entries, changes)
     return RankTable(tuple(replaced.get(rank, entry) for rank, entry in enumerate(entries)), edges_of(table))
@@ -27,7 +28,7 @@ def _moved(entries: tuple[Entry, ...], addresses: Mapping[int, str]) -> dict[int
         except ValueError as error:
             raise InvalidArgumentError(f"changes[{rank}]={text!r:.300} {error}") from None
         moved[int(rank)] = entries[rank]._replace(host=address.host.lower(), port=address.port or entries[rank].port)
-    return _regrouped(entries, moved)
+    return _with_servers_reassigned(entries, moved)
 
 
 def _read_file(entries: tuple[Entry, ...], path: str | os.PathLike[str]) -> dict[int, Entry]:
@@ -38,24 +39,27 @@ def _read_file(entries: tuple[Entry, ...], path: str | os.PathLike[str]) -> dict
         new, old = rank_lists.read_rank(node), entries[rank]
         replaced[rank] = (new if old.levels else old)._replace(host=new.host or old.host, port=new.port or old.port)
     root.check_count("rank_count", len(replaced), "rank_list")
-    return _regrouped(entries, replaced)
+    return _with_servers_reassigned(entries, replaced)
 
 
-def _regrouped(entries: tuple[Entry, ...], replaced: dict[int, Entry]) -> dict[int, Entry]:
-    """Before version 2.0 a server has one address, so a rank that moves alone goes to another server."""
+def _with_servers_reassigned(entries: tuple[Entry, ...], replaced: dict[int, Entry]) -> dict[int, Entry]:
+    """Puts each replaced rank on the server that has its new host, with a device id that is free there.
+
+    Only tables before version 2.0 need this, since in them all ranks of a server share one address.
+    """
     if entries[0].levels:
         return replaced
-    stayers = [entry for rank, entry in enumerate(entries) if rank not in replaced or replaced[rank].host == entry.host]
-    server_at = {entry.host: entry for entry in stayers}
-    devices = {(entry.server, entry.device_id) for entry in stayers}
+    unmoved = [entry for rank, entry in enumerate(entries) if rank not in replaced or replaced[rank].host == entry.host]
+    server_at = {entry.host: entry for entry in unmoved}
+    devices = {(entry.server, entry.device_id) for entry in unmoved}
     for rank, entry in sorted(replaced.items()):
         if entry.host == entries[rank].host:
             continue
         is_vacated = all(server != entry.server for server, _ in devices)
-        mate = server_at.setdefault(entry.host, entry if is_vacated else entry._replace(server=str(entry.host)))
+        neighbour = server_at.setdefault(entry.host, entry if is_vacated else entry._replace(server=str(entry.host)))
         device_id = entry.device_id
-        if (mate.server, device_id) in devices:
-            device_id = next(free for free in range(len(entries) + 1) if (mate.server, free) not in devices)
-        devices.add((mate.server, device_id))
-        replaced[rank] = entry._replace(server=mate.server, super_pod=mate.super_pod, device_id=device_id)
+        if (neighbour.server, device_id) in devices:
+            device_id = next(free for free in range(len(entries) + 1) if (neighbour.server, free) not in devices)
+        devices.add((neighbour.server, device_id))
+        replaced[rank] = entry._replace(server=neighbour.server, super_pod=neighbour.super_pod, device_id=device_id)
     return replaced

@@ -1,4 +1,4 @@
-"""JSON as people save it, and fields that know their own path for an error message."""
+"""Reads hand-edited JSON, and checks its fields with error messages that say where in the file the fault is."""
 
 import functools
 import gc
@@ -21,7 +21,7 @@ _brief.maxstring, _brief.maxlevel = 80, 1
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A large table is millions of objects with no cycles, which Python's collector would walk again and again."""
+    """Pauses the garbage collector, which would walk the millions of objects in a large table again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -110,6 +110,7 @@ class Node:
         return self._parent.path(f"{self._key}{'' if self._index is None else f'[{self._index}]'}.{key}")
 
     def refuse(self, key: str, rule: str) -> NoReturn:
+        """Raises `InvalidArgumentError` about the field `key`, which breaks `rule`."""
         value = self.fields.get(key)
         if value is _REPEATED:
             raise InvalidArgumentError(f"{self.source}: {self.path(key)} is given twice, differently; keep one")
@@ -156,7 +157,7 @@ class Node:
         return host
 
     def words(self, key: str, count_max: int) -> tuple[str, ...]:
-        """Sorted, without repeats."""
+        """The field's list of words, sorted and without repeats."""
         value = self.fields.get(key)
         words = {word.strip() if type(word) is str else "" for word in value} if type(value) is list else set()
         if not 0 < len(words) <= count_max or "" in words:

@@ -1,4 +1,4 @@
-"""The rank graph, as one rank sees it. Links are worked out when asked for, so nothing grows with the pairs."""
+"""`Topology`: the graph of ranks, as one rank sees it. Links are too many to store, so are worked out on demand."""
 
 import operator
 from collections.abc import Iterator
@@ -10,13 +10,21 @@ from hcomm_proto.topology.model import DESCRIBED, MESH, SWITCHED, Edge, Interfac
 from hcomm_proto.topology.table import RankTable, edges_of, entries_of, group_by
 
 CUSTOM = "CUSTOM"
-# Where no topo file says, the wiring is hcomm's own.
+# What the graph reports for links that no topo file describes.
 _LOCAL_PROTOCOL, _NETWORK_PROTOCOL, _DEFAULT_LOCATION = "SHM", "TCP", "HOST"
 
 
 @dataclass(frozen=True)
 class Endpoint:
-    """`bandwidth` is a coefficient: the number of ports. `location` is "HOST" or "DEVICE"."""
+    """One end of a link.
+
+    Attributes:
+        address: The address that the rank table gives it.
+        protocol: A protocol from the topo file. Without one, `"SHM"` within a server and `"TCP"` through a switch.
+        location: `"HOST"` or `"DEVICE"`.
+        bandwidth: The number of ports behind the address, as a relative measure.
+        die_id: The die that its first port is on.
+    """
 
     address: str
     protocol: str
@@ -27,7 +35,14 @@ class Endpoint:
 
 @dataclass(frozen=True)
 class Link:
-    """One hop is a cable, and two pass a switch."""
+    """One path between two ranks, with one protocol.
+
+    Attributes:
+        src: The endpoint at the source rank.
+        dst: The endpoint at the destination rank.
+        protocol: The protocol of both endpoints.
+        hops: 1 for a cable, and 2 through a switch.
+    """
 
     src: Endpoint
     dst: Endpoint
@@ -36,7 +51,19 @@ class Link:
 
 
 class Topology:
-    """From `Communicator.topology`. A net layer is split into instances; layer 0's are the servers."""
+    """How the ranks of a rank table are connected, as one of them sees it.
+
+    `Communicator.topology` gives the calling rank's. The network has *net layers*, and each is split into *instances*:
+    in layer 0 these are the servers. A *topo instance* is one mesh or switch group within an instance. The graph
+    describes the table, and not the links that hcomm is using; `Communicator.describe` has those.
+
+    Args:
+        table: The rank table.
+        rank: The rank whose view this is.
+
+    Raises:
+        InvalidArgumentError: `table` is not a `RankTable`, or `rank` is not in it.
+    """
 
     def __init__(self, table: RankTable, rank: int) -> None:
         if not isinstance(table, RankTable):
@@ -49,26 +76,83 @@ class Topology:
         self._instances: dict[int, dict[Any, list[int]]] = {}
 
     def net_layers(self) -> list[int]:
+        """Lists the net layers that this rank is in.
+
+        Returns:
+            The numbers of the layers.
+        """
         return [level.layer for level in self._levels(self._rank)]
 
     def instance_ranks(self, layer: int) -> list[int]:
-        """The ranks of this rank's instance."""
+        """Lists the ranks in this rank's instance of a layer.
+
+        Args:
+            layer: One of `net_layers()`.
+
+        Returns:
+            The ranks in ascending order, this one included.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`.
+        """
         return list(self._instances_of(layer)[self._own_level(layer).instance])
 
     def instance_size(self, layer: int) -> int:
+        """Counts the ranks in this rank's instance of a layer.
+
+        Args:
+            layer: One of `net_layers()`.
+
+        Returns:
+            The number of ranks, this one included.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`.
+        """
         return len(self.instance_ranks(layer))
 
     def instance_sizes(self, layer: int) -> list[int]:
-        """Of all the layer's instances, in order of their lowest ranks."""
+        """Counts the ranks in every instance of a layer.
+
+        Args:
+            layer: One of `net_layers()`.
+
+        Returns:
+            The size of each instance, in order of their lowest ranks.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`.
+        """
         return [len(ranks) for ranks in self._instances_of(layer).values()]
 
     def instance_topo_type(self, layer: int) -> str:
-        """One of "CLOS" and "1DMESH", or "CUSTOM" where a topo file describes it."""
+        """Tells how this rank's instance of a layer is wired.
+
+        Args:
+            layer: One of `net_layers()`.
+
+        Returns:
+            `"CLOS"` for a switched layer, `"CUSTOM"` where a topo file describes it, or `"1DMESH"` for a server without
+                one.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`.
+        """
         level = self._own_level(layer)
         return MESH if self._is_plain_mesh(level) else CUSTOM if level.net_type == DESCRIBED else SWITCHED
 
     def topo_instances(self, layer: int) -> list[int]:
-        """The meshes and switch groups that this rank is in. A CLOS layer has none, and refuses."""
+        """Lists the meshes and switch groups that this rank is in, within a layer.
+
+        Args:
+            layer: One of `net_layers()`.
+
+        Returns:
+            Their ids, in ascending order.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`, or it is a CLOS layer, which has none.
+        """
         level = self._own_level(layer)
         if self._is_plain_mesh(level):
             return [0]
@@ -77,11 +161,35 @@ class Topology:
         return sorted({edge.topo_instance for edge, _ in self._wiring(self._rank, level)})
 
     def topo_type(self, layer: int, topo_instance: int) -> str:
+        """Tells how a topo instance is wired.
+
+        Args:
+            layer: One of `net_layers()`.
+            topo_instance: One of `topo_instances(layer)`.
+
+        Returns:
+            The type that the topo file gives it, or `"1DMESH"` without a topo file.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`, or not in `topo_instance`.
+        """
         self._check_topo_instance(layer, topo_instance)
         wiring = self._wiring(self._rank, self._own_level(layer))
         return next((edge.topo_type for edge, _ in wiring if edge.topo_instance == topo_instance), MESH)
 
     def topo_instance_ranks(self, layer: int, topo_instance: int) -> list[int]:
+        """Lists the ranks in a topo instance.
+
+        Args:
+            layer: One of `net_layers()`.
+            topo_instance: One of `topo_instances(layer)`.
+
+        Returns:
+            The ranks in ascending order, this one included.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`, or not in `topo_instance`.
+        """
         self._check_topo_instance(layer, topo_instance)
         return [
             rank
@@ -91,7 +199,19 @@ class Topology:
         ]
 
     def endpoints(self, layer: int, topo_instance: int = 0) -> list[Endpoint]:
-        """This rank's, one for each address and protocol."""
+        """Lists this rank's endpoints in a layer.
+
+        Args:
+            layer: One of `net_layers()`.
+            topo_instance: One of `topo_instances(layer)`. Leave it 0 for a CLOS layer.
+
+        Returns:
+            One for each address and protocol. Each has `address`, `protocol`, `location`, `bandwidth` (its number of
+                ports) and `die_id`.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`, or not in `topo_instance`.
+        """
         level = self._own_level(layer)
         if level.net_type == DESCRIBED or topo_instance:
             self._check_topo_instance(layer, topo_instance)
@@ -103,7 +223,20 @@ class Topology:
         return list(dict.fromkeys(endpoint for pair in wiring for endpoint in _endpoints(*pair)))
 
     def links(self, layer: int, src: int, dst: int) -> list[Link]:
-        """One for each path and protocol between two ranks; perhaps none."""
+        """Lists the links between two ranks in a layer.
+
+        Args:
+            layer: One of `net_layers()`.
+            src: The rank that they start at.
+            dst: The rank that they end at.
+
+        Returns:
+            One for each path and protocol, or an empty list. Each has the endpoints `src` and `dst`, a `protocol`, and
+                `hops`, which is 1 by cable and 2 through a switch.
+
+        Raises:
+            InvalidArgumentError: This rank is not in `layer`, or `src` or `dst` is not a rank.
+        """
         self._own_level(layer)
         near, far = (self._level(self._checked_rank(rank), layer) for rank in (src, dst))
         if src == dst or not near or not far or near.instance != far.instance:
@@ -126,10 +259,15 @@ class Topology:
         ]
 
     def rank_addresses(self) -> list[tuple[str | None, int | None]]:
-        """Each rank's host and port, where the table has them."""
+        """Lists where the table says that each rank can be dialled.
+
+        Returns:
+            Each rank's `(host, port)`, in rank order, with `None` for what the table does not give.
+        """
         return [(host_of(entry), entry.port) for entry in self._entries]
 
     def _levels(self, rank: int) -> tuple[Level, ...]:
+        """The rank's place in each layer. Tables before version 2.0 list none, so it comes from servers and pods."""
         entry = self._entries[rank]
         if entry.levels:
             return entry.levels
@@ -156,6 +294,7 @@ class Topology:
         return self._instances[layer]
 
     def _is_plain_mesh(self, level: Level) -> bool:
+        """Whether the layer counts as a full mesh, because no topo file says how it is wired."""
         return self._edges is None and (level.layer == 0 or level.net_type == DESCRIBED)
 
     def _mesh_endpoint(self, rank: int, level: Level) -> Endpoint:
@@ -163,14 +302,14 @@ class Topology:
         return _endpoint(interface, _LOCAL_PROTOCOL, _DEFAULT_LOCATION)
 
     def _wiring(self, rank: int, level: Level | None) -> Iterator[tuple[Edge, Interface]]:
-        """An edge belongs to the layer that has an address on its ports."""
+        """The rank's edges in a layer, each with its interface. An edge is in the layer that uses its ports."""
         for edge in self._edges or ():
             for side in edge.sides:
                 if level and side.slot == self._entries[rank].slot:
                     yield from ((edge, each) for each in level.interfaces if not set(each.ports).isdisjoint(side.ports))
 
     def _switch_endpoints(self, rank: int, level: Level) -> list[tuple[str, Endpoint]]:
-        """Each with its plane."""
+        """The rank's endpoints that lead to a switch, each with the name of its network plane."""
         wiring = list(self._wiring(rank, level))
         found = [(each.plane, end) for edge, each in wiring if len(edge.sides) == 1 for end in _endpoints(edge, each)]
         if level.net_type == SWITCHED:

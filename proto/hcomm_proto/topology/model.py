@@ -1,4 +1,4 @@
-"""What every format of rank table is read into."""
+"""The types that every format of rank table and topo file is read into."""
 
 import socket
 from typing import NamedTuple
@@ -44,17 +44,19 @@ class Entry(NamedTuple):
 
     @property
     def slot(self) -> int:
-        """Its place in the topo file."""
+        """The id by which a topo file refers to this rank's device."""
         return self.local_id if self.replaced_local_id is None else self.replaced_local_id
 
 
 class Side(NamedTuple):
+    """One end of an edge: a device's slot, and the ports on it."""
+
     slot: int
     ports: tuple[str, ...]
 
 
 class Edge(NamedTuple):
-    """A cable between two slots, or with one side, from a slot to a switch."""
+    """A cable between two slots. If it has only one side, it goes from that slot to a switch."""
 
     sides: tuple[Side, ...]
     protocols: tuple[str, ...]
@@ -72,5 +74,5 @@ def is_ip(text: str) -> bool:
 
 
 def host_of(entry: Entry) -> str | None:
-    """Where the rank's host can be dialled. A device's address never can."""
+    """The address of the rank's host, if the table has one. It is never a device's, which cannot be dialled."""
     return entry.host or (entry.server if not entry.levels and is_ip(entry.server) else None)

@@ -6,6 +6,8 @@ from hcomm_proto.topology.model import TABLE_RANKS_MAX, Entry
 
 
 class Ranks:
+    """Collects a table's entries, and checks that they are numbered from 0 with no gap or repeat."""
+
     def __init__(self, root: Node) -> None:
         self._root = root
         self._found: dict[int, tuple[Node, Entry]] = {}
@@ -14,7 +16,7 @@ class Ranks:
         return len(self._found)
 
     def add(self, node: Node, entry: Entry, rank: int | None = None) -> None:
-        """Without `rank`, the node's `rank_id` is it."""
+        """Adds the entry that was read from `node`. `rank` defaults to the node's `rank_id`."""
         rank = node.integer("rank_id", 0, TABLE_RANKS_MAX - 1) if rank is None else rank
         if rank in self._found:
             node.refuse("rank_id", f"so is {self._found[rank][0].path('rank_id')}; list each rank once")

@@ -100,7 +100,7 @@ def _read_device(device: Node, server: str, host: str | None = None, pod: str | 
 
 
 def _read_pods(root: Node) -> dict[str, tuple[str, Node]]:
-    """For each server: its pod, and where that is said."""
+    """For each server, its super pod's id and the node that says so."""
     pods: dict[str, Node] = {}
     by_server: dict[str, tuple[str, Node]] = {}
     for pod in root.children("super_pod_list", 0, TABLE_RANKS_MAX) if root.has("super_pod_list") else ():

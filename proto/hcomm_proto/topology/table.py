@@ -1,4 +1,4 @@
-"""`RankTable`: who the ranks are, and where."""
+"""`RankTable`, which lists a job's ranks and the servers that they run on."""
 
 import json
 import os
@@ -19,7 +19,15 @@ _TOPO_KEY = "hcomm_topo"
 
 
 class RankTable:
-    """From `load`, `parse`, or a communicator's `rank_table`. Tables that mean the same are equal."""
+    """An HCCL rank table: the ranks of a job, and the servers that they run on.
+
+    Get one from `load`, `parse` or `Communicator.rank_table`, and not by calling the class. A table never changes, and
+    two that mean the same are equal.
+
+    Args:
+        entries: Internal: one record for each rank, in rank order.
+        edges: Internal: the cables that a topo file lists, or `None` without one.
+    """
 
     def __init__(self, entries: tuple[Entry, ...], edges: tuple[Edge, ...] | None = None) -> None:
         self._entries = entries
@@ -27,14 +35,37 @@ class RankTable:
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], topo: str | os.PathLike[str] | None = None) -> Self:
-        """Reads a rank table file of any version, and perhaps a topo file."""
+        """Reads a rank table from a file, of any version.
+
+        Args:
+            path: The rank table's JSON file.
+            topo: A topo file that describes how the devices are wired, if there is one.
+
+        Returns:
+            The table.
+
+        Raises:
+            InvalidArgumentError: A file cannot be read, or is not valid. The message says where the fault is.
+        """
         return cls(
             *read_document(document.read_file(path, "path"), None if topo is None else document.read_file(topo, "topo"))
         )
 
     @classmethod
     def parse(cls, text: str | bytes, topo: str | bytes | None = None) -> Self:
-        """The same, from the files' contents."""
+        """Reads a rank table from JSON text, of any version.
+
+        Args:
+            text: The contents of a rank table file.
+            topo: The contents of a topo file, if there is one.
+
+        Returns:
+            The table.
+
+        Raises:
+            InvalidArgumentError: An argument is not text or bytes, or is not valid. The message says where the fault
+                is.
+        """
         if not isinstance(text, str | bytes) or not isinstance(topo, str | bytes | None):
             raise InvalidArgumentError("RankTable.parse takes JSON as text or bytes; for a path, use RankTable.load")
         topo_root = None if topo is None else document.read_text(topo, "the topo file")
@@ -42,27 +73,45 @@ class RankTable:
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return len(self._entries)
 
     @property
     def servers(self) -> list[list[int]]:
-        """The ranks of each server, in order of their lowest."""
+        """The ranks of each server. The servers are in order of their lowest ranks."""
         return list(group_by(entry.server for entry in self._entries).values())
 
     @property
     def super_pods(self) -> list[list[int]]:
-        """The same for super pods; empty if the table has none."""
+        """The ranks of each super pod, in order of their lowest ranks. It is empty if the table has no super pods."""
         return [ranks for pod, ranks in group_by(entry.super_pod for entry in self._entries).items() if pod]
 
     def to_json(self) -> str:
-        """In HCCL's format: version 2.0 if it was read from that, and else 1.0, or 1.2 with super pods."""
+        """Writes the table in HCCL's format.
+
+        Returns:
+            JSON that `parse` reads back. It is version 2.0 if the table was read from that, and otherwise 1.0, or 1.2
+                if it has super pods. A topo file's contents go under the key `hcomm_topo`, which HCCL ignores.
+        """
         table = (rank_lists if self._entries[0].levels else server_lists).write(self._entries)
         if self._edges is not None:
             table[_TOPO_KEY] = topo_files.write(self._edges, self._entries)
         return json.dumps(table, indent=2) + "\n"
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the text of `to_json` to a file.
+
+        Args:
+            path: The file to create or replace.
+
+        Raises:
+            OSError: The file cannot be written.
+        """
         Path(path).write_text(self.to_json())
+
+    def __hcomm_contents__(self) -> tuple[tuple[Entry, ...], tuple[Edge, ...] | None]:
+        """What `entries_of` and `edges_of` give to the rest of hcomm. It is not part of the public API."""
+        return self._entries, self._edges
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RankTable) and (self._entries, self._edges) == (other._entries, other._edges)
@@ -76,6 +125,7 @@ class RankTable:
 
 @document.collector_paused()
 def read_document(root: Node, topo_root: Node | None) -> tuple[tuple[Entry, ...], tuple[Edge, ...] | None]:
+    """Finds a table's format from its JSON, and reads its entries, and its edges if it has a topo file."""
     if not is_completed(root):
         raise InvalidArgumentError(
             f"{root.source}: status is {root.text('status')!r}, but must be 'completed'; it is still being made"
@@ -100,6 +150,7 @@ def read_document(root: Node, topo_root: Node | None) -> tuple[tuple[Entry, ...]
 
 
 def is_completed(root: Node) -> bool:
+    """Whether the tool that writes the table has finished it, as its `status` tells."""
     return not root.has("status") or root.text("status").lower() == "completed"
 
 
@@ -112,12 +163,16 @@ def group_by(keys: Iterable[Hashable]) -> dict[Hashable, list[int]]:
 
 
 def entries_of(table: RankTable) -> tuple[Entry, ...]:
-    return table._entries
+    """The table's record of each rank, in rank order."""
+    return table.__hcomm_contents__()[0]
 
 
 def edges_of(table: RankTable) -> tuple[Edge, ...] | None:
-    return table._edges
+    """The cables in the table's topo file, or None if it has none."""
+    return table.__hcomm_contents__()[1]
 
 
 def cut_down(table: RankTable, ranks: Iterable[int]) -> RankTable:
-    return RankTable(tuple(table._entries[rank] for rank in ranks), table._edges)
+    """A table of just `ranks`, renumbered from 0 in that order."""
+    entries = entries_of(table)
+    return RankTable(tuple(entries[rank] for rank in ranks), edges_of(table))
