@@ -152,9 +152,8 @@ class Participant:
                     return await self.serve_join(request)
                 # A frozen rank shows only after liveness_timeout. If time is short, or it is a suspect, probe it first.
                 is_trusted = candidate not in suspects and timeout_s > 2 * self.settings.liveness_timeout
-                if is_trusted or await self._answers_soon(
-                    peers, candidate, 0 if candidate in suspects else timeout_s / 4
-                ):
+                probe_s = 0 if candidate in suspects else timeout_s / 4
+                if is_trusted or await self._answers_soon(peers, candidate, probe_s):
                     return await self.rendezvous_client.join(peers.participant_callee(candidate), request)
             except AbsentError as absence:
                 if absence.is_silent:  # It may be a partition. Probe the rest, or each would be as slow to fail.

@@ -10,6 +10,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 from hcomm_proto.v1 import common_pb2
 
 _LISTED_RUNS_MAX = 16
+# An error that is read from the wire is passed on, and must fit in gRPC's metadata and in a client's ring.
+_CULPRITS_MAX = 8
+_HOST_NAME_CHARS_MAX = 255
 
 
 class Cause(Enum):
@@ -221,7 +224,10 @@ def error_from_proto(message: common_pb2.Error) -> HcommError:
     """The error that `message` describes. A type or cause that this release does not know becomes the general one."""
     error = _TYPES.get(message.type, HcommError)(message.message, message.ranks)
     error.cause = _CAUSES.get(message.cause, Cause.UNSPECIFIED)
-    error.culprits = tuple(RankIdentity(each.rank, each.host_name, each.pid) for each in message.culprits)
+    error.culprits = tuple(
+        RankIdentity(each.rank, each.host_name[:_HOST_NAME_CHARS_MAX], each.pid)
+        for each in message.culprits[:_CULPRITS_MAX]
+    )
     return error
 
 

@@ -47,6 +47,11 @@ def test_causes_are_those_of_the_proto_file_and_a_newer_one_is_tolerated():
     assert error_from_proto(common_pb2.Error(type="PeerLostError", cause=99)).cause is Cause.UNSPECIFIED
 
 
+def test_culprits_from_the_wire_are_limited_in_size():
+    flood = error_to_proto(peer_left_error("", *[LEAVER._replace(host_name="h" * 1000)] * 1000))
+    assert error_to_proto(error_from_proto(flood)).ByteSize() < 4096
+
+
 def rank_0_of_3():
     infos = [MemberInfo(rank=rank, host_name="host", pid=100 + rank) for rank in range(3)]
     return Peers(0, Membership(members=infos), ["host"] * 3, b"secret", Settings())
