@@ -1,4 +1,7 @@
-"""Collective communication on host memory. docs/api.md is the manual of everything here."""
+"""Collective communication on host memory.
+
+Start with `init`, which gives a `Communicator`. Only what this module and `hcomm.aio` export is public.
+"""
 
 import logging
 

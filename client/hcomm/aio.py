@@ -41,7 +41,11 @@ _C = TypeVar("_C", bound="Communicator | None")
 
 
 class Communicator(QueuedOperations):
-    """As `hcomm.Communicator`, but whatever waits for other ranks is awaited."""
+    """`hcomm.Communicator` for asyncio: whatever waits for other ranks is awaited. Get one from `hcomm.aio.init`.
+
+    An operation is queued on the default stream when it is called, not when it is awaited. The end of an `async with`
+    block destroys the communicator, or aborts it if an exception leaves the block.
+    """
 
     def __init__(self, blocking: _communicator.Communicator) -> None:
         self._state = _communicator.state_of(blocking)
@@ -51,67 +55,150 @@ class Communicator(QueuedOperations):
 
     @property
     def rank(self) -> int:
+        """This rank's number, from 0 to `size - 1`."""
         return self._blocking.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks."""
         return self._blocking.size
 
     @property
     def name(self) -> str:
+        """The communicator's name, which is the same on every rank."""
         return self._blocking.name
 
     @property
     def is_world(self) -> bool:
+        """True, unless this is a sub-communicator from `create_sub_comm` or `split`."""
         return self._blocking.is_world
 
     @property
     def rank_in_parent(self) -> int | None:
+        """This rank's number in the communicator that this one was made from. None for a world."""
         return self._blocking.rank_in_parent
 
     @property
     def rank_table(self) -> RankTable:
+        """Where each rank runs: the table that it was joined from, or else one of what the ranks reported."""
         return self._blocking.rank_table
 
     @property
     def topology(self) -> Topology:
+        """How the ranks are connected, as seen from this rank."""
         return self._blocking.topology
 
     @property
     def local_rank(self) -> int:
+        """This rank's index among the ranks on its server."""
         return self._blocking.local_rank
 
     @property
     def local_size(self) -> int:
+        """The number of ranks on this rank's server."""
         return self._blocking.local_size
 
     def stream(self, name: str = DEFAULT_STREAM) -> Stream:
+        """Gives a stream, whose operations can be awaited too.
+
+        See `hcomm.Communicator.stream`.
+
+        Args:
+            name: The stream's name.
+
+        Returns:
+            The stream.
+        """
         return self._blocking.stream(name)
 
     def empty(self, shape: int | Sequence[int], dtype: DTypeLike = np.float64) -> Array:
+        """Allocates an array in shared memory.
+
+        See `hcomm.Communicator.empty`.
+
+        Args:
+            shape: The array's shape.
+            dtype: The type of its elements.
+
+        Returns:
+            A NumPy array.
+        """
         return self._blocking.empty(shape, dtype)
 
     @property
     def one_sided(self) -> OneSided:
-        """Its calls block: make them in a thread."""
+        """Access to other ranks' arrays. Its calls block, so make them in a thread."""
         return self._blocking.one_sided
 
     def plan(self, tag: str, *, scratch: Any = None, streams: Iterable[Stream] = ()) -> Plan:
-        """Await `plan.run(comm.stream())`."""
+        """Starts a plan. Run it with `await plan.run(comm.stream())`.
+
+        See `hcomm.Communicator.plan`.
+
+        Args:
+            tag: The plan's name.
+            scratch: An array in which to stage small calls.
+            streams: Helper streams for large all-reduces.
+
+        Returns:
+            An empty plan.
+        """
         return self._blocking.plan(tag, scratch=scratch, streams=streams)
 
     def workspace(self, tag: str, nbytes: int) -> tuple[Array, bool]:
+        """Gives this rank's named block of shared memory.
+
+        See `hcomm.Communicator.workspace`.
+
+        Args:
+            tag: The block's name.
+            nbytes: Its size in bytes.
+
+        Returns:
+            The bytes as an array, and whether this call made them.
+        """
         return self._blocking.workspace(tag, nbytes)
 
     def explain(self, op: str, nbytes: int, dtype: DTypeLike = np.float32) -> Explanation:
+        """Says how a collective would run on this rank.
+
+        See `hcomm.Communicator.explain`.
+
+        Args:
+            op: The collective's name.
+            nbytes: The size of one rank's part, in bytes.
+            dtype: The type of its elements.
+
+        Returns:
+            The algorithm and its cost.
+        """
         return self._blocking.explain(op, nbytes, dtype)
 
     def describe(self) -> dict[str, Any]:
+        """Reports the communicator's state, for people and logs.
+
+        See `hcomm.Communicator.describe`.
+
+        Returns:
+            A dictionary.
+        """
         return self._blocking.describe()
 
     def create_sub_comm(
         self, ranks: Iterable[int], *, name: str | None = None, config: Config | None = None
     ) -> "_Joining[Communicator]":
+        """Makes a communicator of some of the ranks. Only those ranks call it.
+
+        See `hcomm.Communicator.create_sub_comm`.
+
+        Args:
+            ranks: The members, in their new order.
+            name: Its name.
+            config: The settings in which it differs from this communicator.
+
+        Returns:
+            A join that has begun. Await it, or use it in `async with`, to get the sub-communicator.
+        """
         members = list(ranks) if isinstance(ranks, Iterable) else ranks
         return self._in_order(
             repr((members, name)), lambda: self._blocking.create_sub_comm(members, name=name, config=config)
@@ -120,6 +207,18 @@ class Communicator(QueuedOperations):
     def split(
         self, color: int | None, *, key: int | None = None, config: Config | None = None
     ) -> "_Joining[Communicator | None]":
+        """Divides the ranks into sub-communicators. Every rank calls it.
+
+        See `hcomm.Communicator.split`.
+
+        Args:
+            color: Ranks that give the same integer end up together. None joins none.
+            key: Orders the new ranks.
+            config: The settings in which it differs from this communicator.
+
+        Returns:
+            A join that has begun. Await it, or use it in `async with`, to get the sub-communicator, or None.
+        """
         choices = self._queue.submit(sub_communicators.gather_split_choices(self._state, color, key, config))
 
         def join_own_color() -> _communicator.Communicator | None:
@@ -130,37 +229,93 @@ class Communicator(QueuedOperations):
 
     @property
     def status(self) -> str:
+        """One of "ready", "suspended", "cleaned", "broken" and "closed"."""
         return self._blocking.status
 
     @property
     def root_info(self) -> RootInfo:
+        """What a new process passes to `hcomm.join`. It holds the job's secret."""
         return self._blocking.root_info
 
     @property
     def previous_ranks(self) -> list[int | None]:
+        """Each rank's number before the last shrink, grow, resume or recover; None for one that is new."""
         return self._blocking.previous_ranks
 
     @property
     def previous_completed(self) -> list[dict[str, int] | None]:
+        """How many collectives each rank had finished, by stream, before the last shrink, grow, resume or recover."""
         return self._blocking.previous_completed
 
     def snapshot(self, step: int) -> bytes:
+        """Saves what `recover` needs to rebuild this rank.
+
+        See `hcomm.Communicator.snapshot`.
+
+        Args:
+            step: A number that `recover` gives back.
+
+        Returns:
+            Bytes to store.
+        """
         return self._blocking.snapshot(step)
 
     def suspend(self) -> None:
+        """Ends calls in flight on every rank, and refuses new ones. It is not awaited.
+
+        See `hcomm.Communicator.suspend`.
+        """
         self._blocking.suspend()
 
     def clean(self) -> Work[None]:
+        """Frees the links of a suspended communicator.
+
+        See `hcomm.Communicator.clean`.
+
+        Returns:
+            A `Work` to await.
+        """
         return Work(in_thread(self._blocking.clean))
 
     def resume(self, *, timeout: float | None = None) -> Work[None]:
+        """Makes this communicator work again. Every rank calls it.
+
+        See `hcomm.Communicator.resume`.
+
+        Args:
+            timeout: Seconds to wait for the other ranks.
+
+        Returns:
+            A `Work` to await.
+        """
         return Work(in_thread(lambda: self._blocking.resume(timeout=timeout)))
 
     def shrink(self, *, exclude: Iterable[int] = (), timeout: float | None = None) -> "Work[Communicator]":
+        """Goes on without the ranks that were lost. Every survivor calls it.
+
+        See `hcomm.Communicator.shrink`.
+
+        Args:
+            exclude: Ranks to leave out.
+            timeout: Seconds to wait for a live rank.
+
+        Returns:
+            A `Work` to await, which gives the survivors' communicator.
+        """
         return Work(in_thread(lambda: Communicator(self._blocking.shrink(exclude=exclude, timeout=timeout))))
 
     def grow(self, count: int | None = None, *, timeout: float | None = None) -> "Work[Communicator]":
-        """Await it before you queue more on the default stream."""
+        """Admits processes that are waiting in `join`. Every rank calls it.
+
+        Await it before you queue more on the default stream. See `hcomm.Communicator.grow`.
+
+        Args:
+            count: How many to wait for. None admits whoever is waiting.
+            timeout: Seconds to wait for them.
+
+        Returns:
+            A `Work` to await, which gives the larger communicator, or this one if nobody was waiting.
+        """
 
         def grow() -> Communicator:
             grown = self._blocking.grow(count, timeout=timeout)
@@ -169,9 +324,23 @@ class Communicator(QueuedOperations):
         return Work(in_thread(grow))
 
     def destroy(self) -> Work[None]:
+        """Finishes queued work, and leaves.
+
+        See `hcomm.Communicator.destroy`.
+
+        Returns:
+            A `Work` to await.
+        """
         return Work(in_thread(self._blocking.destroy))
 
     def abort(self, reason: str = "") -> None:
+        """Leaves at once. It is not awaited.
+
+        See `hcomm.Communicator.abort`.
+
+        Args:
+            reason: Text for the errors that calls in flight raise.
+        """
         self._blocking.abort(reason)
 
     async def __aenter__(self) -> Self:
@@ -186,7 +355,7 @@ class Communicator(QueuedOperations):
         return repr(self._blocking).replace("hcomm.", "hcomm.aio.", 1)
 
     def _in_order(self, kind: str, join: Callable[[], _communicator.Communicator | None]) -> "_Joining[Any]":
-        """Groups with the same ranks and name are told apart only by the order in which they were asked for."""
+        """Starts `join` after the last one of its `kind`: only their order tells groups of the same ranks apart."""
         self._latest_joins = {key: work for key, work in self._latest_joins.items() if not work.done()}
         earlier = self._latest_joins.get(kind)
 
@@ -235,22 +404,69 @@ def _joining(join: Callable[[], _communicator.Communicator]) -> _Joining[Communi
 
 
 def get_root_info(config: Config | None = None) -> Work[RootInfo]:
+    """Opens a rendezvous, at which the ranks of one communicator find each other.
+
+    `hcomm.get_root_info` has the details and the errors.
+
+    Args:
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+
+    Returns:
+        A `Work` to await, which gives the root info.
+    """
     return Work(in_thread(lambda: api.get_root_info(config)))
 
 
 def comm_init_root_info(
     n_ranks: int, root_info: RootInfo | str, rank: int, config: Config | None = None
 ) -> _Joining[Communicator]:
+    """Joins a communicator at a rendezvous.
+
+    `hcomm.comm_init_root_info` has the details and the errors.
+
+    Args:
+        n_ranks: The number of ranks.
+        root_info: What `get_root_info` gave, or its `str`. It may also be a fixed `HOST:PORT` on rank 0's host, and the
+            config's `token` is then the secret.
+        rank: This rank, from 0 to `n_ranks - 1`.
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+
+    Returns:
+        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
+    """
     return _joining(lambda: api.comm_init_root_info(n_ranks, root_info, rank, config))
 
 
 def comm_init_cluster_info(
     table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
 ) -> _Joining[Communicator]:
+    """Joins the communicator that an HCCL rank table describes.
+
+    `hcomm.comm_init_cluster_info` has the details and the errors.
+
+    Args:
+        table: The table, or the path of its file. A file that is not yet completed is waited for.
+        rank: This rank.
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+
+    Returns:
+        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
+    """
     return _joining(lambda: api.comm_init_cluster_info(table, rank, config))
 
 
 def comm_init_all(n_ranks: int, config: Config | None = None) -> Work[list[Communicator]]:
+    """Makes all the ranks of one communicator in this process, for its threads to use.
+
+    `hcomm.comm_init_all` has the details and the errors.
+
+    Args:
+        n_ranks: The number of ranks.
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+
+    Returns:
+        A `Work` to await, which gives an `aio.Communicator` for each rank.
+    """
     return Work(in_thread(lambda: [Communicator(each) for each in api.comm_init_all(n_ranks, config)]))
 
 
@@ -261,14 +477,50 @@ def init(
     size: int | None = None,
     root: RootInfo | str | None = None,
 ) -> _Joining[Communicator]:
+    """Joins the job that this process was launched in.
+
+    `hcomm.init` has the details and the errors.
+
+    Args:
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+        rank: This rank.
+        size: The number of ranks.
+        root: Where the ranks find each other: root info, or `HOST:PORT` on rank 0's host.
+
+    Returns:
+        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
+    """
     return _joining(lambda: api.init(config, rank=rank, size=size, root=root))
 
 
 def join(root_info: RootInfo | str, config: Config | None = None) -> _Joining[Communicator]:
+    """Joins a running communicator as a new rank, once its members call `grow`.
+
+    `hcomm.join` has the details and the errors.
+
+    Args:
+        root_info: A member's `Communicator.root_info`, or its `str`.
+        config: Settings. They need the members' `algorithm`, `strict`, `buffer_size` and `tls`.
+
+    Returns:
+        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
+    """
     return _joining(lambda: rejoining.join(root_info, config))
 
 
 def attach(name: str, config: Config | None = None, *, rank: int | None = None) -> _Joining[Communicator]:
+    """Takes the place of a client that died between calls. Other ranks see only a delay.
+
+    `hcomm.attach` has the details and the errors.
+
+    Args:
+        name: The communicator's name. Attach to each sub-communicator by its own.
+        config: Settings, which must name the same daemon.
+        rank: The rank to take over. It is needed only if the daemon keeps several.
+
+    Returns:
+        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
+    """
     return _joining(lambda: rejoining.attach(name, config, rank=rank))
 
 
@@ -279,6 +531,21 @@ def recover(
     root: RootInfo | str | None = None,
     changes: Mapping[int, str] | str | os.PathLike[str] | None = None,
 ) -> Work[tuple[Communicator, int]]:
+    """Rebuilds a job from its snapshots, in new processes. Every rank calls it.
+
+    `hcomm.recover` has the details and the errors.
+
+    Args:
+        snapshot: What `Communicator.snapshot` gave on this rank.
+        config: Settings that override the saved ones. `token` and `tls` are not saved, so give them again.
+        root: Where the ranks find each other. By default `HCOMM_ROOT`, or else rank 0's saved address.
+        changes: New addresses, the same on every rank: a mapping such as `{0: "node7:16666"}`, or the path of an HCCL
+            change file.
+
+    Returns:
+        A `Work` to await, which gives the world's `aio.Communicator` and the saved step.
+    """
+
     def recover_and_wrap() -> tuple[Communicator, int]:
         comm, step = rejoining.recover(snapshot, config, root=root, changes=changes)
         return Communicator(comm), step

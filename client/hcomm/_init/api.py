@@ -1,4 +1,4 @@
-"""Joining and leaving, named as in HCCL."""
+"""The functions that join and leave a communicator, or look one up. Most are named as in HCCL."""
 
 import concurrent.futures
 import functools
@@ -25,7 +25,20 @@ _store_joins = itertools.count()
 
 
 def get_root_info(config: Config | None = None) -> RootInfo:
-    """Opens a rendezvous for one communicator. Pass the result, or its `str`, to every rank."""
+    """Opens a rendezvous, at which the ranks of one communicator find each other.
+
+    The daemon that opens it must live until all have joined, but need not hold a rank.
+
+    Args:
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+
+    Returns:
+        The root info, to pass to `comm_init_root_info` on every rank, as it is or as its `str`. It holds the job's
+        secret.
+
+    Raises:
+        ConnectError: The port is in use, or no daemon answers.
+    """
     settings = Settings.resolve(config)
     return RootInfo(roots.encode(process.backend(settings).get_root_info(settings)))
 
@@ -33,7 +46,25 @@ def get_root_info(config: Config | None = None) -> RootInfo:
 def comm_init_root_info(
     n_ranks: int, root_info: RootInfo | str, rank: int, config: Config | None = None
 ) -> Communicator:
-    """Joins as `rank`, and returns when all ranks have. `root_info` may be a fixed `HOST:PORT` on rank 0's host."""
+    """Joins a communicator at a rendezvous.
+
+    Args:
+        n_ranks: The number of ranks.
+        root_info: What `get_root_info` gave, or its `str`. It may also be a fixed `HOST:PORT` on rank 0's host, and the
+            config's `token` is then the secret.
+        rank: This rank, from 0 to `n_ranks - 1`.
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+
+    Returns:
+        This rank's communicator, once all ranks have joined.
+
+    Raises:
+        InvalidArgumentError: An argument or a setting is wrong, or the rank is taken.
+        CommTimeoutError: Ranks did not come within `connect_timeout`.
+        MismatchError: Ranks differ in the size, or in settings that they must share.
+        ConnectError: The rendezvous or the daemon cannot be reached.
+        AuthError: A secret or a token is missing or wrong.
+    """
     settings = Settings.resolve(config)
     return join(roots.find_root(root_info, settings.token, launchers.own_run_id()), rank, n_ranks, settings)
 
@@ -45,7 +76,27 @@ def init(
     size: int | None = None,
     root: RootInfo | str | None = None,
 ) -> Communicator:
-    """Joins the job that this process was launched in. With no launcher, that is a job of one rank."""
+    """Joins the job that this process was launched in.
+
+    An argument that is left out comes from `HCOMM_RANK`, `HCOMM_SIZE` or `HCOMM_ROOT`, or else from torchrun, MPI,
+    Slurm, a Kubernetes Indexed Job or `RANK_TABLE_FILE`. With none of those, the job has one rank.
+
+    Args:
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+        rank: This rank.
+        size: The number of ranks.
+        root: Where the ranks find each other: root info, or `HOST:PORT` on rank 0's host.
+
+    Returns:
+        This rank's communicator, once all ranks have joined.
+
+    Raises:
+        InvalidArgumentError: An argument or a setting is wrong, or the rank is taken.
+        CommTimeoutError: Ranks did not come within `connect_timeout`.
+        MismatchError: Ranks differ in the size, or in settings that they must share.
+        ConnectError: The rendezvous or the daemon cannot be reached.
+        AuthError: A secret or a token is missing or wrong.
+    """
     settings = Settings.resolve(config)
     launch = launchers.find(rank, size, root)
     if isinstance(launch, launchers.TableLaunch):
@@ -66,12 +117,39 @@ def init(
 def comm_init_cluster_info(
     table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
 ) -> Communicator:
-    """Joins as `rank` of an HCCL rank table, or of the one in a file."""
+    """Joins the communicator that an HCCL rank table describes.
+
+    Args:
+        table: The table, or the path of its file. A file that is not yet completed is waited for.
+        rank: This rank.
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+
+    Returns:
+        This rank's communicator, once all ranks have joined.
+
+    Raises:
+        InvalidArgumentError: An argument or a setting is wrong, or the rank is taken.
+        CommTimeoutError: Ranks did not come within `connect_timeout`.
+        MismatchError: Ranks differ in the size, or in settings that they must share.
+        ConnectError: The rendezvous or the daemon cannot be reached.
+        AuthError: A secret or a token is missing or wrong.
+    """
     return _join_table(launchers.TableLaunch(table, rank, None, launchers.own_root()), Settings.resolve(config))
 
 
 def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicator]:
-    """All the ranks of one communicator, for as many threads of this process."""
+    """Makes all the ranks of one communicator in this process, for its threads to use.
+
+    Args:
+        n_ranks: The number of ranks.
+        config: Settings. Those that it leaves out come from the environment, or are the defaults.
+
+    Returns:
+        A communicator for each rank, in order.
+
+    Raises:
+        InvalidArgumentError: `n_ranks` is out of range, or the name is in use.
+    """
     settings, size = Settings.resolve(config), checked_integer(n_ranks, "n_ranks")
     check_place(0, size)
     for rank in range(size):
@@ -87,21 +165,60 @@ def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicat
 
 
 def comm_destroy(comm: Communicator) -> None:
-    """The same as `comm.destroy()`."""
+    """Finishes queued work and leaves, as `Communicator.destroy` does.
+
+    Args:
+        comm: The communicator.
+
+    Raises:
+        InvalidArgumentError: `comm` is not a communicator.
+    """
     _checked_communicator(comm).destroy()
 
 
 def get_comm_name(comm: Communicator) -> str:
+    """Gives a communicator's name, as `Communicator.name` does.
+
+    Args:
+        comm: The communicator.
+
+    Returns:
+        The name, which is the same on every rank.
+
+    Raises:
+        InvalidArgumentError: `comm` is not a communicator.
+    """
     return _checked_communicator(comm).name
 
 
 def get_comm_handle_by_group(name: str) -> Communicator:
-    """This process's open communicator of that name."""
+    """Finds one of this process's open communicators.
+
+    Args:
+        name: Its name.
+
+    Returns:
+        The communicator. If several of its ranks are in this process, the one that this thread joined as.
+
+    Raises:
+        NotFoundError: This process has no open communicator of that name.
+        InvalidArgumentError: Several ranks are here, and this thread did not join as exactly one.
+    """
     return handle_of(process.find(name))
 
 
 def get_l0_topo_type(name: str) -> str:
-    """How this rank is wired within its server, in the communicator of that name: such as "1DMESH" or "CLOS"."""
+    """Says how this rank is connected within its server.
+
+    Args:
+        name: The name of an open communicator.
+
+    Returns:
+        "1DMESH", unless a topo file gives another type, such as "CLOS".
+
+    Raises:
+        NotFoundError: This process has no open communicator of that name.
+    """
     topology = get_comm_handle_by_group(name).topology
     if (kind := topology.instance_topo_type(0)) != CUSTOM:
         return kind
@@ -110,7 +227,22 @@ def get_l0_topo_type(name: str) -> str:
 
 
 def alloc_com_resource_by_tiling(comm: Communicator, tiling: Tiling, stream: Stream | None = None) -> TilingContext:
-    """Windows for a fused operation. The first time for a tiling, it is a collective on `stream`."""
+    """Allocates the windows for an operation that overlaps computing and communicating.
+
+    The first call for a tiling and a stream is a collective on that stream.
+
+    Args:
+        comm: The communicator.
+        tiling: The operation, which must be the same on every rank.
+        stream: The stream for its collectives. By default, the default stream.
+
+    Returns:
+        The context. Asking again gives the same one.
+
+    Raises:
+        InvalidArgumentError: An argument is wrong, or the tiles do not divide among the ranks.
+        MismatchError: Ranks gave different tilings.
+    """
     if not isinstance(tiling, Tiling):
         raise InvalidArgumentError(f"tiling must be an hcomm.Tiling, not {type(tiling).__name__}")
     return state_of(_checked_communicator(comm)).tiling_context(tiling, stream)
@@ -127,6 +259,7 @@ def _join_table(launch: launchers.TableLaunch, settings: Settings) -> Communicat
 def join(
     root: Root, rank: int, size: int, settings: Settings, table: RankTable | None = None, past: Past | None = None
 ) -> Communicator:
+    """The step that all first joins share. `past` is what a rank that recovers from a snapshot had reached."""
     rank, size = checked_integer(rank, "rank"), checked_integer(size, "n_ranks")
     check_place(rank, size)
     process.check_name_is_free(settings.name, rank)

@@ -17,14 +17,14 @@ _LOOPBACK = "127.0.0.1"
 
 
 class Store(NamedTuple):
-    """torchrun's, and what the other ranks call rank 0's host."""
+    """The address of torchrun's store, and the name by which the other ranks reach rank 0's host."""
 
     address: Address
     root_host: str
 
 
 class Launch(NamedTuple):
-    """A job of one rank needs no root."""
+    """This process's place in a job, and where the ranks rendezvous. A job of one rank needs no root."""
 
     rank: int
     size: int
@@ -33,6 +33,8 @@ class Launch(NamedTuple):
 
 
 class TableLaunch(NamedTuple):
+    """The same, for a job that a rank table describes."""
+
     table: RankTable | str | os.PathLike[str]
     rank: int
     size: int | None
@@ -40,6 +42,8 @@ class TableLaunch(NamedTuple):
 
 
 class _Launcher(NamedTuple):
+    """The environment variables that one kind of launcher sets."""
+
     name: str
     rank_variable: str
     size_variable: str
@@ -91,6 +95,7 @@ _LAUNCHERS = (
 
 
 def find(rank: int | None, size: int | None, root: RootInfo | str | None) -> Launch | TableLaunch:
+    """Fills in what `init` was not given: from hcomm's variables, then a launcher's, then HCCL's."""
     rank = _number("HCOMM_RANK") if rank is None else rank
     size = _number("HCOMM_SIZE") if size is None else size
     root = own_root() if root is None else root

@@ -1,4 +1,4 @@
-"""The ways into a job that is already under way."""
+"""The functions that join a job that has already begun: `join`, `attach` and `recover`."""
 
 import hashlib
 import os
@@ -28,14 +28,42 @@ _GENERATED_NAME = re.compile("comm-[0-9a-f]{8}")
 
 
 def join(root_info: RootInfo | str, config: Config | None = None) -> Communicator:
-    """Waits until the members of a running communicator admit this process with `grow`. Pass its `root_info`."""
+    """Joins a running communicator as a new rank, once its members call `grow`.
+
+    Args:
+        root_info: A member's `Communicator.root_info`, or its `str`.
+        config: Settings. They need the members' `algorithm`, `strict`, `buffer_size` and `tls`.
+
+    Returns:
+        This rank's communicator. New ranks come last.
+
+    Raises:
+        CommTimeoutError: It was not admitted within `connect_timeout`.
+        ConnectError: No member can be reached.
+        MismatchError: Its settings differ from the members'.
+    """
     settings = Settings.resolve(config)
     session = process.backend(settings).join_running(roots.find_root(root_info, settings.token, ""), settings)
     return Communicator(session, settings, Origin.of_world(session.size, None))
 
 
 def attach(name: str, config: Config | None = None, *, rank: int | None = None) -> Communicator:
-    """Takes the place of a client that died between calls, which its separate daemon keeps for `reattach_timeout`."""
+    """Takes the place of a client that died between calls. Other ranks see only a delay.
+
+    The client must have used a separate daemon, which keeps its place for `reattach_timeout`.
+
+    Args:
+        name: The communicator's name. Attach to each sub-communicator by its own.
+        config: Settings, which must name the same daemon.
+        rank: The rank to take over. It is needed only if the daemon keeps several.
+
+    Returns:
+        The communicator, ready for the next call.
+
+    Raises:
+        NotFoundError: The daemon keeps no such place.
+        InvalidArgumentError: No separate daemon is set.
+    """
     settings = Settings.resolve(config)
     if not settings.daemon:
         raise InvalidArgumentError(
@@ -55,7 +83,27 @@ def recover(
     root: RootInfo | str | None = None,
     changes: Mapping[int, str] | str | os.PathLike[str] | None = None,
 ) -> tuple[Communicator, int]:
-    """Every rank passes its own snapshot, and gets the world and the step. Sub-communicators have their old names."""
+    """Rebuilds a job from its snapshots, in new processes. Every rank calls it.
+
+    Sub-communicators come back under their names: get them from `get_comm_handle_by_group`, or ask `create_sub_comm` or
+    `split` for the same ranks and name.
+
+    Args:
+        snapshot: What `Communicator.snapshot` gave on this rank.
+        config: Settings that override the saved ones. `token` and `tls` are not saved, so give them again.
+        root: Where the ranks find each other. By default `HCOMM_ROOT`, or else rank 0's saved address.
+        changes: New addresses, the same on every rank: a mapping such as `{0: "node7:16666"}`, or the path of an HCCL
+            change file.
+
+    Returns:
+        The world communicator, and the step that was saved.
+
+    Raises:
+        InvalidArgumentError: The snapshot is damaged, or `changes` is not valid.
+        NotSupportedError: The snapshot is from a newer hcomm.
+        MismatchError: Ranks brought different steps.
+        CommTimeoutError: Ranks did not come within `connect_timeout`.
+    """
     body = snapshots.read(snapshot)
     settings = Settings.resolve(config, saved=config_from_proto(body.world.config))
     table = changed(RankTable.parse(body.rank_table), {} if changes is None else changes)
@@ -83,7 +131,7 @@ def recover(
 
 
 def _recover_subs(world: Communicator, subs: list[SavedCommunicator], body: SnapshotBody) -> None:
-    """They meet all at once, since ranks may have made them in different orders."""
+    """Joins all the sub-communicators at the same time, since ranks may have made them in different orders."""
     settings = [_sub_settings(world, saved, body) for saved in subs]
     joins = [
         in_thread(partial(state_of(world).session.create_sub, list(saved.world_ranks), own, _past(saved, body)))
@@ -100,7 +148,7 @@ def _recover_subs(world: Communicator, subs: list[SavedCommunicator], body: Snap
 
 
 def _sub_settings(world: Communicator, saved: SavedCommunicator, body: SnapshotBody) -> Settings:
-    """What it had inherited from the world, it inherits again."""
+    """A sub-communicator's saved settings, with the world's new values wherever it had inherited the old ones."""
     own, inherited = (vars(config_from_proto(each.config)) for each in (saved, body.world))
     differing = {name: value for name, value in own.items() if value != inherited[name] or name == "name"}
     return state_of(world).settings.updated(Config(**differing))

@@ -50,7 +50,11 @@ def root_host(store: Any, rank: int, size: int, settings: Settings) -> str:
 
 
 def meet(store: Any, key: str, rank: int, root_host: str, settings: Settings, join: Callable[[Root], T]) -> T:
-    """`root_host` is what the other ranks call rank 0's host. Anyone can read a store, so a token masks the secret."""
+    """Joins through a store: rank 0 opens a rendezvous and publishes it under `key`, and every rank calls `join`.
+
+    `root_host` is the name by which the other ranks reach rank 0's host. Anyone can read a store, so the job's secret
+    is masked with the token.
+    """
     mask_key = settings.token.encode()
     if rank == 0:
         root = backend(settings).get_root_info(settings, root_host)

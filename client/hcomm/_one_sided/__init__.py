@@ -1,5 +1,5 @@
-"""One-sided access, as a thin layer over sends and receives that users' own never match.
-
-The origin sends a request. The target checks it, answers, and holds the array registered until the access ends. Then
-the data moves as one message. An origin that has mapped the array passes the target's gate instead (`mapping`).
+"""One-sided access, in which one rank (the origin) reads or writes an array of another (the target). It is built on
+sends and receives that users' own never match: the origin sends a request, the target checks it and answers, and the
+data moves as one message. An origin on the same host may instead map the array and copy the data itself (see
+`mapping`). It may import `_plans`, `_streams`, `_ops` and `_remote`.
 """

@@ -1,4 +1,4 @@
-"""`OneSided`: what users call."""
+"""The origin's side of one-sided access: checking puts and gets, and moving their data."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -45,7 +45,14 @@ _ENDINGS = (ClosedError, ConnectError, DaemonLostError, MismatchError, PeerLostE
 
 @dataclass(frozen=True, eq=False)
 class Put:
-    """One `put` of a batch."""
+    """One write, for `OneSided.batch`.
+
+    Attributes:
+        x: The array to write, with the window's dtype and any strides.
+        window: A window from `exchange` or `register`.
+        offset: The element of the window at which to start, in C order.
+        notify: A notify to raise on the window's rank once the data is there.
+    """
 
     x: Any
     window: Window
@@ -55,7 +62,13 @@ class Put:
 
 @dataclass(frozen=True, eq=False)
 class Get:
-    """One `get` of a batch."""
+    """One read, for `OneSided.batch`.
+
+    Attributes:
+        out: The array to fill, with the window's dtype and any strides.
+        window: A window from `exchange` or `register`.
+        offset: The element of the window at which to start, in C order.
+    """
 
     out: Any
     window: Window
@@ -63,6 +76,8 @@ class Get:
 
 
 class _Access(NamedTuple):
+    """A put or a get whose arguments have been checked."""
+
     window: Window
     request: Request
     part: Part
@@ -70,7 +85,7 @@ class _Access(NamedTuple):
 
 
 class OneSidedState:
-    """From `Communicator.one_sided`. Calls block, and are thread-safe. The target's own code takes no part."""
+    """The work behind `OneSided`, which documents it, and behind tiling contexts. One for each communicator."""
 
     def __init__(self, queue: CallQueue, settings: Settings) -> None:
         self.queue = queue
@@ -112,6 +127,7 @@ class OneSidedState:
                 raise _refusal(access, answer)
 
     def signal(self, sending: bool, rank: int | None, tag: int, timeout: float | None) -> int:
+        """Raises the notify `tag` on `rank` if `sending`, and otherwise waits for it. Gives the other rank."""
         peer = None if rank is None and not sending else checked_rank(rank, "rank", self.place.size)
         self._run([transfer := _notify(sending, peer, tag, checked_timeout(timeout))])
         return transfer.outcome.result()
@@ -119,20 +135,22 @@ class OneSidedState:
     def exchange(
         self, queue: CallQueue, window: Window | None, timeout: float | None, label: str
     ) -> list[Window | None]:
+        """Gathers every rank's window, as a collective on `queue`."""
         try:
             own = b"" if window is None else windows.encode(self._checked_own(window))
             job = uneven.all_gather_v(self.place, np.frombuffer(own, BYTE), timeout=timeout, label=label)
         except Exception as error:
             queue.refuse(label, error)
             raise
-        return [
-            windows.decode(encoded.tobytes(), rank, self, may_map=self._may_map)
-            if len(encoded) and rank != self.place.rank
-            else window
-            if len(encoded)
-            else None
-            for rank, encoded in enumerate(queue.run(job))
-        ]
+
+        def window_of(rank: int, encoded: Array) -> Window | None:
+            if not len(encoded):
+                return None
+            if rank == self.place.rank:
+                return window
+            return windows.decode(encoded.tobytes(), rank, self, may_map=self._may_map)
+
+        return [window_of(rank, encoded) for rank, encoded in enumerate(queue.run(job))]
 
     def _checked(self, window: Any) -> Window:
         if not isinstance(window, Window) or window_state(window).owner is not self:
@@ -163,6 +181,7 @@ class OneSidedState:
         return _Access(window, request, (whole if request.writes else whole_output)(array, BYTE), notify)
 
     def _complete(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
+        """Moves the data, and then raises the notifies of the puts that were granted."""
         try:
             answers = self._move(accesses, timeout_s)
         except _ENDINGS:
@@ -178,7 +197,9 @@ class OneSidedState:
         return answers
 
     def _move(self, accesses: Sequence[_Access], timeout_s: float | None) -> list[Answer]:
-        def exchange(access: _Access, sending: bool, part: Part, size_bytes: int) -> Transfer:
+        """Copies directly where the array is this rank's or is mapped, and asks the target for the rest."""
+
+        def access_message(access: _Access, sending: bool, part: Part, size_bytes: int) -> Transfer:
             tag = 2 * access.request.number + (not sending)
             return message(Purpose.ACCESS, sending, access.window.rank, tag, part, size_bytes, timeout_s)
 
@@ -192,13 +213,13 @@ class OneSidedState:
                 asked.append(index)
                 packed = access.request.pack()
                 asking.append(message(Purpose.REQUEST, True, access.window.rank, 0, packed, REQUEST_BYTES, timeout_s))
-                asking.append(exchange(access, False, answers[index : index + 1], 1))
+                asking.append(access_message(access, False, answers[index : index + 1], 1))
 
         def finish() -> None:
             moving = []
             for access in (accesses[index] for index in asked if answers[index] == Answer.GRANTED):
-                moving.append(exchange(access, access.request.writes, access.part, access.request.size_bytes))
-                moving += [exchange(access, False, NOTHING, 0)] * access.request.writes
+                moving.append(access_message(access, access.request.writes, access.part, access.request.size_bytes))
+                moving += [access_message(access, False, NOTHING, 0)] * access.request.writes
             self._run(moving)
 
         try:
@@ -225,7 +246,7 @@ class OneSidedState:
 
 
 def _move_mapped(access: _Access) -> bool:
-    """False if the target must be asked: it then says what is wrong, or is found to be gone."""
+    """Copies through shared memory if it can. False means that the target must be asked, and will say what is wrong."""
     state = window_state(access.window)
     if state.data is None or not state.place or judge(access.request, state.size_bytes, access.window.read_only):
         return False

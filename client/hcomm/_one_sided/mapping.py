@@ -15,7 +15,7 @@ _POLL_S = 0.001
 
 
 class SharedFile(NamedTuple):
-    """A descriptor that another process of the same user can open again, and how to know it for the right one."""
+    """A descriptor that another process of the same user can open, with the device and inode to verify it by."""
 
     path: str
     device: int
@@ -28,9 +28,8 @@ class SharedFile(NamedTuple):
 
     def open(self, flags: int) -> int:
         """Raises OSError once its owner has closed it or died; and from another container, or as another user."""
-        handle = os.open(
-            self.path, os.O_PATH
-        )  # This opens nothing, in case the number has come to mean something else.
+        # O_PATH has no effect on the file, in case the descriptor's number now belongs to another.
+        handle = os.open(self.path, os.O_PATH)
         try:
             if ((file := os.fstat(handle)).st_dev, file.st_ino) != (self.device, self.inode):
                 raise FileNotFoundError(self.path)
@@ -40,7 +39,10 @@ class SharedFile(NamedTuple):
 
 
 class Gate:
-    """The target's say over mapped access: a byte that is 1 while it is allowed, in a file that origins lock."""
+    """Lets the target stop mapped access to an array, and wait for the accesses under way.
+
+    It is a file of one byte, which is 1 while access is allowed. An origin holds a shared lock on it while it copies.
+    """
 
     def __init__(self) -> None:
         self._region = Region.create(1)
@@ -54,6 +56,7 @@ class Gate:
         self._region.as_array()[0] = 0
 
     def wait_until_empty(self, timeout_s: float) -> bool:
+        """Waits until no origin holds the lock. False if the time runs out."""
         deadline_s = time.monotonic() + timeout_s
         while True:
             with contextlib.suppress(BlockingIOError):
@@ -66,7 +69,7 @@ class Gate:
 
 @contextlib.contextmanager
 def entering(gate: SharedFile) -> Iterator[bool]:
-    """False if the gate is shut or its owner is gone. The kernel takes a dead origin's lock away."""
+    """Holds the gate's lock, and yields whether access is allowed. The kernel frees the lock of an origin that dies."""
     with contextlib.ExitStack() as held:
         try:
             held.callback(os.close, descriptor := gate.open(os.O_RDONLY))
@@ -79,6 +82,8 @@ def entering(gate: SharedFile) -> Iterator[bool]:
 
 
 class SharedPlace(NamedTuple):
+    """Where a registered array lies in shared memory."""
+
     host_key: str
     gate: SharedFile
     memory: SharedFile
@@ -91,6 +96,7 @@ class SharedPlace(NamedTuple):
         return cls(routes.host_keys(None)[0], gate.file, SharedFile.of(found[0]), found[1])
 
     def map(self, size_bytes: int, *, writable: bool) -> Array | None:
+        """The array's bytes, or None if this process cannot map them."""
         with contextlib.suppress(OSError):
             if self.host_key == routes.host_keys(None)[0]:
                 descriptor = self.memory.open(os.O_RDWR if writable else os.O_RDONLY)

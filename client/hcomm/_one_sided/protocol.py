@@ -15,6 +15,8 @@ NOTHING = np.empty(0, BYTE)
 
 
 class Request(NamedTuple):
+    """An origin's request to read or write a range of a registered array."""
+
     writes: bool
     key: int
     offset_bytes: int
@@ -27,6 +29,8 @@ class Request(NamedTuple):
 
 
 class Answer(IntEnum):
+    """The target's reply to a request."""
+
     GRANTED = 0
     UNKNOWN = 1
     OUT_OF_BOUNDS = 2
@@ -34,6 +38,7 @@ class Answer(IntEnum):
 
 
 def judge(request: Request, size_bytes: int, read_only: bool) -> Answer:
+    """The answer to a request for an array that is registered."""
     if request.offset_bytes + request.size_bytes > size_bytes:
         return Answer.OUT_OF_BOUNDS
     return Answer.READ_ONLY if request.writes and read_only else Answer.GRANTED
@@ -42,4 +47,5 @@ def judge(request: Request, size_bytes: int, read_only: bool) -> Answer:
 def message(
     purpose: Purpose, sending: bool, peer: int | None, tag: int, part: Part, size_bytes: int, timeout_s: float | None
 ) -> Transfer:
+    """A send or receive of raw bytes. Its `purpose` keeps it from matching users' own."""
     return Transfer(sending, peer, tag, "bytes", size_bytes, part, timeout_s, purpose)

@@ -13,6 +13,8 @@ from hcomm_proto.session import Session
 
 
 class Target:
+    """This rank's registered arrays. It starts to serve requests at the first registration."""
+
     def __init__(self, session: Session) -> None:
         self._session = session
         self._registry = Registry()
@@ -23,6 +25,7 @@ class Target:
         self._listening = False
 
     def register(self, data: Array, read_only: bool, gate: Gate | None) -> int:
+        """Gives the random key by which requests name the array."""
         key = secrets.randbits(63)
         with self._lock:
             if len(self._registered) == REGISTRATIONS_MAX:
@@ -35,13 +38,13 @@ class Target:
         return key
 
     def deregister(self, key: int, timeout_s: float) -> None:
-        """Waits for accesses that were granted. Those by message have the communicator's timeout of their own."""
+        """Waits for granted accesses. `timeout_s` bounds mapped ones; those by message have their own timeout."""
         for registration in self._remove([key]):
             if registration.gate and not registration.gate.wait_until_empty(timeout_s):
                 raise CommTimeoutError(f"a rank on this host has been in the middle of an access for {timeout_s:g} s")
 
     def rebind(self, session: Session) -> None:
-        """To the next epoch, once every transfer of the last has ended."""
+        """Moves to the next epoch's session, once every transfer of the last has ended."""
         with self._lock:
             self._session = session
             for registration in self._registered.values():
@@ -61,7 +64,7 @@ class Target:
         return [len(each.data) for each in writable if each.gate and not each.gate.wait_until_empty(mapped_timeout_s)]
 
     def admit(self, request: Request) -> tuple[Answer, Registration | None]:
-        """Whoever is granted access must release the registration."""
+        """Checks a request from this very rank. If it is granted, the caller must release the registration."""
         answer, registration = self._registry.admit(request)
         return Answer(answer), registration
 

@@ -26,7 +26,18 @@ _SIDES = ("in", "out")
 
 @dataclass(frozen=True, kw_only=True)
 class Tiling:
-    """A fused operation: `collective` is run on each of `tile_count` tiles. `reduction` is for those that reduce."""
+    """Describes an operation that computes one tile while it communicates another.
+
+    Pass it to `alloc_com_resource_by_tiling`. A field that is not valid raises `InvalidArgumentError` or
+    `NotSupportedError`.
+
+    Attributes:
+        collective: What to run on each tile: "all_reduce", "all_gather", "reduce_scatter" or "all_to_all".
+        dtype: The type of the elements.
+        tile_shape: The shape of one input tile.
+        tile_count: The number of tiles.
+        reduction: The reduction, for the collectives that have one.
+    """
 
     collective: str
     dtype: DTypeLike
@@ -51,7 +62,18 @@ class Tiling:
 
 
 class TilingContext:
-    """From `alloc_com_resource_by_tiling`. A window's first axis counts tiles."""
+    """The memory for a `Tiling`. Get one from `alloc_com_resource_by_tiling`.
+
+    Each rank has an in window and an out window, whose first axis counts tiles. They last as long as the communicator.
+
+    Attributes:
+        rank: This rank.
+        size: The number of ranks.
+        tiling: The description that it was made from.
+        windows_in: Each rank's in window as a NumPy view, or None where it cannot be mapped from here.
+        windows_out: The same for the out windows.
+        workspace: 16 MiB for this rank's own use, as bytes.
+    """
 
     def __init__(
         self, one_sided: OneSidedState, empty: Callable[[Any, DTypeLike], Array], tiling: Tiling, stream: Stream
@@ -77,7 +99,18 @@ class TilingContext:
         self.windows_in[self.rank], self.windows_out[self.rank] = self._own_in, self._own_out = arrays
 
     def run(self, tile: int, *, timeout: float | None = None) -> Work[Any]:
-        """Queues the collective, from that tile of this rank's in window to the same of its out window."""
+        """Queues the collective on one tile, from this rank's in window to its out window.
+
+        Args:
+            tile: The tile's index.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Returns:
+            A `Work`, whose result is that tile of the out window.
+
+        Raises:
+            InvalidArgumentError: `tile` is out of range.
+        """
         index = self._checked_tile(tile)
         options = {"op": self.tiling.reduction} if self.tiling.collective in REDUCING_OPS else {}
         collective = getattr(self._stream, self.tiling.collective)
@@ -95,22 +128,69 @@ class TilingContext:
         notify: int | None = None,
         timeout: float | None = None,
     ) -> None:
-        """Writes `x` from the start of a tile of any rank's window, and then raises `notify` there."""
+        """Writes `x` at the start of a tile of any rank's window, and returns when it is there.
+
+        Args:
+            x: The array to write, with the window's dtype and any strides.
+            rank: The rank to write to.
+            tile: The tile's index.
+            window: Which window: "in" or "out".
+            notify: A notify to raise on the window's rank once the data is there.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Raises:
+            InvalidArgumentError: `rank`, `tile` or `window` is not valid.
+            HcommError: The access failed, as in `OneSided`.
+        """
         tag = None if notify is None else self._first_notify + checked_notify(notify)
         self._one_sided.batch([Put(x, *self._locate(rank, tile, window))], timeout=timeout)
         if tag is not None:
             self._one_sided.signal(True, rank, tag, timeout)
 
     def get(self, out: Any, rank: int, tile: int, *, window: str = "out", timeout: float | None = None) -> Any:
-        """Fills `out` from the start of a tile of any rank's window, and gives it back."""
+        """Reads from the start of a tile of any rank's window into `out`.
+
+        Args:
+            out: The array to fill, with the window's dtype and any strides.
+            rank: The rank to read from.
+            tile: The tile's index.
+            window: Which window: "in" or "out".
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Returns:
+            `out`.
+
+        Raises:
+            InvalidArgumentError: `rank`, `tile` or `window` is not valid.
+            HcommError: The access failed, as in `OneSided`.
+        """
         self._one_sided.batch([Get(out, *self._locate(rank, tile, window))], timeout=timeout)
         return out
 
     def notify(self, rank: int, notify: int, *, timeout: float | None = None) -> None:
-        """As `OneSided.notify`, with numbers that belong to this context. It follows writes through a view, too."""
+        """Raises one of this context's own notifies on a rank. It is seen after earlier writes, through views too.
+
+        Args:
+            rank: The rank to signal.
+            notify: The number that it passes to `wait`.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+        """
         self._one_sided.signal(True, rank, self._first_notify + checked_notify(notify), timeout)
 
     def wait(self, notify: int, src: int | None = None, *, timeout: float | None = None) -> int:
+        """Waits until one of this context's own notifies has been raised here, and takes one raising of it.
+
+        Args:
+            notify: The number to wait for.
+            src: The rank that must have raised it, or None for any.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Returns:
+            The rank that raised it. Whatever that rank wrote before is there.
+
+        Raises:
+            CommTimeoutError: It was not raised in time. The communicator goes on.
+        """
         return self._one_sided.signal(False, src, self._first_notify + checked_notify(notify), timeout)
 
     def _checked_tile(self, tile: Any) -> int:
@@ -129,7 +209,7 @@ class TilingContext:
 
 
 def _tile_shapes(tiling: Tiling, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """In, and out."""
+    """The shapes of a tile of the in window, and of the out window."""
     shape = tiling.tile_shape
     if tiling.collective in (Op.REDUCE_SCATTER, Op.ALL_TO_ALL) and (not shape or shape[0] % size):
         raise InvalidArgumentError(f"tile_shape={shape} needs a first axis that divides among {size} ranks; pad it")

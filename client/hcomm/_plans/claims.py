@@ -1,4 +1,7 @@
-"""What a running plan must have to itself. A clash is refused: waiting could deadlock ranks that chose differently."""
+"""Keeps plans that run at the same time from sharing a scratch or a helper stream.
+
+The later plan is refused. Making it wait could deadlock, since ranks may start the two in different orders.
+"""
 
 import threading
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ _held: set["Claim"] = set()  # For the whole process: plans of different communi
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    """For one run."""
+    """What one run of a plan needs for itself alone."""
 
     plan: object
     tag: str
@@ -23,7 +26,7 @@ class Claim:
     helpers: frozenset[CallQueue]
 
     def take(self) -> str:
-        """Gives why it cannot be had, or else nothing."""
+        """Takes the claim and gives "", or else gives the reason why it cannot be taken."""
         with _lock:
             for other in _held:
                 if clash := self._clash_with(other):

@@ -1,4 +1,8 @@
-"""From a plan's steps to as few hand-offs to the daemon as this rank's arrays allow. Ranks may differ in these."""
+"""Groups a plan's steps into hand-offs, each of which passes several steps to the daemon at once.
+
+Arrays that the daemon cannot reach, and fused calls, are staged: copied through the plan's scratch. The grouping
+depends on this rank's arrays, so ranks may differ in it.
+"""
 
 import concurrent.futures
 import dataclasses
@@ -21,7 +25,8 @@ from hcomm_proto.ipc.regions import locate
 from hcomm_proto.ops import SINGLE_PART_OPS
 from hcomm_proto.session import Lane, Reach, Session, Steps
 
-# One that stores a result may give a refusal. The plan raises it at its end, since peers wait for the later steps.
+# A hand-off that cannot store its result returns the error. The plan raises it only at its end, since other ranks are
+# waiting for the later steps.
 Handoff = Callable[[Lane, float | None], InvalidArgumentError | None]
 
 # These bound the message that describes a hand-off to a daemon over gRPC.
@@ -43,7 +48,7 @@ def staged_bytes(step: Step, session: Session) -> int | None:
 
 
 def to_handoffs(steps: Sequence[Step], session: Session, scratch: Array, helpers: Sequence[CallQueue]) -> list[Handoff]:
-    """`scratch` has room for any fused step."""
+    """As few hand-offs as run `steps` in order. `scratch` must have room for any fused step."""
     handoffs: list[Handoff] = []
     batch: _Batch | None = None
     for step in steps:
@@ -75,7 +80,11 @@ def _store(output: Part, tolerance: float, lane: Lane, timeout_s: float | None) 
 
 
 class _Batch:
-    """Copies in, hands its steps off together, and copies out. So no staged step may depend on another step."""
+    """Steps that are handed off together.
+
+    All inputs are staged before the first step, and all outputs copied back after the last. So a staged step must not
+    depend on another step of the batch.
+    """
 
     def __init__(self, session: Session, scratch: Array) -> None:
         self._place = session.rank, session.size
@@ -128,7 +137,7 @@ class _Batch:
 
 
 class _Copies:
-    """Between the caller's arrays and their slots in the scratch."""
+    """The copies between the caller's arrays and their slots in the scratch."""
 
     def __init__(self, *, outward: bool) -> None:
         self._outward = outward
@@ -156,6 +165,7 @@ def _is_reached(part: Part, reach: Reach) -> bool:
 def _run_in_slices(
     step: Step, parts: Sequence[Part], helpers: Sequence[CallQueue], lane: Lane, timeout_s: float | None
 ) -> None:
+    """Runs one step by itself, giving an equal slice of it to each helper stream."""
     if not helpers:
         job(step.call, parts, timeout_s, None)(lane)
         return

@@ -1,4 +1,4 @@
-"""`Plan`: what users record and run."""
+"""`Plan`: recording calls, compiling them at the first run, and replaying them."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -24,13 +24,23 @@ from hcomm_proto.session import Lane, Reach, Session
 
 
 class _Compiled(NamedTuple):
+    """A plan that is ready to replay."""
+
     handoffs: list[handoffs.Handoff]
     scratch: Array
     used_helpers: frozenset[CallQueue]
 
 
 class Plan(RecordedOperations):
-    """From `Communicator.plan`. Each operation only records its call, and gives the array that `run` will fill."""
+    """Collectives on fixed arrays, recorded once and replayed with no checks. Get one from `Communicator.plan`.
+
+    Each operation only records its call, and returns the array that `run` will fill. A recorded call must be complete,
+    or it raises `InvalidArgumentError`: it takes no scalars, the `_v` calls need their counts, and `out` may overlap
+    the input only where the call runs in place.
+
+    Every rank must record the same plan under the same tag. Small all-reduces that follow each other are fused into one
+    call. The end of a `with` block closes the plan.
+    """
 
     def __init__(
         self,
@@ -54,6 +64,7 @@ class Plan(RecordedOperations):
 
     @property
     def tag(self) -> str:
+        """The name that the plan was made with."""
         return self._tag
 
     @overload
@@ -63,7 +74,21 @@ class Plan(RecordedOperations):
     def run(self, stream: Stream, *, timeout: float | None = None) -> Work[None]: ...
 
     def run(self, stream: Stream | None = None, *, timeout: float | None = None) -> Work[None] | None:
-        """Replays the calls: blocking, or queued on `stream`. `timeout` is for each of them. Recording is then over."""
+        """Replays the recorded calls in order. After the first run, no more can be recorded.
+
+        Args:
+            stream: The stream to queue the run on. With None, it blocks, and runs on the default stream.
+            timeout: Seconds to wait for each call. None is the config's `timeout`.
+
+        Returns:
+            A `Work` if `stream` was given, and otherwise None.
+
+        Raises:
+            MismatchError: Ranks recorded different plans.
+            InvalidArgumentError: The scratch is too small, `stream` is not suitable, or a plan that is running has this
+                one's scratch or helper streams.
+            ClosedError: The plan or its communicator is closed.
+        """
         if stream is not None and not (isinstance(stream, Stream) and queue_of(stream).session is self._queue.session):
             raise InvalidArgumentError(f"stream={stream!r:.100} must be a stream of the plan's communicator")
         queue = queue_of(stream) if stream else self._queue
@@ -99,7 +124,7 @@ class Plan(RecordedOperations):
         return None
 
     def close(self) -> None:
-        """Lets go of the arrays, the scratch and the tag. Runs that are queued still finish. Safe to repeat."""
+        """Frees the tag, the scratch and the hold on the arrays. Queued runs still finish. It is safe to repeat."""
         with self._lock:
             if not self._closed:
                 self._closed = True

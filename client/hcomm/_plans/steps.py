@@ -1,4 +1,4 @@
-"""From recorded calls to what goes on the wire. Every rank must arrive at the same steps."""
+"""Turns a plan's recorded calls into steps, by fusing small all-reduces. Every rank must arrive at the same steps."""
 
 import dataclasses
 import hashlib
@@ -22,13 +22,15 @@ ALIGNMENT_BYTES = 64
 
 
 class Recorded(NamedTuple):
+    """One call as the user recorded it."""
+
     call: Call
     inputs: Sequence[Part]
     outputs: Sequence[Part]
 
     @property
     def size_bytes(self) -> int:
-        """Of an all-reduce."""
+        """The size of the array, if the call is an all-reduce."""
         return self.call.count * self.call.item_bytes
 
     def touches(self, memory: Array) -> bool:
@@ -52,7 +54,10 @@ class Footprint:
         self._spans += _spans(calls)
 
     def depends_on(self, calls: Iterable[Recorded]) -> bool:
-        """Exact, so that the answer is the same however each rank's arrays are strided."""
+        """Whether one side writes memory that the other touches.
+
+        The test is exact, so that the answer is the same however each rank's arrays are strided.
+        """
         return any(
             start < other_stop and other_start < stop and (writes or other_writes) and np.shares_memory(array, other)
             for start, stop, array, writes in _spans(calls)
@@ -61,6 +66,7 @@ class Footprint:
 
 
 def helper_streams_for(call: Call) -> int:
+    """How many helper streams could each take a slice of the call."""
     slices = call.count * call.item_bytes // SLICE_BYTES_MIN if call.op is Op.ALL_REDUCE else 0
     return min(max(slices - 1, 0), HELPER_STREAMS_MAX)
 
@@ -70,7 +76,7 @@ def aligned(size_bytes: int) -> int:
 
 
 def to_steps(tag: str, recorded: Sequence[Recorded], stream_names: Sequence[str], segment_bytes: int) -> list[Step]:
-    """Every step's label has a digest of the whole plan, so plans that differ anywhere fail at their first call."""
+    """The plan's steps. Each one's label has a digest of the whole plan, so any difference fails the first call."""
     groups = _fuse(recorded, min(FUSED_BYTES_MAX, segment_bytes))
     whole = ascii(([[member.call.signature for member in group] for group in groups], stream_names))
     label = f"plan {tag}: {len(recorded)} calls, digest {hashlib.blake2b(whole.encode(), digest_size=8).hexdigest()}"

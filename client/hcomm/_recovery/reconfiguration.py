@@ -1,4 +1,8 @@
-"""Taking a communicator into its next epoch: in place for `resume`, and as a successor for `shrink` and `grow`."""
+"""Reconfiguration: taking a communicator into its next epoch, on which the ranks' daemons agree.
+
+`resume` keeps the communicator, and replaces its session. `shrink` and `grow` close it, and make a successor.
+`Communicator` documents all three.
+"""
 
 import time
 import warnings
@@ -85,7 +89,11 @@ def grow(state: CommunicatorState, count: Any, timeout: float | None, new_state:
 
 
 def _await_newcomers(state: CommunicatorState, count: int | None, deadline_s: float, *, is_retry: bool) -> bool:
-    """Whether some wait, or `count` of them. Every member gets the same answer, and stays in its epoch."""
+    """Whether any newcomers are waiting; with a `count`, it waits until that many are.
+
+    A newcomer may be known to only some members, and their deadlines differ. So they gather what each one sees, and all
+    reach the same answer.
+    """
     pause_s = _FIRST_PAUSE_S
     while True:
         own = " ".join(["expired" * (time.monotonic() >= deadline_s), *state.session.standing().newcomers]).encode()
@@ -110,6 +118,7 @@ def _await_newcomers(state: CommunicatorState, count: int | None, deadline_s: fl
 def _successor(
     state: CommunicatorState, regrouping: Regrouping, timeout_s: float, new_state: StateFactory
 ) -> CommunicatorState:
+    """Reconfigures, and replaces `state` by a new communicator, which inherits its workspaces."""
     with _next_epoch(state, regrouping, timeout_s) as session:
         with state.lock:
             state.queue.check_open()
@@ -131,7 +140,11 @@ def _successor(
 
 @contextmanager
 def _next_epoch(state: CommunicatorState, regrouping: Regrouping, timeout_s: float) -> Iterator[Session]:
-    """If the members do not meet, `state` can try again. Anything else ends it, or peers would wait in vain."""
+    """Agrees on the next epoch with the other ranks, and yields its session.
+
+    If they cannot agree, the communicator is left as it is, to try again. Any other failure aborts it, since the other
+    ranks would wait for this one in vain.
+    """
     state.is_asked_to_suspend = False
     _drain(state, _DRAIN_S)
     session: Session | None = None
@@ -157,6 +170,7 @@ def _next_epoch(state: CommunicatorState, regrouping: Regrouping, timeout_s: flo
 
 
 def _drain(state: CommunicatorState, timeout_s: float | None) -> None:
+    """Lets queued collectives finish, for up to `timeout_s` in all."""
     state.queue.check_open()
     if state.is_in_interrupted_call():
         raise NotSupportedError("a signal handler can suspend, but not meet again: do that once the call has raised")

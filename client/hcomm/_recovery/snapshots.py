@@ -37,11 +37,13 @@ def take(world: CommunicatorState, step: Any) -> bytes:
 
 
 def wrap(version: int, body: bytes) -> bytes:
+    """Puts a serialised body in its envelope, with a checksum."""
     checksum = hashlib.sha256(version.to_bytes(4) + body).digest()
     return Snapshot(version=version, body=body, checksum=checksum).SerializeToString()
 
 
 def read(snapshot: Any) -> SnapshotBody:
+    """Checks a snapshot's envelope, and gives its body."""
     if not isinstance(snapshot, bytes | bytearray | memoryview):
         raise InvalidArgumentError(
             f"snapshot must be the bytes that comm.snapshot gave, not {type(snapshot).__name__}; "

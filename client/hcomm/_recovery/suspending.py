@@ -1,7 +1,7 @@
-"""Suspending, in a way that a signal handler can.
+"""Suspending communicators, safely even from a signal handler.
 
-The code that the handler interrupted may hold a lock that the work needs, and cannot go on until the handler returns.
-So another thread does the work, and is not waited for without end.
+The code that a handler interrupted may hold a lock that suspending needs, and cannot release it until the handler
+returns. So another thread does the work, and the caller waits for it only for a limited time.
 """
 
 import concurrent.futures
@@ -25,7 +25,11 @@ def suspend(state: CommunicatorState) -> None:
 
 
 def suspend_all() -> None:
-    """Suspends and cleans every communicator of this process. Safe from any thread, and from a signal handler."""
+    """Suspends every communicator of this process, and frees its links.
+
+    It is safe from any thread, and from a signal handler. If the handler interrupted a call, the links are freed once
+    that call has raised. Each communicator works again after its `resume`.
+    """
     states = process.communicators()
     for state in states:
         state.is_asked_to_suspend = True

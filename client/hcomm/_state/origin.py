@@ -1,4 +1,4 @@
-"""Where a communicator comes from: what its daemon does not know of it."""
+"""What the client knows of a communicator and its daemon does not: its world, its members' ids and its rank table."""
 
 import secrets
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from hcomm_proto.v1.daemon_pb2 import ClientState
 
 @dataclass(frozen=True)
 class Origin:
+    """Where a communicator comes from. It lets sub-communicators be related to their world after ranks renumber."""
+
     # A random id that is shared by a world, its sub-communicators and their successors.
     world_id: str
     # An id for each rank. It is the same in all of those, while the rank's number is not.

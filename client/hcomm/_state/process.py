@@ -27,6 +27,7 @@ _forked = False
 
 
 def backend(settings: Settings) -> Backend:
+    """The daemon to join through: the separate one that `settings` names, or else this process's embedded one."""
     global _embedded, _in_use
     if _forked:
         raise ClosedError(_FORKED)
@@ -55,7 +56,7 @@ def communicators() -> list[CommunicatorState]:
 
 
 def of_same_world(state: CommunicatorState) -> list[CommunicatorState]:
-    """The open communicators of its family, itself included."""
+    """The open communicators that descend from the same world as `state`, itself included."""
     return [each for each in communicators() if each.origin.world_id == state.origin.world_id]
 
 
@@ -67,7 +68,7 @@ def check_name_is_free(name: str, rank: int) -> None:
 
 
 def find(name: str) -> CommunicatorState:
-    """Where several threads are ranks of it, the one that this thread made."""
+    """The open communicator of that name. If several of its ranks are in this process, the one this thread made."""
     known = _communicators.copy()
     named = [state for state in known if state.name == name]
     own = named if len(named) == 1 else [state for state in named if known[state] == threading.get_ident()]
@@ -80,7 +81,7 @@ def find(name: str) -> CommunicatorState:
 
 
 def end(state: CommunicatorState, error: BaseException | None) -> None:
-    """Leaves in good order, or aborts with `error` as the reason. It is the latest successor that does."""
+    """Ends a `with` block or the process: destroys the latest successor, or aborts it because of `error`."""
     state = state.latest[0]
     if error is None or (isinstance(error, SystemExit) and not error.code):
         state.destroy()

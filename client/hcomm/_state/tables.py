@@ -19,7 +19,7 @@ _REREAD_S = 0.25
 
 
 def completed(table: RankTable | str | os.PathLike[str], timeout_s: float) -> RankTable:
-    """Waits while the cluster's controller is still making the file."""
+    """The table, read from its file if need be. It waits while the cluster's controller is still writing that."""
     if isinstance(table, RankTable):
         return table
     deadline_s, status = time.monotonic() + timeout_s, ""
@@ -40,6 +40,7 @@ def completed(table: RankTable | str | os.PathLike[str], timeout_s: float) -> Ra
 
 
 def root_address(table: RankTable, settings: Settings) -> str:
+    """The address of the rendezvous: that of rank 0 in the table."""
     first = entries_of(table)[0]
     host = host_of(first) or ("127.0.0.1" if len(table.servers) == 1 else None)
     if not host:
@@ -51,12 +52,13 @@ def root_address(table: RankTable, settings: Settings) -> str:
 
 
 def claim(table: RankTable, rank: int) -> TableClaim:
+    """What a rank tells the rendezvous of its table, so that ranks with different tables are found out."""
     server = next(number for number, ranks in enumerate(table.servers) if rank in ranks)
     return TableClaim(digest=hashlib.sha256(table.to_json().encode()).hexdigest(), server=server)
 
 
 def discovered(ranks: list[dict[str, Any]]) -> RankTable:
-    """From what `describe` says of each rank."""
+    """A rank table made from what `describe` says of each rank."""
     names_taken: collections.Counter[str] = collections.Counter()
     servers: dict[int, list[Entry]] = {}
     entries = []

@@ -1,4 +1,4 @@
-"""Waiting for events: what holds a stream back, and what a wait that failed does to the calls after it."""
+"""Events between streams: making one, waiting for one, and remembering a wait that failed."""
 
 import concurrent.futures
 import copy
@@ -14,6 +14,7 @@ from hcomm_proto.errors import ClosedError, CommTimeoutError
 
 
 def when_all_end(futures: Sequence[Future[Any]], then: Callable[[], None]) -> None:
+    """Calls `then` once, when all of `futures` have ended."""
     unsettled = [None, *futures]
 
     def count_down(_: object) -> None:
@@ -26,6 +27,7 @@ def when_all_end(futures: Sequence[Future[Any]], then: Callable[[], None]) -> No
 
 
 def event_after(earlier: Sequence[Future[Any]], known_error: BaseException | None) -> Future[None]:
+    """A future that ends when all of `earlier` have, with `known_error` or else the first of their errors."""
     event: Future[None] = running_future()
 
     def happen() -> None:
@@ -39,7 +41,7 @@ def event_after(earlier: Sequence[Future[Any]], known_error: BaseException | Non
 
 
 class Waits(Holds):
-    """One stream's."""
+    """One stream's waits for events. After one fails, the stream's calls fail too, until `synchronize`."""
 
     def __init__(self, stream: str, timeout_s: float) -> None:
         super().__init__()
@@ -48,6 +50,7 @@ class Waits(Holds):
         self._aborted: Future[str] = running_future()
 
     def wait(self, event: Future[None], timeout_s: float | None) -> None:
+        """Blocks the stream's worker until the event, the timeout or an abort."""
         self.raise_failure()
         limit_s = timeout_s or self._timeout_s
         either: list[Future[Any]] = [event, self._aborted]
@@ -65,5 +68,6 @@ class Waits(Holds):
             raise copy.copy(error)
 
     def abort(self, reason: str) -> None:
+        """Ends present and later waits with ClosedError."""
         with suppress(concurrent.futures.InvalidStateError):
             self._aborted.set_result(reason)

@@ -1,4 +1,9 @@
-"""One stream's calls, in order."""
+"""`CallQueue`, which runs one stream's calls in order.
+
+Collectives take turns on the stream's lane. A blocking one runs on the caller's thread if nothing is ahead of it; any
+other goes to a worker thread, which starts on first use. Sends and receives go straight to the session's mailbox,
+unless a wait for an event holds them back. `runner.pyx` has the compiled half.
+"""
 
 import concurrent.futures
 import sys
@@ -22,12 +27,15 @@ T = TypeVar("T")
 
 
 def is_on_stack(owner: object, *methods: Callable[..., Any]) -> bool:
+    """Whether this thread is inside one of `methods` of `owner`, as a signal handler that interrupted it is."""
     codes = [method.__code__ for method in methods]
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))  # noqa: SLF001
     return any(frame.f_code in codes and frame.f_locals["self"] is owner for frame in frames)
 
 
 class CallQueue(Runner):
+    """One stream's calls. `abort` aborts the communicator that the stream belongs to."""
+
     waits: Waits
 
     def __init__(self, session: Session, name: str, abort: Abort, timeout_s: float) -> None:
@@ -44,7 +52,7 @@ class CallQueue(Runner):
         self._unseen_error: BaseException | None = None
 
     def run(self, job: Job[T]) -> T:
-        """On the caller's own thread, if nothing is ahead of it."""
+        """Runs a collective and gives its result: on the caller's own thread, if nothing is ahead of it."""
         try:
             has_run, result = self.run_if_idle(job)
             if has_run:
@@ -60,6 +68,8 @@ class CallQueue(Runner):
         abort_interrupted(self.abort, error, unless=Exception)
 
     def submit(self, job: Job[T]) -> Future[T]:
+        """Queues a collective for the worker."""
+
         def unless_a_wait_failed(lane: Lane) -> T:
             if self.waits.failure:
                 lane.refuse(f"refused, after waiting for an event that failed: {self.waits.failure!r}")
@@ -76,10 +86,11 @@ class CallQueue(Runner):
         return self._enqueue(unless_a_wait_failed, job if isinstance(job, DirectJob) else None)
 
     def _result(self, future: Future[T]) -> T:
+        """Waits for a queued call on behalf of a blocking caller."""
         try:
             return future.result()
         except BaseException as error:
-            # Its buffers are about to be the caller's again, and peers must not be left waiting.
+            # The wait was interrupted. The caller is about to get its arrays back, so the call must end first.
             if not isinstance(error, Exception) or not future.done():
                 abort_interrupted(self.abort, error)
                 concurrent.futures.wait([future])
@@ -109,7 +120,10 @@ class CallQueue(Runner):
             )
 
     def refuse(self, name: str, error: Exception) -> None:
-        """A collective that was refused for its arguments still takes its place in the order."""
+        """Uses up the place in the order of a collective that was refused with `error`.
+
+        Otherwise this rank's next collective would be matched with the one that other ranks have made.
+        """
         description = f"{name}, refused: {error}"
         if self.closed:
             raise ClosedError(self.closed) from None
@@ -119,6 +133,7 @@ class CallQueue(Runner):
             self.run(lambda lane: lane.refuse(description))
 
     def transfer(self, batch: Batch[T], *, heeds_events: bool = True) -> T:
+        """Runs sends and receives, and gives their result. Without `heeds_events`, no wait for an event holds them."""
         self.check_open()
         if (self.waits.holding or self.waits.failure) and heeds_events:
             return self._result(self.post(batch))
@@ -128,6 +143,7 @@ class CallQueue(Runner):
         return batch.result()
 
     def post(self, batch: Batch[T]) -> Future[T]:
+        """Starts sends and receives: now, or when the last queued wait for an event has ended."""
         future = running_future()
 
         def post_held() -> None:
@@ -156,7 +172,7 @@ class CallQueue(Runner):
         return future
 
     def record(self) -> Future[None]:
-        """Ends when all that has been queued has, with the first error since the last `synchronize`."""
+        """A future that ends when all that is queued has, with the first error since the last `synchronize`."""
         with self._submitting:
             self.check_open()
             # One that has ended may still be listed, with an error that `synchronize` has raised already.
@@ -164,6 +180,8 @@ class CallQueue(Runner):
         return event_after(earlier, self._unseen_error)
 
     def wait(self, event: Future[None], timeout_s: float | None) -> Future[None]:
+        """Queues a wait for `event`, which holds back everything that is queued after it."""
+
         def wait_in_turn(_: Lane) -> None:
             try:
                 self.waits.wait(event, timeout_s)
@@ -182,6 +200,7 @@ class CallQueue(Runner):
                 raise
 
     def drain(self, timeout_s: float | None = None) -> None:
+        """Waits for the queued collectives, and ignores their errors."""
         if threading.current_thread() not in self._threads:
             concurrent.futures.wait(self._queued.copy(), timeout_s)
 
@@ -192,7 +211,7 @@ class CallQueue(Runner):
             raise error
 
     def rebind(self, session: Session) -> None:
-        """To the next epoch, once every call of the last has ended. Their errors stay behind."""
+        """Moves to the next epoch's session, once every call of the last has ended. Their errors are forgotten."""
 
         def replace_lane(_: Lane) -> None:
             self.session, self._lane = session, session.lane(self._name)
@@ -209,7 +228,7 @@ class CallQueue(Runner):
         return self.is_in_use_here or is_in_transfer or is_on_stack(self, CallQueue.run, CallQueue.transfer)
 
     def close(self, reason: str) -> None:
-        """What is queued still runs."""
+        """Makes new calls raise ClosedError with `reason`. What is queued still runs."""
         with self._submitting:
             self.closed = self.closed or reason
             self.stop_worker()
@@ -228,7 +247,7 @@ class CallQueue(Runner):
         self.wake_notifier()
 
     def _work_once(self) -> bool:
-        """A function of its own, so that an idle worker holds on to nobody's arrays."""
+        """Runs the next job. It is a function of its own so that an idle worker keeps no array alive."""
         if not (entry := self.run_prepared_entries()):
             return False
         try:
@@ -240,6 +259,7 @@ class CallQueue(Runner):
         return True
 
     def _settle_for_worker(self) -> None:
+        """The notifier thread: completes the futures of calls that the worker ran without the GIL."""
         news = 0
         while not self._is_worker_done:
             news = self.await_finished(news)

@@ -1,4 +1,4 @@
-"""The handle on a call that runs in the background."""
+"""`Work`, the handle on a call that runs in the background, and the futures behind it."""
 
 import asyncio
 import concurrent.futures
@@ -13,20 +13,44 @@ T = TypeVar("T")
 
 
 class Work(Generic[T]):
-    """A queued call. Its buffers belong to hcomm until it is done. Giving up on waiting does not stop it."""
+    """A call that runs in the background. Get its result with `wait`, or with `await`.
+
+    The call's arrays belong to hcomm until it is done. Dropping the `Work`, a `wait` that expires and a cancelled
+    `await` do not stop the call.
+    """
 
     def __init__(self, future: concurrent.futures.Future[T]) -> None:
         self._future = future
 
     def done(self) -> bool:
+        """Says whether the call has ended, without waiting.
+
+        Returns:
+            True if it has succeeded or failed.
+        """
         return self._future.done()
 
     def exception(self) -> BaseException | None:
-        """What the call raised; None if it succeeded, or is not done."""
+        """Says how the call failed, without waiting.
+
+        Returns:
+            What it raised. None if it succeeded, or is still running.
+        """
         return self._future.exception() if self._future.done() else None
 
     def wait(self, timeout: float | None = None) -> T:
-        """Gives what the blocking call would. If `timeout` seconds pass first, raises CommTimeoutError."""
+        """Waits for the call to end.
+
+        Args:
+            timeout: Seconds to wait. None waits until the call ends, or meets its own timeout.
+
+        Returns:
+            What the blocking call would have returned.
+
+        Raises:
+            CommTimeoutError: `timeout` passed first. The call goes on.
+            HcommError: The call failed, as the blocking call would have.
+        """
         if timeout is not None and not isinstance(timeout, numbers.Real):
             raise InvalidArgumentError(f"timeout={timeout!r:.100} must be a number of seconds")
         if timeout is not None and timeout < threading.TIMEOUT_MAX:
@@ -45,14 +69,17 @@ def future_of(work: Work[T]) -> concurrent.futures.Future[T]:
 
 
 def running_future() -> concurrent.futures.Future[Any]:
-    """One that cancelling an `await` cannot cancel."""
+    """A future that is marked as running, so that cancelling an `await` cannot cancel it."""
     future: concurrent.futures.Future[Any] = concurrent.futures.Future()
     future.set_running_or_notify_cancel()
     return future
 
 
 def in_thread(function: Callable[[], T]) -> concurrent.futures.Future[T]:
-    """Not in a pool: ranks that share a process would wait for each other's threads, and hold up its exit."""
+    """Runs `function` in a new thread.
+
+    A pool would not do: ranks that share a process would wait for each other's threads, and hold up its exit.
+    """
     future: concurrent.futures.Future[T] = running_future()
 
     def run() -> None:
