@@ -39,7 +39,7 @@ test-quick: $(VENV)/.hcomm-dev ## Runs a sample of the tests, in under a minute
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(QUICK_TESTS) $(ARGS)
 
 docs: $(VENV)/.hcomm-dev-installed ## Builds the manual in build/site, and fails on any warning
-	$(BIN)/mkdocs build --strict --site-dir build/site
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict --site-dir build/site
 
 test-compose: $(VENV)/.hcomm-dev ## Runs only the tests in containers
 	$(BIN)/python -m pytest tests/integration $(ARGS)

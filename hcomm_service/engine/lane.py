@@ -8,7 +8,7 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, NoReturn
 
@@ -31,7 +31,6 @@ from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.link import LinkClosedError
 
 # Each gives the offset of a segment, that of the next, and its parts. Outputs are ready when the next is asked for.
-Segments = Iterator[tuple[int, int, list[Array]]]
 
 PROGRAMS_MAX = PLAN_CALLS_MAX + 256  # So that replaying a user's plan never compiles anything.
 # Ranks that all refused a call are in step, whatever their reasons.
@@ -97,15 +96,7 @@ class Lane(Executor):
 
     def run_indirect(self, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
         staged = StagedCall(call, self._context.geometry, self._staging)
-
-        def segments() -> Segments:
-            for offset_bytes in staged.offsets:
-                segment = staged.segment(offset_bytes)
-                staged.copy_in(offset_bytes, segment, parts)
-                yield offset_bytes, offset_bytes + staged.offsets.step, segment.parts
-                staged.copy_out(offset_bytes, segment, parts)
-
-        self.run_segments(call, segments(), timeout_s)
+        self.run_segments(call, (segment.span for segment in staged.segments_of(parts)), timeout_s)
 
     def refuse(self, description: str) -> None:
         with self._preparing:

@@ -1,9 +1,10 @@
+from typing import Protocol, type_check_only
+
 from typing_extensions import CapsuleType, disjoint_base
 
 from hcomm_proto.collective.call import Call
 from hcomm_proto.dtypes import Array
 from hcomm_proto.ops import SINGLE_PART_OPS as SINGLE_PART_OPS
-from hcomm_proto.session import Steps
 
 __pyx_capi__: dict[str, CapsuleType]
 
@@ -22,8 +23,12 @@ class PreparedCall:
 @disjoint_base
 class Parts: ...
 
+@type_check_only
+class _Steps(Protocol):
+    def prepared_for(self, lane: CompiledLane) -> object: ...
+
 @disjoint_base
 class CompiledLane:
     def prepare(self, call: Call) -> PreparedCall | None: ...
     def run(self, call: Call, parts: list[Array], timeout_s: float | None) -> None: ...
-    def run_steps(self, steps: Steps, timeout_s: float | None) -> None: ...
+    def run_steps(self, steps: _Steps, timeout_s: float | None) -> None: ...
