@@ -205,7 +205,7 @@ cdef class RingCollectiveServer:
 
     cdef void _reply_with(self, error) noexcept:
         cdef bytes note = error_to_proto(error.with_message(str(error)[:ERROR_CHARS_MAX])).SerializeToString()
-        cdef size_t note_bytes = len(note)
+        cdef size_t note_bytes = min(len(note), NOTE_BYTES_MAX)  # Other ranks chose its list of ranks.
         memcpy(self._ring.note, <char*>note, note_bytes)
         with nogil:
             self._reply(CALL_FAILED, note_bytes)
