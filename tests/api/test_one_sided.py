@@ -14,6 +14,7 @@ import hcomm
 from harness import Setup, assert_same, each_hosting, each_path, hear, in_threads, raises, reduced, setups, tell, values
 from hcomm._communicator import state_of
 from hcomm._one_sided import access as accesses
+from hcomm._one_sided.windows import window_state
 
 COUNT = 300_000
 
@@ -49,7 +50,7 @@ def access_a_sleeping_rank(comm, shared):
     in_threads(lambda at: service.put(row[at : at + 100], windows[0], offset + at), [100, 200, 300])
     service.put(row[::-1].copy()[::-1][400:], windows[0], offset + 400, notify=7)
     tell()
-    return windows[0]._data is not None
+    return window_state(windows[0]).data is not None
 
 
 @pytest.mark.parametrize("shared", [False, True])

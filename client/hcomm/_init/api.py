@@ -110,7 +110,7 @@ def init(
 
         join_at = functools.partial(join, rank=launch.rank, size=launch.size, settings=settings)
         store, key = torch_store.connect(launch.root.address, settings), f"hcomm/init/{next(_store_joins)}"
-        return torch_store.meet(store, key, launch.rank, launch.root.root_host, settings, join_at)
+        return torch_store.join(store, key, launch.rank, launch.root.root_host, settings, join_at)
     return join(roots.find_root(launch.root, settings.token, launch.run_id), launch.rank, launch.size, settings)
 
 

@@ -49,8 +49,8 @@ def root_host(store: Any, rank: int, size: int, settings: Settings) -> str:
     return routes.default_address(settings)
 
 
-def meet(store: Any, key: str, rank: int, root_host: str, settings: Settings, join: Callable[[Root], T]) -> T:
-    """Joins through a store: rank 0 opens a rendezvous and publishes it under `key`, and every rank calls `join`.
+def join(store: Any, key: str, rank: int, root_host: str, settings: Settings, join_at: Callable[[Root], T]) -> T:
+    """Joins through a store: rank 0 opens a rendezvous and publishes it under `key`, and all ranks call `join_at`.
 
     `root_host` is the name by which the other ranks reach rank 0's host. Anyone can read a store, so the job's secret
     is masked with the token.
@@ -59,7 +59,7 @@ def meet(store: Any, key: str, rank: int, root_host: str, settings: Settings, jo
     if rank == 0:
         root = backend(settings).get_root_info(settings, root_host)
         store.set(key, root.to_proto(mask_key).SerializeToString())
-        return join(root)
+        return join_at(root)
     # A store outlives a restart, so the value may be a dead attempt's. Rank 0 then replaces it.
     failure: Exception = CommTimeoutError(f"rank 0 did not start to join within {settings.connect_timeout:g} s", [0])
     tried, deadline_s = b"", time.monotonic() + settings.connect_timeout
@@ -67,7 +67,7 @@ def meet(store: Any, key: str, rank: int, root_host: str, settings: Settings, jo
         if store.check([key]) and (encoded := store.get(key)) != tried:
             tried = encoded
             try:
-                return join(Root.from_proto(daemon_pb2.RootInfo.FromString(encoded), mask_key))
+                return join_at(Root.from_proto(daemon_pb2.RootInfo.FromString(encoded), mask_key))
             except ConnectError as error:
                 if error.ranks:  # The rendezvous was open, and a member is at fault.
                     raise

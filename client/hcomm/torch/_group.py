@@ -32,7 +32,7 @@ def create(options: Any, config: Any) -> "ProcessGroup":
         settings, name=f"torch-{options.group_id}"[:100], connect_timeout=timeout_s, timeout=timeout_s
     ).updated(config)
     root_host = torch_store.root_host(options.store, rank, size, settings)
-    comm = torch_store.meet(
+    comm = torch_store.join(
         options.store, "root", rank, root_host, settings, lambda root: api.join(root, rank, size, settings)
     )
     return ProcessGroup(comm)
