@@ -1,4 +1,4 @@
-from typing import Protocol, type_check_only
+from typing import Any
 
 from typing_extensions import CapsuleType, disjoint_base
 
@@ -23,12 +23,9 @@ class PreparedCall:
 @disjoint_base
 class Parts: ...
 
-@type_check_only
-class _Steps(Protocol):
-    def prepared_for(self, lane: CompiledLane) -> object: ...
-
 @disjoint_base
 class CompiledLane:
     def prepare(self, call: Call) -> PreparedCall | None: ...
     def run(self, call: Call, parts: list[Array], timeout_s: float | None) -> None: ...
-    def run_steps(self, steps: _Steps, timeout_s: float | None) -> None: ...
+    # `steps` is a `Steps` of session.py, which imports this module.
+    def run_steps(self, steps: Any, timeout_s: float | None) -> None: ...
