@@ -100,12 +100,12 @@ def press_ctrl_c_in(comm, method):
     if comm.rank:
         with raises(hcomm.PeerLostError, "KeyboardInterrupt", ranks=[0]):
             for _ in range(2):
-                comm.all_reduce(values(1, 10 * COUNT).copy())
+                comm.all_gather(values(1, 10 * COUNT))
         return
     sys.setprofile(press)
     try:
         with raises(KeyboardInterrupt):
-            comm.all_reduce(values(0, 10 * COUNT).copy())
+            comm.all_gather(values(0, 10 * COUNT))
     finally:
         sys.setprofile(None)
 

@@ -162,9 +162,7 @@ cdef class Runner:
         unlock(&self._turn)
 
     cpdef interrupted(self, error):
-        """Aborts the communicator after Ctrl-C or the like, so that peers are not left waiting for this rank."""
-        if not isinstance(error, Exception):
-            self.abort(f"it was interrupted by {error!r}")
+        """Aborts the communicator after Ctrl-C or the like. `CallQueue` implements it."""
 
     cdef void _take_turn(self) noexcept nogil:
         lock(&self._turn)

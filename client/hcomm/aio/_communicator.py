@@ -1,7 +1,6 @@
-"""hcomm for asyncio. Operations are queued when they are called, and give a `Work` to await."""
+"""The asyncio face of a communicator, and the awaitable that a join gives."""
 
-import os
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import suppress
 from types import TracebackType
 from typing import Any, Generic, Self, TypeVar
@@ -10,7 +9,6 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from hcomm import _communicator
-from hcomm._init import api, rejoining
 from hcomm._one_sided.service import OneSided
 from hcomm._plans.plan import Plan
 from hcomm._state import process, sub_communicators
@@ -24,18 +22,6 @@ from hcomm_proto.root_info import RootInfo
 from hcomm_proto.session import Explanation
 from hcomm_proto.topology.graph import Topology
 from hcomm_proto.topology.table import RankTable
-
-__all__ = [
-    "Communicator",
-    "attach",
-    "comm_init_all",
-    "comm_init_cluster_info",
-    "comm_init_root_info",
-    "get_root_info",
-    "init",
-    "join",
-    "recover",
-]
 
 _C = TypeVar("_C", bound="Communicator | None")
 
@@ -186,7 +172,7 @@ class Communicator(QueuedOperations):
 
     def create_sub_comm(
         self, ranks: Iterable[int], *, name: str | None = None, config: Config | None = None
-    ) -> "_Joining[Communicator]":
+    ) -> "Joining[Communicator]":
         """Makes a communicator of some of the ranks. Only those ranks call it.
 
         See `hcomm.Communicator.create_sub_comm`.
@@ -206,7 +192,7 @@ class Communicator(QueuedOperations):
 
     def split(
         self, color: int | None, *, key: int | None = None, config: Config | None = None
-    ) -> "_Joining[Communicator | None]":
+    ) -> "Joining[Communicator | None]":
         """Divides the ranks into sub-communicators. Every rank calls it.
 
         See `hcomm.Communicator.split`.
@@ -354,7 +340,7 @@ class Communicator(QueuedOperations):
     def __repr__(self) -> str:
         return repr(self._blocking).replace("hcomm.", "hcomm.aio.", 1)
 
-    def _in_order(self, kind: str, join: Callable[[], _communicator.Communicator | None]) -> "_Joining[Any]":
+    def _in_order(self, kind: str, join: Callable[[], _communicator.Communicator | None]) -> "Joining[Any]":
         """Starts `join` after the last one of its `kind`: only their order tells groups of the same ranks apart."""
         self._latest_joins = {key: work for key, work in self._latest_joins.items() if not work.done()}
         earlier = self._latest_joins.get(kind)
@@ -366,10 +352,10 @@ class Communicator(QueuedOperations):
             return join()
 
         work = self._latest_joins[kind] = _start_join(join_after_earlier)
-        return _Joining(work)
+        return Joining(work)
 
 
-class _Joining(Generic[_C]):
+class Joining(Generic[_C]):
     """A join that has begun: `await` it, or use it in `async with`."""
 
     def __init__(self, work: Work[_C]) -> None:
@@ -399,155 +385,5 @@ def _start_join(join: Callable[[], _communicator.Communicator | None]) -> Work[A
     return Work(in_thread(join_and_wrap))
 
 
-def _joining(join: Callable[[], _communicator.Communicator]) -> _Joining[Communicator]:
-    return _Joining(_start_join(join))
-
-
-def get_root_info(config: Config | None = None) -> Work[RootInfo]:
-    """Opens a rendezvous, at which the ranks of one communicator find each other.
-
-    `hcomm.get_root_info` has the details and the errors.
-
-    Args:
-        config: Settings. Those that it leaves out come from the environment, or are the defaults.
-
-    Returns:
-        A `Work` to await, which gives the root info.
-    """
-    return Work(in_thread(lambda: api.get_root_info(config)))
-
-
-def comm_init_root_info(
-    n_ranks: int, root_info: RootInfo | str, rank: int, config: Config | None = None
-) -> _Joining[Communicator]:
-    """Joins a communicator at a rendezvous.
-
-    `hcomm.comm_init_root_info` has the details and the errors.
-
-    Args:
-        n_ranks: The number of ranks.
-        root_info: What `get_root_info` gave, or its `str`. It may also be a fixed `HOST:PORT` on rank 0's host, and the
-            config's `token` is then the secret.
-        rank: This rank, from 0 to `n_ranks - 1`.
-        config: Settings. Those that it leaves out come from the environment, or are the defaults.
-
-    Returns:
-        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
-    """
-    return _joining(lambda: api.comm_init_root_info(n_ranks, root_info, rank, config))
-
-
-def comm_init_cluster_info(
-    table: RankTable | str | os.PathLike[str], rank: int, config: Config | None = None
-) -> _Joining[Communicator]:
-    """Joins the communicator that an HCCL rank table describes.
-
-    `hcomm.comm_init_cluster_info` has the details and the errors.
-
-    Args:
-        table: The table, or the path of its file. A file that is not yet completed is waited for.
-        rank: This rank.
-        config: Settings. Those that it leaves out come from the environment, or are the defaults.
-
-    Returns:
-        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
-    """
-    return _joining(lambda: api.comm_init_cluster_info(table, rank, config))
-
-
-def comm_init_all(n_ranks: int, config: Config | None = None) -> Work[list[Communicator]]:
-    """Makes all the ranks of one communicator in this process, for its threads to use.
-
-    `hcomm.comm_init_all` has the details and the errors.
-
-    Args:
-        n_ranks: The number of ranks.
-        config: Settings. Those that it leaves out come from the environment, or are the defaults.
-
-    Returns:
-        A `Work` to await, which gives an `aio.Communicator` for each rank.
-    """
-    return Work(in_thread(lambda: [Communicator(each) for each in api.comm_init_all(n_ranks, config)]))
-
-
-def init(
-    config: Config | None = None,
-    *,
-    rank: int | None = None,
-    size: int | None = None,
-    root: RootInfo | str | None = None,
-) -> _Joining[Communicator]:
-    """Joins the job that this process was launched in.
-
-    `hcomm.init` has the details and the errors.
-
-    Args:
-        config: Settings. Those that it leaves out come from the environment, or are the defaults.
-        rank: This rank.
-        size: The number of ranks.
-        root: Where the ranks find each other: root info, or `HOST:PORT` on rank 0's host.
-
-    Returns:
-        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
-    """
-    return _joining(lambda: api.init(config, rank=rank, size=size, root=root))
-
-
-def join(root_info: RootInfo | str, config: Config | None = None) -> _Joining[Communicator]:
-    """Joins a running communicator as a new rank, once its members call `grow`.
-
-    `hcomm.join` has the details and the errors.
-
-    Args:
-        root_info: A member's `Communicator.root_info`, or its `str`.
-        config: Settings. They need the members' `algorithm`, `strict`, `buffer_size` and `tls`.
-
-    Returns:
-        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
-    """
-    return _joining(lambda: rejoining.join(root_info, config))
-
-
-def attach(name: str, config: Config | None = None, *, rank: int | None = None) -> _Joining[Communicator]:
-    """Takes the place of a client that died between calls. Other ranks see only a delay.
-
-    `hcomm.attach` has the details and the errors.
-
-    Args:
-        name: The communicator's name. Attach to each sub-communicator by its own.
-        config: Settings, which must name the same daemon.
-        rank: The rank to take over. It is needed only if the daemon keeps several.
-
-    Returns:
-        A join that has begun. Await it, or use it in `async with`, to get the `aio.Communicator`.
-    """
-    return _joining(lambda: rejoining.attach(name, config, rank=rank))
-
-
-def recover(
-    snapshot: bytes,
-    config: Config | None = None,
-    *,
-    root: RootInfo | str | None = None,
-    changes: Mapping[int, str] | str | os.PathLike[str] | None = None,
-) -> Work[tuple[Communicator, int]]:
-    """Rebuilds a job from its snapshots, in new processes. Every rank calls it.
-
-    `hcomm.recover` has the details and the errors.
-
-    Args:
-        snapshot: What `Communicator.snapshot` gave on this rank.
-        config: Settings that override the saved ones. `token` and `tls` are not saved, so give them again.
-        root: Where the ranks find each other. By default `HCOMM_ROOT`, or else rank 0's saved address.
-        changes: New addresses, the same on every rank: a mapping such as `{0: "node7:16666"}`, or the path of an HCCL
-            change file.
-
-    Returns:
-        A `Work` to await, which gives the world's `aio.Communicator` and the saved step.
-    """
-
-    def recover_and_wrap() -> tuple[Communicator, int]:
-        comm, step = rejoining.recover(snapshot, config, root=root, changes=changes)
-        return Communicator(comm), step
-
-    return Work(in_thread(recover_and_wrap))
+def joining(join: Callable[[], _communicator.Communicator]) -> Joining[Communicator]:
+    return Joining(_start_join(join))
