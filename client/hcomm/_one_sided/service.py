@@ -146,3 +146,8 @@ class OneSided:
             CommTimeoutError: It was not raised in time. The communicator goes on.
         """
         return self._state.signal(False, src, checked_notify(notify), timeout)
+
+
+def one_sided_state(one_sided: OneSided) -> OneSidedState:
+    """For the rest of the client. It is no method, so that users do not see it."""
+    return one_sided._state  # noqa: SLF001

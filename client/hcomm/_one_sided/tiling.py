@@ -2,14 +2,14 @@
 
 import math
 import zlib
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from hcomm._one_sided.access import Get, OneSidedState, Put, checked_notify
+from hcomm._one_sided.service import OneSided, one_sided_state
 from hcomm._one_sided.windows import Window, window_state
 from hcomm._ops.arrays import checked_dtype, checked_integer, checked_rank, checked_shape
 from hcomm._streams.stream import Stream, queue_of
@@ -61,6 +61,15 @@ class Tiling:
             object.__setattr__(self, name, value)
 
 
+class _Owner(Protocol):
+    """What a context needs from its communicator. Both `Communicator` and its state have it."""
+
+    @property
+    def one_sided(self) -> OneSided | OneSidedState: ...
+
+    def empty(self, shape: Any, dtype: DTypeLike, /) -> Array: ...
+
+
 class TilingContext:
     """The memory for a `Tiling`. Get one from `alloc_com_resource_by_tiling`.
 
@@ -75,17 +84,16 @@ class TilingContext:
         workspace: 16 MiB for this rank's own use, as bytes.
     """
 
-    def __init__(
-        self, one_sided: OneSidedState, empty: Callable[[Any, DTypeLike], Array], tiling: Tiling, stream: Stream
-    ) -> None:
+    def __init__(self, comm: _Owner, tiling: Tiling, stream: Stream) -> None:
+        one_sided = one_sided_state(comm.one_sided) if isinstance(comm.one_sided, OneSided) else comm.one_sided
         self.rank, self.size, self.tiling = one_sided.place.rank, one_sided.place.size, tiling
         self._one_sided, self._stream = one_sided, stream
         description = f"{tiling.collective} {tiling.reduction} {tiling.dtype} {tiling.tile_count} x {tiling.tile_shape}"
         digest = zlib.crc32(f"{description} {stream.name}".encode())
         self._first_notify = ((digest >> 2) + 1) * (NOTIFY_MAX + 1)  # Apart from users' own, and other contexts'.
         try:
-            arrays = [empty((tiling.tile_count, *shape), tiling.dtype) for shape in _tile_shapes(tiling, self.size)]
-            self.workspace: Array = empty(WORKSPACE_BYTES, np.uint8)
+            arrays = [comm.empty((tiling.tile_count, *each), tiling.dtype) for each in _tile_shapes(tiling, self.size)]
+            self.workspace: Array = comm.empty(WORKSPACE_BYTES, np.uint8)
             own = [self._one_sided.register(array) for array in arrays]
         except Exception as error:
             queue_of(stream).refuse("alloc_com_resource_by_tiling", error)

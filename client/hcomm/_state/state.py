@@ -152,7 +152,7 @@ class CommunicatorState:
         chosen = self.stream(DEFAULT_STREAM) if stream is None else self._checked_stream(stream)
         key = tiling, chosen.name
         with self._tiling_locks.setdefault(key, threading.Lock()):
-            context = self._tilings.get(key) or TilingContext(self.one_sided, self.empty, tiling, chosen)
+            context = self._tilings.get(key) or TilingContext(self, tiling, chosen)
             self._tilings[key] = context
         return context
 
