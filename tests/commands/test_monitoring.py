@@ -144,7 +144,8 @@ def test_trace_has_every_ranks_latest_calls(cluster, setup, tmp_path):
             "flat" if setup.link == "tcp" else "one_shot",
             400,
         )
-        assert calls[-1]["args"].get("waiting_for") == [[1], None, [0]][rank]  # Rank 2 goes through rank 0.
+        # In the flat algorithm, rank 2 goes through rank 0.
+        assert calls[-1]["args"].get("waiting_for") == [[1], None, [0] if setup.link == "tcp" else [1]][rank]
 
 
 def use_then_break(address):
