@@ -202,6 +202,7 @@ def meet_again_and_again(comm):
 
     meet(4)
     before = usage()
+    comm.barrier()  # A peer that had gone on to resume would close this epoch's links while they are being counted.
     gc.disable()  # A program that makes little garbage may not collect for hours.
     try:
         meet(12)
