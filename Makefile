@@ -31,9 +31,10 @@ demo: $(VENV)/.hcomm ## Installs hcomm in .venv, and all-reduces on four ranks
 test: $(VENV)/.hcomm-dev ## Runs every test
 	$(BIN)/python -m pytest -n 3 --dist loadgroup $(ARGS)
 
+EVERY_OPERATION := tests/api/test_collectives.py::test_every_operation_is_right_over_the_link_asked_for
 QUICK_TESTS := tests/project/test_layering.py tests/project/test_public_names.py tests/unit/test_links.py \
-	tests/api/test_bad_input.py tests/api/test_point_to_point.py tests/faults/test_mismatch.py \
-	tests/bootstrap/test_joining.py tests/api/test_streams.py::test_threads_use_their_own_streams_and_dropped_work_still_runs
+	tests/api/test_bad_input.py '$(EVERY_OPERATION)[2-shm-embedded]' '$(EVERY_OPERATION)[3-tcp-remote]' \
+	'$(EVERY_OPERATION)[2-shm-unix]'
 
 test-quick: $(VENV)/.hcomm-dev ## Runs a sample of the tests, in under a minute
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(QUICK_TESTS) $(ARGS)

@@ -4,6 +4,7 @@ Each test runs in a worker, so that a crash or a hang fails only that test.
 """
 
 import itertools
+import os
 import random
 import resource
 import signal
@@ -172,6 +173,8 @@ def commit_fault(name):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_the_server_says_what_the_client_did(cluster, name):
+    if name == "memory" and "ASAN_OPTIONS" in os.environ:
+        pytest.skip("AddressSanitizer reserves its heap at the start, so no later limit can make malloc fail")
     complaint = FAULTS[name][1]
     # A new process has little freed memory to use up first.
     found = cluster.call(commit_fault, name, fresh=name == "memory")
