@@ -14,6 +14,7 @@ from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
 from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
 from hcomm_service.daemon import Client, Daemon
+from hcomm_service.loop import ControlLoop
 from hcomm_service.membership.member import Member
 from hcomm_service.tasks import at_most
 
@@ -28,7 +29,7 @@ class EmbeddedDaemon:
     """The `Backend` of hcomm_proto.session for an embedded daemon. Its methods block until the control loop is done."""
 
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = ControlLoop()
         self.daemon = Daemon()
         threading.Thread(target=self.loop.run_forever, name="hcomm-control", daemon=True).start()
 

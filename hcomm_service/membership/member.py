@@ -28,6 +28,7 @@ from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.engine import Engine
 from hcomm_service.health.diagnosis import Diagnosis
 from hcomm_service.health.liveness import Liveness
+from hcomm_service.membership import reports
 from hcomm_service.membership.broker import Broker, link_kinds
 from hcomm_service.tasks import Tasks, at_most, poll_until
 
@@ -163,41 +164,10 @@ class Member:
         self._ending = self._ending or asyncio.create_task(self._end())
 
     def inspect(self, request: InspectRequest) -> RankReport:
-        """Reports what this rank is doing, for diagnosis and for `hcomm status`."""
-        if request.HasField("stream"):
-            reports = [
-                lane.report(sequence=request.sequence) for lane in self.engine.lanes if lane.stream == request.stream
-            ]
-        else:
-            reports = [lane.report(latest_calls=request.latest_calls) for lane in self.engine.lanes]
-        mailbox, failure = self.engine.started_mailbox, self.engine.failure
-        return RankReport(
-            rank=self.peers.rank,
-            streams=reports,
-            transfer=mailbox.report() if mailbox else None,
-            error=printable(str(failure), keep="\n") if failure else None,
-        )
+        return reports.inspect(self.peers, self.engine, request)
 
     def describe(self) -> dict[str, Any]:
-        """What `Communicator.describe` returns."""
-        membership, geometry = self.peers.membership, self.engine.context.geometry
-        streams, carried_over = self.inspect(InspectRequest()).streams, self.engine.context.first_sequences
-        return {
-            "name": membership.name,
-            "rank": self.peers.rank,
-            "size": self.peers.size,
-            "epoch": membership.epoch,
-            "ranks": self.peers.describe(),
-            "local_ranks": list(self.peers.local_ranks),
-            "links": {
-                peer: link.kind for group in self.engine.groups for peer, link in sorted(group.links.copy().items())
-            },
-            "buffer_size": self.peers.settings.buffer_size,
-            "segment_bytes": geometry.segment_bytes,
-            "streams": {name: {"started": count, "finished": count} for name, count in carried_over.items()}
-            | {stream.name: {"started": stream.started, "finished": stream.finished} for stream in streams},
-            "error": str(self.engine.failure) if self.engine.failure else None,
-        }
+        return reports.describe(self.peers, self.engine)
 
     def _make_engine(self) -> Engine:
         peers, settings, infos = self.peers, self.peers.settings, self.peers.membership.members

@@ -9,6 +9,7 @@ import click
 from hcomm_proto.config.settings import Config, Settings, read_token
 from hcomm_proto.net.address import UNIX_SCHEME, Address
 from hcomm_service import server
+from hcomm_service.loop import ControlLoop
 
 
 @click.command()
@@ -49,11 +50,12 @@ def daemon(
         raise click.BadParameter(f"{metrics!r} {error}", param_hint="--metrics") from None
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=log_level.upper())
     path = socket_path and socket_path.removeprefix(UNIX_SCHEME)
-    asyncio.run(
-        server.serve(
-            settings,
-            path,
-            metrics_address,
-            lambda addresses: click.echo(f"hcomm daemon ready on {' '.join(addresses)}"),
+    with asyncio.Runner(loop_factory=ControlLoop) as runner:
+        runner.run(
+            server.serve(
+                settings,
+                path,
+                metrics_address,
+                lambda addresses: click.echo(f"hcomm daemon ready on {' '.join(addresses)}"),
+            )
         )
-    )

@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from hcomm_proto.v1 import common_pb2 as hcomm__proto_dot_v1_dot_common__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19hcomm_proto/v1/peer.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\"+\n\x0cWatchRequest\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\r\n\x05stamp\x18\x02 \x01(\r\")\n\x04News\x12!\n\x07notices\x18\x01 \x03(\x0b\x32\x10.hcomm.v1.Notice\"\xa9\x01\n\x06Notice\x12\x1e\n\x04loss\x18\x01 \x01(\x0b\x32\x0e.hcomm.v1.LossH\x00\x12\'\n\x07goodbye\x18\x02 \x01(\x0b\x32\x14.hcomm.v1.RankReportH\x00\x12\"\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x0f.hcomm.v1.ErrorH\x00\x12*\n\nsuspension\x18\x04 \x01(\x0b\x32\x14.hcomm.v1.RankReportH\x00\x42\x06\n\x04kind\"$\n\x04Loss\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"X\n\x0eInspectRequest\x12\x13\n\x06stream\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x14\n\x0clatest_calls\x18\x03 \x01(\rB\t\n\x07_stream\"~\n\nRankReport\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\'\n\x07streams\x18\x02 \x03(\x0b\x32\x16.hcomm.v1.StreamReport\x12*\n\x08transfer\x18\x03 \x01(\x0b\x32\x18.hcomm.v1.TransferReport\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"J\n\x0eTransferReport\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x02 \x03(\r\x12\x0e\n\x06waited\x18\x03 \x01(\x01\"\x89\x01\n\x0cStreamReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07started\x18\x02 \x01(\x04\x12\x10\n\x08\x66inished\x18\x03 \x01(\x04\x12\x13\n\x0bwaiting_for\x18\x04 \x03(\r\x12\x0e\n\x06waited\x18\x05 \x01(\x01\x12#\n\x05\x63\x61lls\x18\x06 \x03(\x0b\x32\x14.hcomm.v1.CallRecord\"\x8f\x01\n\nCallRecord\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x11\n\talgorithm\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12\x10\n\x08start_ns\x18\x06 \x01(\x04\x12\x0e\n\x06\x65nd_ns\x18\x07 \x01(\x04\x32t\n\x04Peer\x12\x31\n\x05Watch\x12\x16.hcomm.v1.WatchRequest\x1a\x0e.hcomm.v1.News0\x01\x12\x39\n\x07Inspect\x12\x18.hcomm.v1.InspectRequest\x1a\x14.hcomm.v1.RankReportb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19hcomm_proto/v1/peer.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\"+\n\x0cWatchRequest\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\r\n\x05stamp\x18\x02 \x01(\r\")\n\x04News\x12!\n\x07notices\x18\x01 \x03(\x0b\x32\x10.hcomm.v1.Notice\"C\n\x0f\x45xchangeRequest\x12\r\n\x05stamp\x18\x01 \x01(\r\x12!\n\x07notices\x18\x02 \x03(\x0b\x32\x10.hcomm.v1.Notice\"2\n\rExchangeReply\x12!\n\x07notices\x18\x01 \x03(\x0b\x32\x10.hcomm.v1.Notice\"\x93\x02\n\x06Notice\x12\x1e\n\x04loss\x18\x01 \x01(\x0b\x32\x0e.hcomm.v1.LossH\x00\x12\'\n\x07goodbye\x18\x02 \x01(\x0b\x32\x14.hcomm.v1.RankReportH\x00\x12\"\n\x07\x66\x61ilure\x18\x03 \x01(\x0b\x32\x0f.hcomm.v1.ErrorH\x00\x12*\n\nsuspension\x18\x04 \x01(\x0b\x32\x14.hcomm.v1.RankReportH\x00\x12(\n\tdeparture\x18\x05 \x01(\x0b\x32\x13.hcomm.v1.DepartureH\x00\x12&\n\x08shortage\x18\x06 \x01(\x0b\x32\x12.hcomm.v1.ShortageH\x00\x12\x16\n\x0c\x63onfirmation\x18\x07 \x01(\rH\x00\x42\x06\n\x04kind\"+\n\tDeparture\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x10\n\x08\x61\x62stains\x18\x02 \x01(\x08\"-\n\x08Shortage\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x13\n\x0b\x64\x65scription\x18\x02 \x01(\t\"$\n\x04Loss\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\x0e\n\x06reason\x18\x02 \x01(\t\"X\n\x0eInspectRequest\x12\x13\n\x06stream\x18\x01 \x01(\tH\x00\x88\x01\x01\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12\x14\n\x0clatest_calls\x18\x03 \x01(\rB\t\n\x07_stream\"~\n\nRankReport\x12\x0c\n\x04rank\x18\x01 \x01(\r\x12\'\n\x07streams\x18\x02 \x03(\x0b\x32\x16.hcomm.v1.StreamReport\x12*\n\x08transfer\x18\x03 \x01(\x0b\x32\x18.hcomm.v1.TransferReport\x12\r\n\x05\x65rror\x18\x04 \x01(\t\"J\n\x0eTransferReport\x12\x13\n\x0b\x64\x65scription\x18\x01 \x01(\t\x12\x13\n\x0bwaiting_for\x18\x02 \x03(\r\x12\x0e\n\x06waited\x18\x03 \x01(\x01\"\x89\x01\n\x0cStreamReport\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0f\n\x07started\x18\x02 \x01(\x04\x12\x10\n\x08\x66inished\x18\x03 \x01(\x04\x12\x13\n\x0bwaiting_for\x18\x04 \x03(\r\x12\x0e\n\x06waited\x18\x05 \x01(\x01\x12#\n\x05\x63\x61lls\x18\x06 \x03(\x0b\x32\x14.hcomm.v1.CallRecord\"\x8f\x01\n\nCallRecord\x12\x10\n\x08sequence\x18\x01 \x01(\x04\x12\x11\n\tsignature\x18\x02 \x01(\x0c\x12\x13\n\x0b\x64\x65scription\x18\x03 \x01(\t\x12\x11\n\talgorithm\x18\x04 \x01(\t\x12\x12\n\nsize_bytes\x18\x05 \x01(\x04\x12\x10\n\x08start_ns\x18\x06 \x01(\x04\x12\x0e\n\x06\x65nd_ns\x18\x07 \x01(\x04\x32\xb4\x01\n\x04Peer\x12\x31\n\x05Watch\x12\x16.hcomm.v1.WatchRequest\x1a\x0e.hcomm.v1.News0\x01\x12>\n\x08\x45xchange\x12\x19.hcomm.v1.ExchangeRequest\x1a\x17.hcomm.v1.ExchangeReply\x12\x39\n\x07Inspect\x12\x18.hcomm.v1.InspectRequest\x1a\x14.hcomm.v1.RankReportb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,20 +36,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHREQUEST']._serialized_end=111
   _globals['_NEWS']._serialized_start=113
   _globals['_NEWS']._serialized_end=154
-  _globals['_NOTICE']._serialized_start=157
-  _globals['_NOTICE']._serialized_end=326
-  _globals['_LOSS']._serialized_start=328
-  _globals['_LOSS']._serialized_end=364
-  _globals['_INSPECTREQUEST']._serialized_start=366
-  _globals['_INSPECTREQUEST']._serialized_end=454
-  _globals['_RANKREPORT']._serialized_start=456
-  _globals['_RANKREPORT']._serialized_end=582
-  _globals['_TRANSFERREPORT']._serialized_start=584
-  _globals['_TRANSFERREPORT']._serialized_end=658
-  _globals['_STREAMREPORT']._serialized_start=661
-  _globals['_STREAMREPORT']._serialized_end=798
-  _globals['_CALLRECORD']._serialized_start=801
-  _globals['_CALLRECORD']._serialized_end=944
-  _globals['_PEER']._serialized_start=946
-  _globals['_PEER']._serialized_end=1062
+  _globals['_EXCHANGEREQUEST']._serialized_start=156
+  _globals['_EXCHANGEREQUEST']._serialized_end=223
+  _globals['_EXCHANGEREPLY']._serialized_start=225
+  _globals['_EXCHANGEREPLY']._serialized_end=275
+  _globals['_NOTICE']._serialized_start=278
+  _globals['_NOTICE']._serialized_end=553
+  _globals['_DEPARTURE']._serialized_start=555
+  _globals['_DEPARTURE']._serialized_end=598
+  _globals['_SHORTAGE']._serialized_start=600
+  _globals['_SHORTAGE']._serialized_end=645
+  _globals['_LOSS']._serialized_start=647
+  _globals['_LOSS']._serialized_end=683
+  _globals['_INSPECTREQUEST']._serialized_start=685
+  _globals['_INSPECTREQUEST']._serialized_end=773
+  _globals['_RANKREPORT']._serialized_start=775
+  _globals['_RANKREPORT']._serialized_end=901
+  _globals['_TRANSFERREPORT']._serialized_start=903
+  _globals['_TRANSFERREPORT']._serialized_end=977
+  _globals['_STREAMREPORT']._serialized_start=980
+  _globals['_STREAMREPORT']._serialized_end=1117
+  _globals['_CALLRECORD']._serialized_start=1120
+  _globals['_CALLRECORD']._serialized_end=1263
+  _globals['_PEER']._serialized_start=1266
+  _globals['_PEER']._serialized_end=1446
 # @@protoc_insertion_point(module_scope)

@@ -21,17 +21,53 @@ class News(_message.Message):
     notices: _containers.RepeatedCompositeFieldContainer[Notice]
     def __init__(self, notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
 
+class ExchangeRequest(_message.Message):
+    __slots__ = ("stamp", "notices")
+    STAMP_FIELD_NUMBER: _ClassVar[int]
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    stamp: int
+    notices: _containers.RepeatedCompositeFieldContainer[Notice]
+    def __init__(self, stamp: _Optional[int] = ..., notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
+
+class ExchangeReply(_message.Message):
+    __slots__ = ("notices",)
+    NOTICES_FIELD_NUMBER: _ClassVar[int]
+    notices: _containers.RepeatedCompositeFieldContainer[Notice]
+    def __init__(self, notices: _Optional[_Iterable[_Union[Notice, _Mapping]]] = ...) -> None: ...
+
 class Notice(_message.Message):
-    __slots__ = ("loss", "goodbye", "failure", "suspension")
+    __slots__ = ("loss", "goodbye", "failure", "suspension", "departure", "shortage", "confirmation")
     LOSS_FIELD_NUMBER: _ClassVar[int]
     GOODBYE_FIELD_NUMBER: _ClassVar[int]
     FAILURE_FIELD_NUMBER: _ClassVar[int]
     SUSPENSION_FIELD_NUMBER: _ClassVar[int]
+    DEPARTURE_FIELD_NUMBER: _ClassVar[int]
+    SHORTAGE_FIELD_NUMBER: _ClassVar[int]
+    CONFIRMATION_FIELD_NUMBER: _ClassVar[int]
     loss: Loss
     goodbye: RankReport
     failure: _common_pb2.Error
     suspension: RankReport
-    def __init__(self, loss: _Optional[_Union[Loss, _Mapping]] = ..., goodbye: _Optional[_Union[RankReport, _Mapping]] = ..., failure: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., suspension: _Optional[_Union[RankReport, _Mapping]] = ...) -> None: ...
+    departure: Departure
+    shortage: Shortage
+    confirmation: int
+    def __init__(self, loss: _Optional[_Union[Loss, _Mapping]] = ..., goodbye: _Optional[_Union[RankReport, _Mapping]] = ..., failure: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., suspension: _Optional[_Union[RankReport, _Mapping]] = ..., departure: _Optional[_Union[Departure, _Mapping]] = ..., shortage: _Optional[_Union[Shortage, _Mapping]] = ..., confirmation: _Optional[int] = ...) -> None: ...
+
+class Departure(_message.Message):
+    __slots__ = ("rank", "abstains")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    ABSTAINS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    abstains: bool
+    def __init__(self, rank: _Optional[int] = ..., abstains: _Optional[bool] = ...) -> None: ...
+
+class Shortage(_message.Message):
+    __slots__ = ("rank", "description")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    description: str
+    def __init__(self, rank: _Optional[int] = ..., description: _Optional[str] = ...) -> None: ...
 
 class Loss(_message.Message):
     __slots__ = ("rank", "reason")

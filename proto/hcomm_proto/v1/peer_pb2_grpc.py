@@ -39,6 +39,11 @@ class PeerStub:
                 request_serializer=hcomm__proto_dot_v1_dot_peer__pb2.WatchRequest.SerializeToString,
                 response_deserializer=hcomm__proto_dot_v1_dot_peer__pb2.News.FromString,
                 _registered_method=True)
+        self.Exchange = channel.unary_unary(
+                '/hcomm.v1.Peer/Exchange',
+                request_serializer=hcomm__proto_dot_v1_dot_peer__pb2.ExchangeRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_peer__pb2.ExchangeReply.FromString,
+                _registered_method=True)
         self.Inspect = channel.unary_unary(
                 '/hcomm.v1.Peer/Inspect',
                 request_serializer=hcomm__proto_dot_v1_dot_peer__pb2.InspectRequest.SerializeToString,
@@ -58,6 +63,14 @@ class PeerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Exchange(self, request, context):
+        """Gives the callee the caller's notices, and returns the callee's. A rank calls it before it leaves, so that what it
+        knows is not lost with it, and before it reports a loss, in case that rank left in good order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Inspect(self, request, context):
         """What the callee has called and whom it waits for.
         """
@@ -72,6 +85,11 @@ def add_PeerServicer_to_server(servicer, server):
                     servicer.Watch,
                     request_deserializer=hcomm__proto_dot_v1_dot_peer__pb2.WatchRequest.FromString,
                     response_serializer=hcomm__proto_dot_v1_dot_peer__pb2.News.SerializeToString,
+            ),
+            'Exchange': grpc.unary_unary_rpc_method_handler(
+                    servicer.Exchange,
+                    request_deserializer=hcomm__proto_dot_v1_dot_peer__pb2.ExchangeRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_peer__pb2.ExchangeReply.SerializeToString,
             ),
             'Inspect': grpc.unary_unary_rpc_method_handler(
                     servicer.Inspect,
@@ -106,6 +124,33 @@ class Peer:
             '/hcomm.v1.Peer/Watch',
             hcomm__proto_dot_v1_dot_peer__pb2.WatchRequest.SerializeToString,
             hcomm__proto_dot_v1_dot_peer__pb2.News.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Exchange(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Peer/Exchange',
+            hcomm__proto_dot_v1_dot_peer__pb2.ExchangeRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_peer__pb2.ExchangeReply.FromString,
             options,
             channel_credentials,
             insecure,

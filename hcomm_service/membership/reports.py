@@ -1,0 +1,43 @@
+"""What a rank says about itself: to other ranks, to `hcomm status`, and to `Communicator.describe`."""
+
+from typing import Any
+
+from hcomm_proto.errors import printable
+from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport
+from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.engine.engine import Engine
+
+
+def inspect(peers: Peers, engine: Engine, request: InspectRequest) -> RankReport:
+    """Reports what this rank is doing, for diagnosis and for `hcomm status`."""
+    if request.HasField("stream"):
+        reports = [lane.report(sequence=request.sequence) for lane in engine.lanes if lane.stream == request.stream]
+    else:
+        reports = [lane.report(latest_calls=request.latest_calls) for lane in engine.lanes]
+    mailbox, failure = engine.started_mailbox, engine.failure
+    return RankReport(
+        rank=peers.rank,
+        streams=reports,
+        transfer=mailbox.report() if mailbox else None,
+        error=printable(str(failure), keep="\n") if failure else None,
+    )
+
+
+def describe(peers: Peers, engine: Engine) -> dict[str, Any]:
+    """What `Communicator.describe` returns."""
+    membership, geometry = peers.membership, engine.context.geometry
+    streams, carried_over = inspect(peers, engine, InspectRequest()).streams, engine.context.first_sequences
+    return {
+        "name": membership.name,
+        "rank": peers.rank,
+        "size": peers.size,
+        "epoch": membership.epoch,
+        "ranks": peers.describe(),
+        "local_ranks": list(peers.local_ranks),
+        "links": {peer: link.kind for group in engine.groups for peer, link in sorted(group.links.copy().items())},
+        "buffer_size": peers.settings.buffer_size,
+        "segment_bytes": geometry.segment_bytes,
+        "streams": {name: {"started": count, "finished": count} for name, count in carried_over.items()}
+        | {stream.name: {"started": stream.started, "finished": stream.finished} for stream in streams},
+        "error": str(engine.failure) if engine.failure else None,
+    }
