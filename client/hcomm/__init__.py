@@ -42,6 +42,7 @@ from hcomm_proto.errors import (
     NotFoundError,
     NotSupportedError,
     PeerLostError,
+    ResourceError,
     SuspendedError,
 )
 from hcomm_proto.root_info import RootInfo
@@ -71,6 +72,7 @@ __all__ = [
     "Put",
     "RankTable",
     "Recv",
+    "ResourceError",
     "RootInfo",
     "Send",
     "Stream",

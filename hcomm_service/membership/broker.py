@@ -48,10 +48,17 @@ class Broker:
     Either rank of a pair may dial. If both do at once, the lower rank's attempt wins.
     """
 
-    def __init__(self, peers: Peers, find_group: Callable[[int], LinkGroup], is_gone: Callable[[int], bool]) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        find_group: Callable[[int], LinkGroup],
+        is_gone: Callable[[int], bool],
+        break_everywhere: Callable[[HcommError], None],
+    ) -> None:
         self._peers = peers
         self._find_group = find_group
         self._is_gone = is_gone
+        self._break_everywhere = break_everywhere
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._dialling: set[tuple[int, int]] = set()

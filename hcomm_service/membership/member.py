@@ -52,7 +52,9 @@ class Member:
         """`unregister` is awaited when the rank has left. `broke` is told of a failure that breaks the communicator."""
         self.peers = peers
         self.liveness = Liveness(peers, self._on_notice)
-        self.broker = Broker(peers, lambda lane_id: self.engine.group(lane_id), self.liveness.view.is_gone)
+        self.broker = Broker(
+            peers, lambda lane_id: self.engine.group(lane_id), self.liveness.view.is_gone, self.break_everywhere
+        )
         self.engine: Engine = self._make_engine()
         self.diagnosis = Diagnosis(peers, self.liveness, self.inspect)
         # Set once calls are refused, for whatever reason.

@@ -198,6 +198,19 @@ class CommTimeoutError(HcommError, TimeoutError):
     code = 9
 
 
+class ResourceError(HcommError):
+    """A rank has run out of file descriptors, threads or memory. Its `code` is 7.
+
+    `ranks` has that rank, and is empty if the process has no rank yet. The message names the limit to raise. Other
+    ranks and the network are not at fault.
+
+    If other ranks were waiting for it, the communicator is broken, and every rank gets this error. Once the shortage is
+    over, call `resume` on every rank to go on. Otherwise, as in `empty` or `stream`, the call did nothing.
+    """
+
+    code = 7
+
+
 _TYPES = {error_type.__name__: error_type for error_type in HcommError.__subclasses__()}
 _CAUSES = {cause.value: cause for cause in Cause}
 
