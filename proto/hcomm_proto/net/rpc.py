@@ -53,7 +53,9 @@ _GRPC_FAILURES = (
     (re.compile("closed|reset|broken pipe|end of tcp stream", re.IGNORECASE), TransportFailure.HUNG_UP),
 )
 _TLS_WORDS = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_|Peer name|Hostname Verification")
-_MILLISECONDS_MAX = 2**31 - 1
+# When gRPC cannot make a socket, it appends the raw `sockaddr` to its message. That starts with a control character.
+_FROM_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f].*", re.DOTALL)
+_MILLISECONDS_MAX = 2**31 - 1  # gRPC takes this as infinite.
 # gRPC skips a ping after other traffic, so a silence may be two intervals old before its timing starts.
 _PING_INTERVAL_S_MAX = 0.4
 _STATUS_CODES: dict[type[HcommError], grpc.StatusCode] = {
@@ -76,9 +78,9 @@ def _milliseconds(duration_s: float) -> int:
     return int(min(duration_s * 1000, _MILLISECONDS_MAX))
 
 
-def _keepalive_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
+def _keepalive_options(liveness_timeout_s: float, ping_timeout_s: float | None = None) -> list[tuple[str, Any]]:
     """Pings are sent and answered by gRPC's own threads, so a process that holds its GIL still counts as alive."""
-    timeout_ms = _milliseconds(liveness_timeout_s)
+    timeout_ms = _milliseconds(liveness_timeout_s if ping_timeout_s is None else ping_timeout_s)
     return [
         ("grpc.keepalive_time_ms", int(min(liveness_timeout_s / 2, _PING_INTERVAL_S_MAX) * 1000) + 1),
         ("grpc.keepalive_timeout_ms", timeout_ms),
@@ -86,11 +88,14 @@ def _keepalive_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
     ]
 
 
-def channel_options(liveness_timeout_s: float) -> list[tuple[str, Any]]:
-    """gRPC's options for a caller. The callee counts as silent if a ping is unanswered for `liveness_timeout_s`."""
+def channel_options(liveness_timeout_s: float, *, ping_timeout_s: float | None = None) -> list[tuple[str, Any]]:
+    """gRPC's options for a caller. The callee counts as silent if a ping is unanswered for `liveness_timeout_s`.
+
+    `ping_timeout_s`, which may be infinite, replaces that time for pings, but not for connecting.
+    """
     return [
         *_COMMON_OPTIONS,
-        *_keepalive_options(liveness_timeout_s),
+        *_keepalive_options(liveness_timeout_s, ping_timeout_s),
         ("grpc.ssl_target_name_override", CERTIFIED_NAME),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
@@ -137,7 +142,8 @@ def status_code(error: HcommError) -> grpc.StatusCode:
 
 def failure_reason(failure: Any) -> str:
     """The part of a failed call's message that is worth showing to a user."""
-    return printable((failure.details() or failure.code().name).rpartition(": ")[2])
+    message = _FROM_CONTROL_CHARACTER.sub("", failure.details() or "") or failure.code().name
+    return printable(message.rpartition(": ")[2])
 
 
 def classify(failure: Any) -> TransportFailure:
