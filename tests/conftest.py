@@ -16,6 +16,9 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # Hundreds of processes are started, and each would compile all of hcomm and its test module again.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
+# NumPy's BLAS threads would spin for a tenth of a second in each new process before they first sleep.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+
 _FAILED = pytest.StashKey[bool]()
 
 

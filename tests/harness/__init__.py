@@ -14,8 +14,10 @@ To bring about a fault, start the job, and act when its ranks `tell` you that th
     job.daemons[0].signal(signal.SIGKILL)
     assert [type(error) for error in job.outcomes([1, 2])] == [hcomm.PeerLostError] * 2
 
-Python takes long to start, so workers and daemons serve one test after another. Any that was signalled, was left busy
-or took part in a failed test is replaced.
+Workers and daemons serve one test after another. Any that was signalled, was left busy or took part in a failed test is
+replaced. New ones are forked from a process that has imported hcomm, so they cost little. It takes about a second of
+CPU to start a new interpreter, which `cluster.python`, `cluster.scripts`, a `prefix`, and an `env` with variables other
+than hcomm's own all do.
 """
 
 from harness.arrays import LAYOUTS, assert_same, reduced, values

@@ -10,7 +10,8 @@ import uuid
 import pytest
 
 import hcomm
-from harness.processes import DEADLINE_S, Daemon, Process, Worker
+from harness.fork_server import ForkServer
+from harness.processes import DEADLINE_S, Daemon, Process, Worker, environment
 from harness.ranks import as_rank
 
 TOKEN = "the-token-of-the-tests"
@@ -26,27 +27,39 @@ class Pool:
     def __init__(self, directory):
         self.directory = directory
         self.idle = {Worker: [], Daemon: []}
+        self._servers = []
         self._token_file = directory / "token"
         self._token_file.write_text(TOKEN)
 
     def cluster(self):
         return Cluster(self)
 
-    def take(self, kind, *, fresh=False, **options):
-        while self.idle[kind] and not fresh and not any(options.values()):
-            if (process := self.idle[kind].pop()).alive:
-                return process
-            process.close()
+    def server(self, turn):
+        """Children of one server share a hash seed and their addresses, which could hide a bug. So two take turns."""
+        if not self._servers:
+            self._servers = [ForkServer(self.directory / f"fork-server-{name}.log", environment()) for name in "ab"]
+        return self._servers[turn % 2]
+
+    def take(self, kind, turn=0, *, fresh=False, **options):
+        server = self.server(turn)
+        if not fresh and not any(options.values()):
+            for process in [each for each in reversed(self.idle[kind]) if each.server is server]:
+                self.idle[kind].remove(process)
+                if process.alive:
+                    return process
+                process.close()
         if kind is Worker:
-            return Worker(self.directory, **options)
+            return Worker(self.directory, server=server, **options)
         path = self.directory / f"{uuid.uuid4().hex[:8]}.sock"
         flags = ["--socket", path, "--listen", "127.0.0.1:0", "--token-file", self._token_file]
-        return Daemon(self.directory, flags, **options)
+        return Daemon(self.directory, flags, server=server, **options)
 
     def close(self):
         for processes in self.idle.values():
             for process in processes:
                 process.close()
+        for server in self._servers:
+            server.close()
 
 
 class Job:
@@ -105,15 +118,16 @@ class Cluster:
         self._sockets = contextlib.ExitStack()
 
     def worker(self, **options):
-        self._lent.append(self._pool.take(Worker, **options))
+        self._lent.append(self._pool.take(Worker, self._count(Worker), **options))
         return self._lent[-1]
 
     def daemon(self, *flags, **options):
         """With no flags, it has both a Unix socket and a TCP port, and its token is `TOKEN`."""
+        turn = self._count(Daemon) + 1  # So that a rank and its daemon differ too.
         if flags:
-            self._own.append(Daemon(self._pool.directory, flags, **options))
+            self._own.append(Daemon(self._pool.directory, flags, server=self._pool.server(turn), **options))
             return self._own[-1]
-        self._lent.append(self._pool.take(Daemon, **options))
+        self._lent.append(self._pool.take(Daemon, turn, **options))
         return self._lent[-1]
 
     def python(self, *args, **options):
@@ -191,6 +205,9 @@ class Cluster:
         for process in self._own:
             process.close()
         self._give_back(list(self._lent), passed=passed)
+
+    def _count(self, kind):
+        return sum(isinstance(process, kind) for process in self._lent + self._own)
 
     def _daemons(self, setup, options_of):
         ranks = (rank for rank in range(setup.size) if setup.hosting_of(rank) != "embedded")

@@ -5,13 +5,13 @@ import multiprocessing
 import os
 import signal
 import subprocess
-import sys
 import time
 from typing import Any, NamedTuple
 
 import psutil
 import pytest
 
+from harness.fork_server import PYTHON
 from harness.ranks import TESTS
 
 DEADLINE_S = 60
@@ -27,25 +27,31 @@ def wait_until(condition, timeout_s=DEADLINE_S):
     return result
 
 
-class Process:
-    """`python ARGS`, with its output kept in files. `prefix` is a command to run it under."""
+def environment(variables=None):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HCOMM_", "HCCL_"))}
+    search_path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
+    return {**inherited, "PYTHONPATH": search_path, **(variables or {})}
 
-    def __init__(self, directory, args, *, env=None, prefix=(), pass_fds=()):
+
+class Process:
+    """`python ARGS`, with its output kept in files.
+
+    `prefix` is a command to run it under. It is forked from `server`, if it has one and would not behave differently.
+    """
+
+    def __init__(self, directory, args, *, env=None, prefix=(), pass_fds=(), server=None):
         self.name = f"{type(self).__name__.lower()}-{next(_serial_numbers)}"
         self.reusable = not env and not prefix
         self._paths = [directory / f"{self.name}.{suffix}" for suffix in ("out", "err")]
         self._reported_chars = 0
-        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("HCOMM_", "HCCL_"))}
-        search_path = os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")]))
-        with self._paths[0].open("wb") as stdout, self._paths[1].open("wb") as stderr:
-            self._popen = subprocess.Popen(
-                [*prefix, sys.executable, "-u", "-X", "faulthandler", *map(str, args)],
-                env={**inherited, "PYTHONPATH": search_path, **(env or {})},
-                stdin=subprocess.DEVNULL,
-                stdout=stdout,
-                stderr=stderr,
-                pass_fds=pass_fds,
-            )
+        self.server = server
+        args, env = list(map(str, args)), environment(env)
+        with open(os.devnull) as stdin, self._paths[0].open("wb") as stdout, self._paths[1].open("wb") as stderr:
+            options = {"env": env, "stdin": stdin, "stdout": stdout, "stderr": stderr, "pass_fds": pass_fds}
+            if server and not prefix and server.can_start(env):
+                self._popen = server.start(args, **options)
+            else:
+                self._popen = subprocess.Popen([*prefix, *PYTHON, *args], **options)
         self.pid = self._popen.pid
 
     @property
