@@ -91,7 +91,7 @@ class Epochs:
         request.info.link = settings.link
         try:
             peers = await agree(request)
-            registration.member = member = Member(peers, unregister, self._broke)
+            registration.member = member = Member(peers, unregister, self._broke, participant.abstain)
         except BaseException:
             await unregister()
             raise
@@ -99,12 +99,12 @@ class Epochs:
             local.info = copy.deepcopy(local.info)  # Its parent and sub-communicators share it, and keep their table.
             local.info.ClearField("table")
         self._local_ranks[member] = local
-        participant.install(peers)
+        participant.install(peers, member.liveness)
         self._joined(member)
         registration.settled.set()
         remaining_s = 0 if peers.is_reconfigured else deadline_s - loop.time()
         try:
-            await member.start(max(remaining_s, settings.liveness_timeout))
+            await member.start(max(remaining_s, 2 * settings.liveness_timeout))  # A watch that fails says more.
         except BaseException as error:
             member.abort(f"it gave up joining: {error!r}")
             await member.ended.wait()
@@ -119,14 +119,12 @@ class Epochs:
         async def agree(request: JoinRequest) -> Peers:
             if not is_growing:
                 await old.quiesce(is_resuming=regrouping.purpose == Regrouping.RESUME)
-            view = old.liveness.view
             request.info.past.CopyFrom(old.past())
             request.regrouping.CopyFrom(
                 Regrouping(
                     purpose=regrouping.purpose,
                     exclude=regrouping.exclude,
                     count=regrouping.count,
-                    suspects=view.losses,
                     newcomers=local.participant.admissions.infos if is_growing else (),
                 )
             )
@@ -135,7 +133,7 @@ class Epochs:
             )
             await old.quiesce()
             old.check_not_ending()
-            self._retirements.spawn(old.leave())
+            self._retirements.spawn(old.leave(is_replaced=True))
             return peers
 
         try:

@@ -1,7 +1,7 @@
 """Helpers for asyncio: groups of background tasks that have an owner, and ways of waiting."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -64,9 +64,14 @@ async def first_result(attempts: Iterable[Coroutine[Any, Any, T]], *, despite: t
                 return await next_to_end
         raise ValueError("there were no attempts")
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
+
+
+async def cancel_all(tasks: Sequence[asyncio.Future[Any]]) -> None:
+    """Cancels the tasks, and waits for them to end. Their results and errors are dropped."""
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
 
 
 async def poll_until(condition: Callable[[], bool]) -> None:

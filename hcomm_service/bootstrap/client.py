@@ -1,8 +1,8 @@
 """The `Rendezvous` service's calls as reconfiguration makes them, and the signing of memberships."""
 
 import hmac
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
 
 import grpc
 
@@ -10,7 +10,9 @@ from hcomm_proto.errors import AuthError, NotFoundError
 from hcomm_proto.net import auth, rpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership, VoteReply, VoteRequest
 from hcomm_proto.v1.rendezvous_pb2_grpc import RendezvousStub
-from hcomm_service.net.dialing import CALL_FAILURES, Callee, reason_of
+from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of
+
+T = TypeVar("T")
 
 JOIN_METHOD = "/hcomm.v1.Rendezvous/Join"
 VOTE_METHOD = "/hcomm.v1.Rendezvous/Vote"
@@ -19,8 +21,9 @@ VOTE_METHOD = "/hcomm.v1.Rendezvous/Vote"
 class AbsentError(Exception):
     """The callee could not be reached, or does not have the member that the call was for.
 
-    `is_dead` means that the member has certainly ended. `is_silent` means that the call timed out, as it does if the
-    callee is frozen or the network is cut. With neither, the connection broke, and another try may work.
+    `is_dead` means that its host or process says that it has ended. That is no proof, since a firewall can say so too.
+    `is_silent` means that the call timed out, as it does if the callee is frozen or the network is cut. With neither,
+    the connection broke, and another try may work.
     """
 
     def __init__(self, reason: str, *, is_dead: bool = False, is_silent: bool = False) -> None:
@@ -48,34 +51,38 @@ class RendezvousClient:
 
     async def join(self, callee: Callee, request: JoinRequest) -> JoinReply:
         """Asks to be in the next membership, and waits until that is decided."""
-        with _translating_failures():
-            async with callee.call(JOIN_METHOD) as (channel, metadata):
-                replies: list[JoinReply] = [r async for r in RendezvousStub(channel).Join(request, metadata=metadata)]
+
+        async def join(stub: RendezvousStub, metadata: rpc.Metadata) -> list[JoinReply]:
+            return [reply async for reply in stub.Join(request, metadata=metadata)]
+
+        replies = await _call(callee, JOIN_METHOD, join)
         if not replies or not is_sealed(callee.secret, replies[-1]):
             raise AbsentError("whatever answers there does not know the secret")
         return replies[-1]
 
     async def vote(self, callee: Callee, request: VoteRequest) -> VoteReply:
         """Sends one Paxos message, or a probe."""
-        with _translating_failures():
-            async with callee.call(VOTE_METHOD) as (channel, metadata):
-                reply: VoteReply = await RendezvousStub(channel).Vote(request, metadata=metadata)
+        reply: VoteReply = await _call(callee, VOTE_METHOD, lambda stub, proof: stub.Vote(request, metadata=proof))
         if any(each.membership and not is_sealed(callee.secret, each) for each in (reply.accepted, reply.decided)):
             raise AbsentError("whatever answers there does not know the secret")
         return reply
 
 
-@contextmanager
-def _translating_failures() -> Iterator[None]:
-    try:
-        yield
-    except CALL_FAILURES as failure:
-        error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None
-        if error and not isinstance(error, NotFoundError | AuthError):
-            raise error from None
-        kind = rpc.classify(failure)
-        raise AbsentError(
-            str(error or reason_of(failure)),
-            is_dead=isinstance(error, NotFoundError) or kind is rpc.TransportFailure.REFUSED,
-            is_silent=kind is rpc.TransportFailure.SILENCE,
-        ) from None
+async def _call(callee: Callee, method: str, make: Callable[[RendezvousStub, rpc.Metadata], Awaitable[T]]) -> T:
+    """Makes a call that is safe to repeat, and repeats it if its connection fails while the callee is there."""
+    redials = Redials(callee)
+    while True:
+        try:
+            async with callee.call(method) as (channel, metadata):
+                return await make(RendezvousStub(channel), metadata)
+        except CALL_FAILURES as failure:
+            error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None
+            if error and not isinstance(error, NotFoundError | AuthError):
+                raise error from None
+            if not await redials.is_worthwhile(failure):
+                kind = rpc.classify(failure)
+                raise AbsentError(
+                    str(error or reason_of(failure)),
+                    is_dead=isinstance(error, NotFoundError) or kind is rpc.TransportFailure.REFUSED,
+                    is_silent=kind is rpc.TransportFailure.SILENCE,
+                ) from None

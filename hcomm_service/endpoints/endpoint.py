@@ -17,7 +17,7 @@ from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import Tls
 from hcomm_proto.v1 import peer_pb2_grpc, rendezvous_pb2_grpc
-from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport, WatchRequest
+from hcomm_proto.v1.peer_pb2 import ExchangeReply, ExchangeRequest, InspectRequest, RankReport, WatchRequest
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, VoteReply, VoteRequest
 from hcomm_service.bootstrap.client import JOIN_METHOD, VOTE_METHOD
 from hcomm_service.bootstrap.first_join import HostedRendezvous
@@ -138,6 +138,10 @@ class _MemberService(peer_pb2_grpc.PeerServicer):
     @interceptor.carrying_errors
     async def Watch(self, request: WatchRequest, context: interceptor.RpcContext) -> None:
         await (await self._registry.member(interceptor.scope_of(context))).liveness.serve(request, context)
+
+    @interceptor.carrying_errors
+    async def Exchange(self, request: ExchangeRequest, context: interceptor.RpcContext) -> ExchangeReply:
+        return (await self._registry.member(interceptor.scope_of(context))).liveness.exchange(request)
 
     @interceptor.carrying_errors
     async def Inspect(self, request: InspectRequest, context: interceptor.RpcContext) -> RankReport:

@@ -1,67 +1,57 @@
 """Detects lost ranks, and tells every member about losses, departures, failures and suspensions.
 
-Each rank watches O(log n) others, by keeping a `Watch` call open to each. gRPC's pings on that call are the heartbeat:
-if the call fails, and the peer has not said goodbye, the peer is lost. Each rank also streams every notice that it
-knows of to the ranks that watch it, so a notice reaches everyone in O(log n) hops.
+Each rank watches O(log n) others: see `watch`. Each rank also streams every notice that it knows of to the ranks that
+watch it, so a notice reaches everyone in O(log n) hops.
+
+That alone would lose notices when many ranks leave together. So a rank that leaves first hands all its notices to the
+next rank in the ring that is staying. A rank that finds another gone asks in the same place whether it left in good
+order, and only then reports it lost.
 """
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing, suppress
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
 
-from hcomm_proto.errors import ConnectError, NotFoundError, error_to_proto
-from hcomm_proto.net.rpc import TransportFailure, classify
-from hcomm_proto.v1 import peer_pb2_grpc
-from hcomm_proto.v1.peer_pb2 import Loss, News, Notice, WatchRequest
+from hcomm_proto.errors import ConnectError, HcommError, NotFoundError, ResourceError, error_to_proto, printable
+from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.v1.peer_pb2 import ExchangeReply, ExchangeRequest, Loss, News, Notice, WatchRequest
 from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.health.peer_client import PeerClient
 from hcomm_service.health.view import LivenessView
+from hcomm_service.health.watch import PROBE_S, Absence, Finding, Watch
 from hcomm_service.net import interceptor
-from hcomm_service.net.dialing import CALL_FAILURES, reason_of
+from hcomm_service.net.dialing import CALL_FAILURES, is_absence
+from hcomm_service.tasks import Tasks, at_most
 
-WATCH_METHOD = "/hcomm.v1.Peer/Watch"
-# A rank that does not answer may have left in good order. This is how long its goodbye has to reach us.
+# A rank that does not answer may have left in good order. This is how long its goodbye has to reach us by itself.
 NEWS_GRACE_S = 0.1
+# A rank that leaves tells its watchers first. If it hung up on one without a word, little can be learnt by asking.
+_BRIEF_INQUIRY_S = 0.03
 # How long a rank that is leaving waits for its watchers to be sent the last news.
-_LAST_NEWS_S_MAX = 0.5
+LAST_NEWS_S_MAX = 0.5
 _NOTICES_PER_MESSAGE = 256
+_EXCHANGE_TRIES = 3
 
-# Opens a watch on a rank, and yields the news that its `Liveness.serve` writes. It fails with one of CALL_FAILURES.
-Follow = Callable[[Peers, int], AsyncGenerator[News, None]]
-
-
-async def follow_over_grpc(peers: Peers, peer: int) -> AsyncGenerator[News, None]:
-    """Watches `peer`, and yields its news until the call ends."""
-    request = WatchRequest(rank=peers.rank, stamp=peers.membership.stamp)
-    async with peers.callee(peer).call(WATCH_METHOD) as (channel, metadata):
-        call = peer_pb2_grpc.PeerStub(channel).Watch(request, metadata=metadata)
-        while True:
-            # grpcio leaks a message whose read is cancelled as it arrives, which is how most watches end.
-            reading = asyncio.ensure_future(call.read())
-            try:
-                news = await asyncio.shield(reading)
-            except asyncio.CancelledError:
-                call.cancel()
-                await asyncio.gather(reading, return_exceptions=True)
-                raise
-            if not isinstance(news, News):
-                return
-            yield news
+logger = logging.getLogger("hcomm")
 
 
 class Liveness:
     """One member's watches on other ranks, and its service to those that watch it. `heard` gets each new notice."""
 
-    def __init__(self, peers: Peers, heard: Callable[[Notice], None], follow: Follow = follow_over_grpc) -> None:
+    def __init__(self, peers: Peers, heard: Callable[[Notice], None], client: PeerClient | None = None) -> None:
         self.view = LivenessView(peers.rank, peers.size)
         self._peers = peers
         self._heard = heard
-        self._follow = follow
+        self._client = client or PeerClient(peers)
         self._watches: dict[int, asyncio.Task[None]] = {}
+        self._tasks = Tasks()
         # The first watches, outgoing and incoming, that have yet to open. Joining waits for them: a rank that left
         # before they opened could not tell its neighbours that it had.
         self._not_yet_watched = self.view.to_watch()
         self._not_yet_watching = self.view.first_watchers()
-        self._watcher_count = 0
+        self._watchers: list[int] = []
         self._changed = asyncio.Event()
         self._closing = False
 
@@ -78,11 +68,14 @@ class Liveness:
         """The ranks that are not gone, but with which a first watch has yet to open."""
         return {rank for rank in self._not_yet_watched | self._not_yet_watching if not self.view.is_gone(rank)}
 
-    def publish(self, notice: Notice) -> None:
-        """Records a notice, from this rank or another, and passes it on to the watchers if it is new."""
-        if self.view.hear(notice):
-            self._rewatch()
+    def publish(self, *notices: Notice) -> None:
+        """Records notices, from this rank or another, and passes those that are new on to the watchers."""
+        is_changed = False
+        for notice in filter(self.view.hear, notices):
+            is_changed = True
             self._heard(notice)
+        if is_changed:
+            self._rewatch()
             self._announce_change()
 
     def watch_awaited(self, stream: str | None, peer: int) -> None:
@@ -100,10 +93,9 @@ class Liveness:
 
     async def serve(self, request: WatchRequest, context: interceptor.RpcContext) -> None:
         """Serves another rank's `Watch` call: sends it every notice so far, and then each new one."""
-        if request.stamp != self._peers.membership.stamp:
-            raise NotFoundError("that rank went on with others")
+        self._check_stamp(request.stamp)
         self._note_neighbour(self._not_yet_watching, request.rank)
-        self._watcher_count += 1
+        self._watchers.append(request.rank)
         sent = 0
         try:
             while True:
@@ -114,17 +106,44 @@ class Liveness:
                 if sent == len(self.view.notices):
                     return  # A stream that ends well keeps its last messages for a watcher that reads late.
         finally:
-            self._watcher_count -= 1
+            self._watchers.remove(request.rank)
             self._announce_change()
+
+    def exchange(self, request: ExchangeRequest) -> ExchangeReply:
+        """Serves another rank's `Exchange` call."""
+        self._check_stamp(request.stamp)
+        self.publish(*request.notices)
+        return ExchangeReply(notices=self.view.notices_beyond(request.notices))
+
+    async def inquire(self, ranks: Iterable[int], timeout_s: float = HANDSHAKE_S) -> None:
+        """Fetches the notices that those ranks handed over, if they left in good order."""
+        unexplained = set(ranks) - self.view.departures
+        # Ranks that follow each other in the ring hand over to the same one.
+        lasts = [rank for rank in unexplained if next(self.view.successors(rank), None) not in unexplained]
+        await at_most(asyncio.gather(*map(self._exchange_after, lasts)), timeout_s)
+
+    async def hand_over(self, timeout_s: float) -> None:
+        """Gives this rank's notices, which must include its departure, to a rank that is staying."""
+        handing = asyncio.create_task(self._exchange_after(self._peers.rank))
+        try:
+            await asyncio.wait([handing], timeout=min(timeout_s, LAST_NEWS_S_MAX))
+            # A watcher that is too busy to answer will find the notices waiting on its own call.
+            if not any(map(self.view.carries_news, self._watchers)):
+                await at_most(handing, timeout_s - LAST_NEWS_S_MAX)
+        finally:
+            handing.cancel()
 
     async def close(self) -> None:
         """Stops watching, and gives this rank's watchers a moment to get its last notices."""
         self._closing = True
         self._announce_change()
-        watches = list(self._watches.values())
         self._rewatch()
-        await self.until(lambda: not self._watcher_count, _LAST_NEWS_S_MAX)
-        await asyncio.gather(*watches, return_exceptions=True)
+        await self.until(lambda: not self._watchers, LAST_NEWS_S_MAX)
+        await self._tasks.join()
+
+    def _check_stamp(self, stamp: int) -> None:
+        if stamp != self._peers.membership.stamp:
+            raise NotFoundError("that rank went on with others")
 
     def _note_neighbour(self, missing: set[int], rank: int) -> None:
         if rank in missing:
@@ -136,49 +155,99 @@ class Liveness:
         self._changed.set()
         self._changed = asyncio.Event()
 
+    async def _exchange_after(self, rank: int) -> None:
+        """Exchanges notices with the ranks after `rank`, one by one, until one of them is staying.
+
+        If one is slow to answer, as when it is frozen, the next is asked too.
+        """
+        attempts: dict[asyncio.Task[bool], int] = {}
+        successors = self.view.successors(rank)
+        try:
+            while (peer := next(successors, None)) is not None or any(map(self.view.carries_news, attempts.values())):
+                if peer is not None:
+                    attempts[self._tasks.spawn(self._exchange_with(peer))] = peer
+                done, _ = await asyncio.wait(attempts, timeout=PROBE_S, return_when=asyncio.FIRST_COMPLETED)
+                if any(attempt.result() and self.view.carries_news(attempts[attempt]) for attempt in done):
+                    return
+                attempts = {attempt: peer for attempt, peer in attempts.items() if attempt not in done}
+        finally:
+            for attempt in attempts:
+                attempt.cancel()
+
+    async def _exchange_with(self, peer: int) -> bool:
+        """Returns whether the peer answered."""
+        for _ in range(_EXCHANGE_TRIES):
+            try:
+                notices = await self._client.exchange(peer, self.view.notices)
+            except CALL_FAILURES as failure:
+                if is_absence(failure):
+                    break
+            else:
+                self.publish(*notices)
+                return True
+        return False
+
     def _rewatch(self) -> None:
         """Opens and closes watches to match the ranks that the view says to watch."""
         wanted = set() if self._closing else self.view.to_watch()
         for peer in self._watches.keys() - wanted:
             self._watches.pop(peer).cancel()
         for peer in wanted - self._watches.keys():
-            self._watches[peer] = asyncio.create_task(self._watch(peer))
+            self._watches[peer] = self._tasks.spawn(self._watch(peer))
 
     async def _watch(self, peer: int) -> None:
-        """Follows one peer's news. When the call ends, reports the peer as lost or unreachable, unless it has left."""
-        established = False
-        reason, kind = "it stopped reporting", TransportFailure.OTHER
-        try:
-            async with aclosing(self._follow(self._peers, peer)) as stream:
-                async for news in stream:
-                    established = True
-                    self._note_neighbour(self._not_yet_watched, peer)
-                    for notice in news.notices:
-                        self.publish(notice)
-        except CALL_FAILURES as failure:
-            reason, kind = reason_of(failure), classify(failure)
-        if not established:
-            await asyncio.sleep(NEWS_GRACE_S)  # If its goodbye arrives meanwhile, this task is cancelled.
+        """Follows one peer's news. If it cannot be reached and has not left, reports it as lost or unreachable.
+
+        The task is cancelled as soon as the peer's departure or loss is heard of.
+        """
+        view, watch = self.view, Watch(self._client, peer, self._peers.settings.liveness_timeout)
+        while True:
+            finding = await watch.run(partial(self._on_news, peer), partial(self._note_reopening, peer))
+            is_first = peer in self._not_yet_watched
+            # With a shortage at either end, a new call fails between healthy ranks. Those that are open still judge.
+            is_short = finding.absence is Absence.UNKNOWN or peer in view.shortages
+            if watch.has_opened or is_first or finding.absence is Absence.ENDED or not is_short:
+                break
+        if not watch.has_opened:
+            await asyncio.sleep(NEWS_GRACE_S)
+        is_needed = watch.has_opened or is_first or peer in view.awaited.values()
+        if is_needed and finding.absence is Absence.ENDED and not view.is_gone(peer):
+            await self.inquire([peer], _BRIEF_INQUIRY_S if watch.was_hung_up_on else HANDSHAKE_S)
         if self._watches.get(peer) is not asyncio.current_task():
             return
-        was_reachable = established or (self._peers.is_reconfigured and peer in self._not_yet_watched)
-        if was_reachable or peer in self.view.awaited.values():
-            self.publish(Notice(loss=Loss(rank=peer, reason=self._explain(kind, reason))))
-            return
-        if peer in self._not_yet_watched:
-            address = self._peers.callee(peer).address
-            error = ConnectError(
-                f"rank {self._peers.rank} cannot reach {self._peers.name(peer)} at {address} ({reason}); "
-                "if it is running, open that port, or set `listen` and `advertise` there to an address that works",
-                [peer],
-            )
-            self.publish(Notice(failure=error_to_proto(error)))
-        self.view.unanswering.add(peer)
+        view.unanswering.add(peer)
+        del self._watches[peer]
+        if is_needed and not view.is_gone(peer):
+            self.publish(self._report(peer, finding, is_joining=is_first and not self._peers.is_reconfigured))
         self._rewatch()
 
-    def _explain(self, kind: TransportFailure, reason: str) -> str:
-        """Why a rank is taken to be lost, for the error message."""
-        if kind is TransportFailure.SILENCE:
-            silence_s = self._peers.settings.liveness_timeout
-            return f"it was silent for {silence_s:g} s (liveness_timeout): it is frozen, or its network is cut"
-        return f"its process exited or was killed, or its network is cut ({reason})"
+    def _on_news(self, peer: int, news: News) -> None:
+        self._note_neighbour(self._not_yet_watched, peer)
+        self.publish(*news.notices)
+
+    def _note_reopening(self, peer: int, reason: str) -> None:
+        logger.info("rank %d watches %s again, after: %s", self._peers.rank, self._peers.name(peer), reason)
+
+    def _report(self, peer: int, finding: Finding, *, is_joining: bool) -> Notice:
+        """The notice about a peer that this rank needs, and cannot reach."""
+        peers = self._peers
+        if finding.absence is Absence.UNKNOWN:
+            return _failure(ResourceError(f"{peers.name(peers.rank)} has {finding.reason}", [peers.rank]))
+        if is_joining:
+            complaint = (
+                f"rank {peers.rank} cannot reach {peers.name(peer)} at {peers.callee(peer).address} ({finding.reason})"
+                "; if it is running, open that port, or set `listen` and `advertise` there to an address that works"
+            )
+            return _failure(ConnectError(complaint, [peer]))
+        if finding.absence is Absence.ENDED:
+            reason = f"its process exited or was killed, or its network is cut ({finding.reason})"
+        else:
+            silence_s = peers.settings.liveness_timeout
+            reason = f"it was silent for {silence_s:g} s (liveness_timeout): it is frozen, or its network is cut"
+            if peer in self.view.shortages:
+                reason += f", or it cannot answer because it has {printable(self.view.shortages[peer])}"
+        return Notice(loss=Loss(rank=peer, reason=reason))
+
+
+def _failure(error: HcommError) -> Notice:
+    return Notice(failure=error_to_proto(error))

@@ -20,14 +20,15 @@ from hcomm_proto.errors import (
     printable,
 )
 from hcomm_proto.limits import REASON_CHARS_MAX
-from hcomm_proto.v1.peer_pb2 import InspectRequest, Loss, Notice, RankReport
+from hcomm_proto.resources import current_shortage
+from hcomm_proto.v1.peer_pb2 import Departure, InspectRequest, Loss, Notice, RankReport, Shortage
 from hcomm_proto.v1.rendezvous_pb2 import Past
 from hcomm_service.algorithms.choice import Layout
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.engine import Engine
 from hcomm_service.health.diagnosis import Diagnosis
-from hcomm_service.health.liveness import Liveness
+from hcomm_service.health.liveness import LAST_NEWS_S_MAX, Liveness
 from hcomm_service.membership import reports
 from hcomm_service.membership.broker import Broker, link_kinds
 from hcomm_service.tasks import Tasks, at_most, poll_until
@@ -47,9 +48,20 @@ class Member:
     """
 
     def __init__(
-        self, peers: Peers, unregister: Callable[[], Awaitable[None]], broke: Callable[[HcommError], None]
+        self,
+        peers: Peers,
+        unregister: Callable[[], Awaitable[None]],
+        broke: Callable[[HcommError], None],
+        abstain: Callable[[], bool],
     ) -> None:
-        """`unregister` is awaited when the rank has left. `broke` is told of a failure that breaks the communicator."""
+        """Makes the member. `start` must follow.
+
+        Args:
+            peers: The epoch's membership.
+            unregister: Awaited when the rank has left.
+            broke: Told of a failure that breaks the communicator.
+            abstain: Gives up the rank's vote on the next membership, and returns whether it still could.
+        """
         self.peers = peers
         self.liveness = Liveness(peers, self._on_notice)
         self.broker = Broker(
@@ -63,11 +75,15 @@ class Member:
         self.ended = asyncio.Event()
         self._unregister = unregister
         self._broke = broke
+        self._abstain = abstain
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._cleaning: asyncio.Task[None] | None = None
         self._ending: asyncio.Task[None] | None = None
         self._tasks.spawn(self._watch_for_stalls())
+        infos = peers.membership.members
+        if infos[peers.rank].HasField("past") and not all(info.HasField("past") for info in infos):
+            self._tasks.spawn(self._confirm_newcomers())
 
     @property
     def is_ending(self) -> bool:
@@ -99,9 +115,9 @@ class Member:
         if isinstance(self.engine.failure, ConnectError):
             raise self.engine.failure
 
-    async def leave(self) -> None:
-        """Finishes transfers, delivers what was sent, and says goodbye."""
-        self._ending = self._ending or asyncio.create_task(self._leave())
+    async def leave(self, *, is_replaced: bool = False) -> None:
+        """Finishes transfers, delivers what was sent, and says goodbye. `is_replaced` if it goes on in a new epoch."""
+        self._ending = self._ending or asyncio.create_task(self._leave(is_replaced))
         await asyncio.shield(self._ending)
 
     def suspend(self) -> None:
@@ -163,7 +179,7 @@ class Member:
         # A rank that gives up on a broken communicator must not take the blame from the one that broke it.
         if not broken:
             self.liveness.publish(abort_notice(self.peers, reason, because_of))
-        self._ending = self._ending or asyncio.create_task(self._end())
+        self._ending = self._ending or asyncio.create_task(self._end(LAST_NEWS_S_MAX))
 
     def inspect(self, request: InspectRequest) -> RankReport:
         return reports.inspect(self.peers, self.engine, request)
@@ -202,6 +218,17 @@ class Member:
     async def _watch_for_stalls(self) -> None:
         while True:
             await asyncio.sleep(self.engine.report_stalls())
+            if self.peers.rank not in self.liveness.view.shortages and (shortage := current_shortage()):
+                self.liveness.publish(Notice(shortage=Shortage(rank=self.peers.rank, description=shortage)))
+
+    async def _confirm_newcomers(self) -> None:
+        """Once a call has finished, lets the newcomers count in full. `Quorum.is_quorum` says why they do not before.
+
+        It is cancelled when calls fail, and so never confirms after this rank has asked to shrink.
+        """
+        view = self.liveness.view
+        await poll_until(lambda: view.is_confirmed or any(lane.sequence for lane in self.engine.lanes))
+        self.liveness.publish(Notice(confirmation=self.peers.rank))
 
     def _report(self, trouble: Trouble) -> None:
         """Passes a problem from one of the engine's threads to the control loop."""
@@ -232,7 +259,7 @@ class Member:
             self._loop.call_later(LOSS_SETTLE_S, self._break_for_losses)
         elif notice.HasField("suspension"):
             self._tasks.spawn(self._follow_suspension(notice.suspension))
-        elif not self.liveness.view.losses:
+        elif notice.HasField("failure") and not self.liveness.view.losses:
             self._break(error_from_proto(notice.failure))
 
     async def _follow_suspension(self, report: RankReport) -> None:
@@ -278,14 +305,18 @@ class Member:
             mailbox.leave()
             await poll_until(mailbox.finished.is_set)
 
-    async def _leave(self) -> None:
+    async def _leave(self, is_replaced: bool) -> None:
         await self._finish_calls()
         self.broker.stop_accepting()
+        self._depart(abstains=not is_replaced and self._abstain())
         if not self.engine.failure:
-            self._say_goodbye()
             await at_most(self._deliver(), self.peers.settings.timeout)
         self._fail(ClosedError(f"communicator {self.peers.membership.name} was destroyed"))
-        await self._end()
+        await self._end(0 if is_replaced else self.peers.settings.liveness_timeout)
+
+    def _depart(self, *, abstains: bool = False) -> None:
+        self._say_goodbye()  # This is ignored if the rank has already reported itself lost.
+        self.liveness.publish(Notice(departure=Departure(rank=self.peers.rank, abstains=abstains)))
 
     def _say_goodbye(self) -> None:
         self.liveness.publish(Notice(goodbye=self.inspect(InspectRequest(latest_calls=_GOODBYE_CALLS))))
@@ -313,10 +344,15 @@ class Member:
         self._cleaning = self._cleaning or asyncio.create_task(drop())
         await asyncio.shield(self._cleaning)
 
-    async def _end(self) -> None:
-        """Frees all that the rank holds. It is the last step of both leaving and aborting."""
-        self._say_goodbye()  # This is ignored if the rank has already reported itself lost.
+    async def _end(self, hand_over_s: float) -> None:
+        """Frees all that the rank holds. It is the last step of both leaving and aborting.
+
+        `hand_over_s` is how long it may take to pass on its news.
+        """
+        self._depart()
         await self._tasks.cancel()
+        if hand_over_s:
+            await self.liveness.hand_over(hand_over_s)
         await self.liveness.close()
         await self._drop_links()
         await self._unregister()

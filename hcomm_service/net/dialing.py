@@ -3,11 +3,13 @@
 import asyncio
 import contextlib
 import ssl
+import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
 
 import grpc
 
+from hcomm_proto import clock
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.ipc import forks
@@ -15,9 +17,13 @@ from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import CERTIFIED_NAME, ssl_context
+from hcomm_service.tasks import cancel_all
 
 # The exceptions that a call to another daemon can fail with.
 CALL_FAILURES = (grpc.aio.AioRpcError, OSError)
+_STATE_POLL_S = 0.02
+_LAST_PROBE_S = 0.5
+_QUICK_FAILURES_MAX = 3
 
 
 @dataclass(frozen=True)
@@ -30,21 +36,44 @@ class Callee:
     settings: Settings
 
     @contextlib.asynccontextmanager
-    async def call(self, method: str) -> AsyncIterator[tuple[grpc.aio.Channel, rpc.Metadata]]:
-        """Opens a new connection, and yields it with the metadata that authenticates one call of `method`."""
+    async def call(
+        self, method: str, silence_s: float | None = None
+    ) -> AsyncIterator[tuple[grpc.aio.Channel, rpc.Metadata]]:
+        """Opens a new connection, and yields it with the metadata that authenticates one call of `method`.
+
+        Calls on it fail if the callee is silent for `silence_s`, which defaults to `liveness_timeout`.
+        """
+        async with self._channel(silence_s or self.settings.liveness_timeout) as channel:
+            check = _check_health(channel)
+            await check
+            yield channel, rpc.proof_metadata(await check.trailing_metadata(), self.secret, method, self.scope)
+
+    async def probe(self) -> None:
+        """Returns once the callee's process has answered a new connection. That does not need its GIL."""
+        async with self._channel(self.settings.liveness_timeout) as channel:
+            # The connection's state tells that it is up. Only a call tells why it is not.
+            checking = asyncio.ensure_future(_check_health(channel))
+            try:
+                while not checking.done() and channel.get_state() is not grpc.ChannelConnectivity.READY:
+                    await asyncio.wait([checking], timeout=_STATE_POLL_S)
+                if checking.done():
+                    checking.result()
+            finally:
+                await cancel_all([checking])
+
+    @contextlib.asynccontextmanager
+    async def _channel(self, silence_s: float) -> AsyncIterator[grpc.aio.Channel]:
         address = Address(await routes.resolve(self.address.host, self.settings), self.address.port)
         target = f"{'ipv6' if ':' in address.host else 'ipv4'}:{address}"
-        tls, options = self.settings.tls, rpc.channel_options(self.settings.liveness_timeout)
+        tls = self.settings.tls
+        options = rpc.channel_options(min(silence_s, self.settings.liveness_timeout), ping_timeout_s=silence_s)
         with forks.parent_only_grpc(address.port):
             async with (
                 grpc.aio.secure_channel(target, tls.channel_credentials(), options)
                 if tls
                 else grpc.aio.insecure_channel(target, options)
             ) as channel:
-                health: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(rpc.HEALTH_METHOD)
-                check = health(b"")
-                await check
-                yield channel, rpc.proof_metadata(await check.trailing_metadata(), self.secret, method, self.scope)
+                yield channel
 
     async def tls_complaint(self) -> str:
         """Explains a hang-up if TLS is the reason, and otherwise returns "".
@@ -71,6 +100,49 @@ class Callee:
             if connected and not isinstance(error, TimeoutError):
                 return "it does not accept this rank's TLS certificate; give both a `tls` from the same CA, in date"
         return ""
+
+
+class Redials:
+    """Decides whether to repeat a call whose connection has failed."""
+
+    def __init__(self, callee: Callee) -> None:
+        self._callee = callee
+        self._called_at_s = time.monotonic()
+        self._quick_failures = 0
+
+    async def is_worthwhile(self, failure: BaseException) -> bool:
+        """Whether the callee answers a new connection, after a reset or a silence.
+
+        The network may be back although TCP has yet to try again. And if this process was paused, gRPC's timer ran
+        on, so the callee is given its whole time again.
+        """
+        kind, is_quick = rpc.classify(failure), time.monotonic() - self._called_at_s < _LAST_PROBE_S
+        self._quick_failures = self._quick_failures + 1 if is_quick else 0
+        is_silent = kind is rpc.TransportFailure.SILENCE
+        if not (is_silent or kind is rpc.TransportFailure.HUNG_UP) or self._quick_failures > _QUICK_FAILURES_MAX:
+            return False
+        has_had_its_time = is_silent and not clock.paused_since_s(self._called_at_s)
+        with contextlib.suppress(*CALL_FAILURES):
+            async with asyncio.timeout(_LAST_PROBE_S if has_had_its_time else self._callee.settings.liveness_timeout):
+                await self._callee.probe()
+            self._called_at_s = time.monotonic()
+            return True
+        return False
+
+
+def _check_health(channel: grpc.aio.Channel) -> "grpc.aio.UnaryUnaryCall[bytes, bytes]":
+    health: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(rpc.HEALTH_METHOD)
+    return health(b"")
+
+
+def is_answer(failure: BaseException) -> bool:
+    """Whether the callee itself turned the call down, so that another try would fare no better."""
+    return isinstance(failure, grpc.aio.AioRpcError) and rpc.carried_error(failure) is not None
+
+
+def is_absence(failure: BaseException) -> bool:
+    """Whether the callee's host or process says that it is not there. A firewall that rejects calls says so too."""
+    return is_answer(failure) or rpc.classify(failure) is rpc.TransportFailure.REFUSED
 
 
 def reason_of(failure: BaseException) -> str:

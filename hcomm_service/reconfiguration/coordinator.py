@@ -11,6 +11,7 @@ from hcomm_proto.limits import RANKS_MAX
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, MemberInfo, Regrouping, VoteReply, VoteRequest
 from hcomm_service.bootstrap.client import AbsentError, seal
 from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.health.liveness import Liveness
 from hcomm_service.reconfiguration.paxos import Proposer
 from hcomm_service.reconfiguration.quorum import Quorum, verb_of
 from hcomm_service.tasks import Tasks
@@ -35,6 +36,7 @@ class Coordinator:
         proposer: Proposer,
         ask: Callable[[int, VoteRequest], Awaitable[VoteReply]],
         is_waiting: Callable[[MemberInfo], Awaitable[bool]],
+        liveness: Liveness,
     ) -> None:
         """`ask` sends a Paxos message or a probe to a rank. `is_waiting` checks that a newcomer is still there."""
         self.is_over = False
@@ -42,6 +44,7 @@ class Coordinator:
         self._proposer = proposer
         self._ask_member = ask
         self._is_waiting = is_waiting
+        self._liveness = liveness
         self._quorum = Quorum(peers.membership)
         self._answers: dict[int, asyncio.Future[JoinReply | HcommError]] = {}
         self._deadlines_s: dict[int, float] = {}
@@ -58,6 +61,7 @@ class Coordinator:
         self._answer(rank, NotFoundError("it came again"))
         answer = self._answers[rank] = self._loop.create_future()
         self._quorum.requests[rank] = request
+        self._quorum.learn(request.regrouping.abstainers, request.regrouping.is_confirmed)
         self._deadlines_s[rank] = self._loop.time() + max(SUSPECT_GRACE_S, request.timeout)
         self._note_reachability(rank, None)
         self._reject_other_purposes()
@@ -97,9 +101,11 @@ class Coordinator:
 
     async def _run(self) -> None:
         """Checks the quorum after every change, until a membership is decided or none can be."""
-        quorum = self._quorum
+        quorum, view = self._quorum, self._liveness.view
+        inquired: set[int] = set()
         while self._answers:
             self._changed.clear()
+            quorum.learn(view.abstainers, view.is_confirmed)
             now_s, deadline_s = self._loop.time(), min(self._deadlines_s.values())
             in_grace, expired = now_s < self._grace_ends_s, now_s >= deadline_s
             self._probe_missing()
@@ -108,7 +114,10 @@ class Coordinator:
                     return self.end(decided)
                 await asyncio.sleep(random.uniform(0, _REVOTE_PAUSE_S_MAX))  # Or two proposers could duel for ever.
             elif failure := quorum.failure(expired=expired):
-                return self.end(failure)
+                if quorum.purpose != Regrouping.SHRINK or quorum.dead <= inquired:
+                    return self.end(failure)
+                inquired |= quorum.dead  # They may have left in good order, with the news still on its way.
+                await self._liveness.inquire(quorum.dead)
             else:
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(self._grace_ends_s if in_grace else deadline_s):

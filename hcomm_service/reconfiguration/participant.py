@@ -19,6 +19,7 @@ from hcomm_proto.v1.rendezvous_pb2 import (
 )
 from hcomm_service.bootstrap.client import AbsentError, RendezvousClient, seal
 from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.health.liveness import Liveness
 from hcomm_service.net.dialing import Callee
 from hcomm_service.reconfiguration.admission import AdmissionQueue
 from hcomm_service.reconfiguration.coordinator import SUSPECT_GRACE_S, Coordinator
@@ -44,6 +45,8 @@ class Participant:
         self.settings = settings
         self.rendezvous_client = rendezvous_client
         self.peers: Peers | None = None
+        self._liveness: Liveness | None = None
+        self._abstains = False
         # This rank's id in the next epoch. Retries keep it, since what an earlier attempt proposed may yet be decided.
         self.next_member_id = secrets.token_hex(16)
         self.admissions = AdmissionQueue(self._is_waiting)
@@ -54,14 +57,19 @@ class Participant:
         # The rank whose coordinator this one is waiting at, during a reconfiguration.
         self._coordinator_rank: int | None = None
 
-    def install(self, peers: Peers) -> None:
+    def install(self, peers: Peers, liveness: Liveness) -> None:
         """Moves to a new epoch, and gives its membership to the members and newcomers that are waiting here."""
-        self.peers, self._sealed = peers, seal(self.secret, peers.membership)
+        self.peers, self._liveness, self._sealed = peers, liveness, seal(self.secret, peers.membership)
         self.next_member_id = secrets.token_hex(16)
         self._voter, self._proposer = Voter(), Proposer(peers.rank)
         self.admissions.admit(peers.membership, self._sealed)
         if self._coordinator:
             self._coordinator.end(self._sealed)
+
+    def abstain(self) -> bool:
+        """Gives up this rank's vote for good, unless it has voted in this epoch already. Returns whether it has."""
+        self._abstains = not self._voter.has_voted
+        return self._abstains
 
     def close(self) -> None:
         """Sends away those that are waiting here, because this rank has left."""
@@ -77,6 +85,8 @@ class Participant:
             return VoteReply(decided=self._sealed)
         if self.peers.membership.stamp != request.stamp:
             raise NotFoundError("that rank went on with others")
+        if self._abstains:
+            raise NotFoundError("that rank has left")
         reply = self._voter.vote(request)
         if self._coordinator_rank is not None:
             reply.coordinator = self._coordinator_rank
@@ -85,7 +95,7 @@ class Participant:
     async def serve_join(self, request: JoinRequest) -> JoinReply:
         """Serves a `Join` call: coordinates for a member that wants a reconfiguration, or queues a newcomer."""
         peers, regrouping = self.peers, request.regrouping
-        if not peers or peers.membership.epoch < regrouping.epoch:
+        if not peers or not self._liveness or peers.membership.epoch < regrouping.epoch:
             raise NotFoundError("that rank has yet to reach this epoch")
         if not request.HasField("regrouping"):
             if any(info.member_id == request.info.member_id for info in peers.membership.members):
@@ -99,7 +109,7 @@ class Participant:
             raise InvalidArgumentError("that is no member's request to meet again")
         if not self._coordinator or self._coordinator.is_over:
             self._coordinator = Coordinator(
-                peers, self._proposer, lambda rank, vote: self._ask(peers, rank, vote), self._is_waiting
+                peers, self._proposer, lambda rank, vote: self._ask(peers, rank, vote), self._is_waiting, self._liveness
             )
         return await self._coordinator.join(request)
 
@@ -109,7 +119,10 @@ class Participant:
         Raises NotFoundError if a grow found nobody to admit, in which case the current epoch goes on.
         """
         old = self.peers
-        assert old
+        assert old and self._liveness
+        view = self._liveness.view
+        request.regrouping.suspects[:], request.regrouping.abstainers[:] = view.losses, view.abstainers
+        request.regrouping.is_confirmed = view.is_confirmed
         request.info.member_id, request.info.participant_id = self.next_member_id, self.id
         request.info.past.rank = old.rank
         request.regrouping.epoch, request.regrouping.stamp = old.membership.epoch, old.membership.stamp
@@ -144,7 +157,7 @@ class Participant:
         """Tries the members in rank order, round after round, until one of them coordinates to an outcome."""
         loop, regrouping = asyncio.get_running_loop(), request.regrouping
         deadline_s, suspects = loop.time() + timeout_s, set(regrouping.suspects)
-        candidates = sorted(set(range(peers.size)).difference(regrouping.exclude))
+        candidates = sorted(set(range(peers.size)).difference(regrouping.exclude, regrouping.abstainers))
         for candidate in itertools.cycle(candidates):
             self._coordinator_rank, request.timeout = candidate, max(deadline_s - loop.time(), 0)
             try:
@@ -175,11 +188,12 @@ class Participant:
 
     async def _ask(self, peers: Peers, rank: int, request: VoteRequest) -> VoteReply:
         request.epoch, request.stamp = peers.membership.epoch, peers.membership.stamp
-        return (
-            self.vote(request)
-            if rank == peers.rank
-            else await self.rendezvous_client.vote(peers.participant_callee(rank), request)
-        )
+        if rank != peers.rank:
+            return await self.rendezvous_client.vote(peers.participant_callee(rank), request)
+        try:
+            return self.vote(request)
+        except NotFoundError as error:
+            raise AbsentError(str(error), is_dead=True) from None
 
     async def _is_waiting(self, newcomer: MemberInfo) -> bool:
         """Whether a newcomer answers, and has yet to be admitted."""

@@ -14,6 +14,10 @@ class Voter:
         self._state = VoteReply()
 
     @property
+    def has_voted(self) -> bool:
+        return bool(self._state.promised)
+
+    @property
     def has_accepted(self) -> bool:
         return bool(self._state.accepted_ballot)
 

@@ -2,7 +2,7 @@
 
 import collections
 import secrets
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 
 from hcomm_proto.errors import CommTimeoutError, HcommError, PeerLostError, name_ranks
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Membership, Regrouping
@@ -28,9 +28,16 @@ class Quorum:
         self.absent: set[int] = set()
         # Those of them that it also failed to reach on the try before.
         self.absent_again: set[int] = set()
-        # Those of them that are known to have ended.
+        # Those of them that seem to have ended. That only saves waiting: a firewall can make a live rank seem so.
         self.dead: set[int] = set()
+        self._abstainers: set[int] = set()
+        self._is_confirmed = False
         self._old = old
+
+    def learn(self, abstainers: Iterable[int], is_confirmed: bool) -> None:
+        """Adds what one member has heard: who left without voting, and whether the newcomers count in full."""
+        self._abstainers.update(abstainers)
+        self._is_confirmed |= is_confirmed
 
     @property
     def purpose(self) -> Regrouping.Purpose:
@@ -39,8 +46,14 @@ class Quorum:
 
     @property
     def voters(self) -> set[int]:
-        """The ranks that count towards a majority: all but the excluded, whose own `exclude` lists are ignored."""
+        """The ranks that count towards a majority.
+
+        The excluded do not, and their own `exclude` lists are ignored. Nor, in a shrink, do ranks that left without
+        voting. Coordinators may know of different ones, but each still needs more than half of those that can vote.
+        """
         voters = set(range(len(self._old.members)))
+        if self.purpose == Regrouping.SHRINK:
+            voters -= self._abstainers
         for rank in sorted(self.requests):
             if rank in voters:
                 voters.difference_update(self.requests[rank].regrouping.exclude)
@@ -68,17 +81,21 @@ class Quorum:
     def is_quorum(self, ranks: Set[int]) -> bool:
         """Whether `ranks` may decide the next membership.
 
-        A majority may. So may all those that were members before the last `grow`, provided that the newcomers cannot go
-        on by themselves. Otherwise newcomers that died would take the job down with them.
+        A majority may, and so may a half that has all those who were members before the last `grow`.
+
+        Until one of those earlier members confirms the newcomers, all of them together may too, however few they are.
+        Otherwise newcomers that died as they were admitted would take the job down. For that to be safe, a majority
+        must until then include an earlier member.
         """
         voters = self.voters
-        others = voters - ranks
-        if 2 * len(others) < len(voters):
-            return True
         earlier_members = {rank for rank in voters if self._old.members[rank].HasField("past")}
-        is_unused = not any(any(request.info.past.completed.values()) for request in self.requests.values())
-        others_cannot_go_on = 2 * len(others) == len(voters) or (is_unused and others <= self.dead)
-        return bool(earlier_members) and earlier_members <= ranks and others_cannot_go_on
+        has_all_earlier = bool(earlier_members) and earlier_members <= ranks
+        if earlier_members and not self._is_confirmed:
+            if has_all_earlier and self.purpose == Regrouping.SHRINK:
+                return True
+            if earlier_members.isdisjoint(ranks):
+                return False
+        return 2 * len(voters & ranks) + has_all_earlier > len(voters)
 
     def is_complete(self, *, in_grace: bool, expired: bool) -> bool:
         """Whether it is time to vote. While `in_grace`, even suspected ranks are waited for."""
@@ -96,9 +113,10 @@ class Quorum:
         # One silence may come from a brief cut in the coordinator's own network, so it does not fail the shrink.
         absent = missing & (self.absent_again | self.dead)
         if self.purpose == Regrouping.SHRINK and not self.is_quorum(voters - absent):
+            proviso = " until the newcomers have finished a call with the others" * (2 * len(absent) < len(voters))
             return PeerLostError(
                 f"cannot shrink {name}: with {name_ranks(absent)} gone or out of reach, {len(voters - absent)} of "
-                f"{len(voters)} are left, which is no majority. If you know that the rest are not going on by "
+                f"{len(voters)} are left, which is no majority{proviso}. If you know that the rest are not going on by "
                 "themselves, pass them as `exclude`",
                 absent,
             )
@@ -111,7 +129,8 @@ class Quorum:
     def frozen(self) -> "Quorum":
         """A copy that stays as it is during a vote."""
         frozen = Quorum(self._old)
-        frozen.requests, frozen.dead = dict(self.requests), set(self.dead)
+        frozen.requests = dict(self.requests)
+        frozen.learn(self._abstainers, self._is_confirmed)
         return frozen
 
     def newcomers(self) -> list[MemberInfo]:
