@@ -49,7 +49,8 @@ class Tasks:
 async def at_most(work: Awaitable[Any], timeout_s: float) -> None:
     """Waits for `work`. After `timeout_s`, cancels it and returns without an error."""
     with suppress(TimeoutError):
-        await asyncio.wait_for(work, timeout_s)
+        async with asyncio.timeout(timeout_s):
+            await work
 
 
 async def first_result(attempts: Iterable[Coroutine[Any, Any, T]], *, despite: type[Exception]) -> T:
