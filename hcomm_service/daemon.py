@@ -35,7 +35,13 @@ from hcomm_proto.net.address import LINK_SOCKET_SUFFIX, Address
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Past, TableClaim
 from hcomm_service.bootstrap.client import RendezvousClient
-from hcomm_service.bootstrap.first_join import HostedRendezvous, Retries, join_rendezvous, unreachable_root
+from hcomm_service.bootstrap.first_join import (
+    REDIAL_SUFFIX,
+    HostedRendezvous,
+    Retries,
+    join_rendezvous,
+    unreachable_root,
+)
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.bootstrap.rendezvous import Outcome
 from hcomm_service.endpoints import placement
@@ -283,9 +289,17 @@ class Daemon:
             if not lingers:
                 del endpoint.hosted[root.rendezvous_id]  # At once: a fixed address may be needed again.
             self._tasks.spawn(clear_away(_MISMATCH_LINGER_S * lingers))
+            # A rank whose connection fails just now will come back for the outcome.
+            asyncio.get_running_loop().call_later(2 * settings.liveness_timeout, close_to_redials)
+
+        def close_to_redials() -> None:
+            if endpoint.hosted.get(redial_id) is hosted:
+                del endpoint.hosted[redial_id]
 
         endpoint.users += 1
-        hosted = endpoint.hosted[root.rendezvous_id] = HostedRendezvous(root.secret, settings.connect_timeout, decided)
+        redial_id = root.rendezvous_id + REDIAL_SUFFIX
+        hosted = HostedRendezvous(root.secret, settings.connect_timeout, decided)
+        endpoint.hosted[root.rendezvous_id] = endpoint.hosted[redial_id] = hosted
         return hosted
 
     def _info(self, endpoint: Endpoint, address: Address, client: Client) -> MemberInfo:

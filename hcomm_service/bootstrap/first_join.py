@@ -1,9 +1,11 @@
 """The rendezvous over gRPC: the host's side, and a joining rank's."""
 
 import asyncio
+import collections
 import copy
 import math
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import replace
 
 import grpc
 
@@ -15,11 +17,16 @@ from hcomm_proto.v1 import rendezvous_pb2_grpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership
 from hcomm_service.bootstrap.client import JOIN_METHOD, is_sealed, seal
 from hcomm_service.bootstrap.rendezvous import Outcome, Rendezvous
-from hcomm_service.net.dialing import CALL_FAILURES, Callee, reason_of
+from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of
 
 _FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
 # Only the host knows which ranks are missing. A joiner waits this much past its own deadline, to get the host's error.
 _HOST_GRACE_S = 1.0
+# How long a rank whose connection has failed has to dial again.
+_REDIAL_S = 1.0
+# A rank that dials again adds this to the scope. The rendezvous answers to that for a while after it is over, when its
+# own id may already belong to the next one.
+REDIAL_SUFFIX = "-again"
 
 
 class HostedRendezvous:
@@ -32,15 +39,23 @@ class HostedRendezvous:
         self._decided = decided
         self._done = asyncio.Event()
         self._reply = JoinReply()
+        self._call_counts: collections.Counter[int] = collections.Counter()
+        self._withdrawals: dict[int, asyncio.TimerHandle] = {}
         self._loop = asyncio.get_running_loop()
         self._opened_s = self._loop.time()
         self._timer = self._loop.call_later(idle_timeout_s, self._expire)
 
     async def join(self, request: JoinRequest) -> AsyncGenerator[JoinReply, None]:
         """Serves one rank: yields an empty reply when it is accepted, and the membership when all ranks have joined."""
-        if self._done.is_set() and request.info.rank in self.rendezvous.requests:
-            raise NotFoundError("the rendezvous is over")
-        self.rendezvous.admit(request)
+        rank = request.info.rank
+        if not self.rendezvous.has_admitted(request):
+            if self._done.is_set() and rank in self.rendezvous.requests:
+                raise NotFoundError("the rendezvous is over")
+            self.rendezvous.admit(request)
+        elif withdrawal := self._withdrawals.pop(rank, None):
+            withdrawal.cancel()
+            self.rendezvous.reconnect(rank)
+        self._call_counts[rank] += 1
         try:
             deadline_s = self._loop.time() + (request.timeout if request.timeout > 0 else 0)
             if not self._done.is_set() and (len(self.rendezvous.requests) == 1 or deadline_s < self._timer.when()):
@@ -49,7 +64,10 @@ class HostedRendezvous:
             yield JoinReply()
             await self._done.wait()
         finally:
-            self.rendezvous.withdraw(request.info.rank)  # This does nothing once there is an outcome.
+            self._call_counts[rank] -= 1
+            if not self._call_counts[rank] and not self._done.is_set():
+                self.rendezvous.disconnect(rank)
+                self._withdrawals[rank] = self._loop.call_later(_REDIAL_S, self.rendezvous.withdraw, rank)
         if isinstance(self.rendezvous.outcome, HcommError):
             raise copy.copy(self.rendezvous.outcome)
         yield self._reply
@@ -102,13 +120,14 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
     names one that was open when it was made, so failing to reach that is an error at once.
     """
     request.protocol_version = DATA_PROTOCOL_VERSION
+    accepted, redials = False, Redials(host)
     while True:
-        accepted = False
+        callee = replace(host, scope=host.scope + REDIAL_SUFFIX) if accepted else host
         request.timeout = retries.remaining_s
         try:
             async with (
                 asyncio.timeout(None if math.isinf(request.timeout) else request.timeout + _HOST_GRACE_S),
-                host.call(JOIN_METHOD) as (channel, metadata),
+                callee.call(JOIN_METHOD) as (channel, metadata),
             ):
                 async for reply in rendezvous_pb2_grpc.RendezvousStub(channel).Join(request, metadata=metadata):
                     accepted = True
@@ -127,6 +146,8 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
             if error and not isinstance(error, NotFoundError):
                 raise error from None
             reason, kind = reason_of(failure), rpc.classify(failure)
+            if retries.remaining_s and await redials.is_worthwhile(failure):
+                continue
         if accepted:
             complaint = f"the host of the rendezvous at {root.address} went away while ranks were joining ({reason})"
             raise PeerLostError(complaint, [0] if root.fixed else [])

@@ -53,7 +53,14 @@ class Rendezvous:
         self.requests: dict[int, JoinRequest] = {}
         # Ranks that were refused for speaking another data protocol. The others are told once they have all joined.
         self._refused: dict[int, MismatchError] = {}
+        # Ranks whose connection has failed. Until they are back, they may have died, so there is no membership.
+        self._disconnected: set[int] = set()
         self._decided = decided
+
+    def has_admitted(self, request: JoinRequest) -> bool:
+        """Whether this very request has come before, over another connection."""
+        earlier = self.requests.get(request.info.rank)
+        return bool(earlier and request.info.member_id and earlier.info.member_id == request.info.member_id)
 
     def admit(self, request: JoinRequest) -> None:
         """Records a rank's request.
@@ -81,10 +88,16 @@ class Rendezvous:
             self._decide(_disagreement("their rank table (shown by its digest)", tables))
         elif request.size != first.size:
             self._decide(_disagreement("n_ranks", {r.info.rank: r.size for r in (first, request)}))
-        elif len(self.requests) == first.size:
-            self._decide(self._compare_steps() or self._compare_settings() or self._membership())
         else:
-            self._fail_if_only_refused_are_missing()
+            self._decide_if_complete()
+
+    def disconnect(self, rank: int) -> None:
+        """Holds back the membership until `reconnect` or `withdraw` is called for `rank`."""
+        self._disconnected.add(rank)
+
+    def reconnect(self, rank: int) -> None:
+        self._disconnected.discard(rank)
+        self._decide_if_complete()
 
     def withdraw(self, rank: int) -> None:
         """Fails the rendezvous because a rank that had joined has gone, unless there is already an outcome."""
@@ -106,6 +119,12 @@ class Rendezvous:
         if self.outcome is None:
             self.outcome = outcome
             self._decided(outcome)
+
+    def _decide_if_complete(self) -> None:
+        if len(self.requests) < next(iter(self.requests.values())).size:
+            self._fail_if_only_refused_are_missing()
+        elif self.outcome is None and not self._disconnected:
+            self._decide(self._compare_steps() or self._compare_settings() or self._membership())
 
     def _refusal(self) -> MismatchError | None:
         """The error for ranks that speak another data protocol, if any. It describes the first, and blames them all."""

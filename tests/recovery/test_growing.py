@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import signal
 import subprocess
@@ -202,3 +203,39 @@ def test_a_newcomer_waits_at_every_member_of_a_shared_daemon(cluster):
     newcomer = cluster.start_each(come_in, [(job.hear()[0], None)])
     assert job.results() == [[[0, 1, None]] * 2]
     assert newcomer.results()[0][0] == 2
+
+
+def shrink_behind_a_firewall(comm, is_used):
+    if is_used:
+        comm.barrier()
+        view = state_of(comm).session._member.liveness.view
+        wait_until(lambda: view.is_confirmed)
+    tell()
+    hear()
+    try:
+        return comm.shrink().size
+    except hcomm.PeerLostError as error:
+        assert "no majority" in str(error)
+        return None
+
+
+def admit_three(config, is_used):
+    with hcomm.comm_init_root_info(1, hcomm.get_root_info(config), 0, config) as comm:
+        tell(comm.root_info)
+        return shrink_behind_a_firewall(comm.grow(3), is_used)
+
+
+@pytest.mark.parametrize("is_used, sizes", [(False, [1, None, None, None]), (True, [None, 3, 3, 3])])
+def test_a_firewall_that_rejects_calls_cannot_let_both_sides_go_on(cluster, network, is_used, sizes):
+    here, there = network.pair()
+    member = cluster.start_each(admit_three, [(hcomm.Config(listen=here.address), is_used)], prefix=here.prefix)
+    work = functools.partial(shrink_behind_a_firewall, is_used=is_used)
+    newcomers = cluster.start_each(come_in, [(member.hear()[0], None, work)] * 3, prefix=there.prefix)
+    member.hear()
+    newcomers.hear()
+    reject = "iif != lo tcp flags & rst == 0 reject with tcp reset"
+    for node in (here, there):
+        node.nft(f"table inet wall {{ chain input {{ type filter hook input priority 0; {reject}; }}; }}\n")
+    member.tell()
+    newcomers.tell()
+    assert member.results() + newcomers.results() == sizes
