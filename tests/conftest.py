@@ -1,9 +1,11 @@
 """The `cluster` fixture, through which tests get worker processes and daemons. See harness/__init__.py."""
 
+import gc
 import os
 import shutil
 import signal
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -22,12 +24,41 @@ os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
 _FAILED = pytest.StashKey[bool]()
 
 
+# These groups take long for their number of tests. Started late, one would run on alone after all the others.
+_STARTED_FIRST = (
+    "integration",
+    "test_packaging",
+    "test_torch",
+    "test_schedules",
+    "test_collectives",
+    "test_lifetime",
+    "test_benchmarks",
+    "test_manual",
+    "test_avx512",
+    "test_aarch64",
+)
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would order the groups by their number of tests alone.
+
+
+def _group_of(item):
+    return "integration" if item.path.parent.name == "integration" else item.path.stem
+
+
 @pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     """A file's tests share fixtures, and so do all the container tests, so each such group stays in one process."""
     for item in items:
-        is_container_test = item.path.parent.name == "integration"
-        item.add_marker(pytest.mark.xdist_group("integration" if is_container_test else item.path.stem))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
+    if hasattr(config, "workerinput"):
+        order = [*_STARTED_FIRST, *(group for group, _ in Counter(map(_group_of, items)).most_common())]
+        items.sort(key=lambda item: order.index(_group_of(item)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk through every test and every module.
 
 
 @pytest.hookimpl(wrapper=True)

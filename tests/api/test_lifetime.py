@@ -12,6 +12,7 @@ import pytest
 
 import hcomm
 from harness import LINKS, TOKEN, Checker, Setup, hear, raises, setups, tell, wait_until
+from hcomm_proto.dtypes import find_dtype
 
 MIXED = Setup(4, "mixed", "mixed")
 
@@ -181,6 +182,17 @@ def test_proxy_variables_and_a_long_tmpdir_change_nothing(cluster, tmp_path):
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
             proxy.accept()
+
+
+def reduce_bfloat16(comm):
+    Checker(comm).check(1000, find_dtype("bfloat16"))
+
+
+def test_daemons_that_have_not_imported_ml_dtypes_take_bfloat16(cluster):
+    """The daemons that other tests get are forked with it already imported."""
+    daemons = {hosting: cluster.daemon(env={"NEW_INTERPRETER": "1"}) for hosting in ("unix", "remote")}
+    configs = [{"daemon": daemon.address(hosting), "token": TOKEN} for hosting, daemon in daemons.items()]
+    cluster.run(reduce_bfloat16, Setup(2), rank_config=dict(enumerate(configs)))
 
 
 def test_a_64_mb_dev_shm_changes_nothing(cluster):

@@ -1,6 +1,7 @@
 """Test data, its layouts in memory, and what NumPy makes of it."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -73,13 +74,21 @@ def assert_same(actual, expected):
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype), (
         f"{actual.dtype}{actual.shape} should be {expected.dtype}{expected.shape}"
     )
-    if actual.tobytes() != expected.tobytes():
+    if not _have_same_bytes(actual, expected):
         ours, theirs = (np.frombuffer(array.tobytes(), f"V{array.itemsize}") for array in (actual, expected))
         wrong = np.flatnonzero(ours != theirs)
         raise AssertionError(
             f"{len(wrong)} of {actual.size} {actual.dtype} elements differ, from index {wrong[0]} to {wrong[-1]}: "
             f"{actual.flat[wrong[:5]]} should be {expected.flat[wrong[:5]]}"
         )
+
+
+def _have_same_bytes(first, second):
+    if first.nbytes < 1 << 16 or not (first.flags.c_contiguous and second.flags.c_contiguous):
+        return first.tobytes() == second.tobytes()
+    # Copying large arrays takes longer than comparing them.
+    word = f"u{math.gcd(first.nbytes, 8)}"
+    return np.array_equal(*(array.reshape(-1).view(np.uint8).view(word) for array in (first, second)))
 
 
 # Each gives an array of `shape`, from a function that gives a contiguous array of any shape.
@@ -108,8 +117,11 @@ class Framed:
 
     def assert_holds(self, expected):
         assert_same(self.array, expected.reshape(self.array.shape))
-        memory = self._memory.copy()
-        self._view(memory)[...] = self._view(np.full_like(memory, 0xA5))
+        if self._layout is LAYOUTS["plain"]:  # The same check, without two more copies of a large array.
+            memory = np.concatenate([self._memory[:_MARGIN_BYTES], self._memory[-_MARGIN_BYTES:]])
+        else:
+            memory = self._memory.copy()
+            self._view(memory)[...] = self._view(np.full_like(memory, 0xA5))
         assert (memory == 0xA5).all(), "the array's neighbours were overwritten"
 
     def _view(self, memory):

@@ -22,6 +22,8 @@ import numpy as np
 PYTHON = (sys.executable, "-u", "-X", "faulthandler")
 
 _PRELOADED = ("harness.faults", "hcomm.cli", "numpy.random", "numpy.testing", "unittest.mock")
+# These take up to two seconds, so they are preloaded only if one of the collected tests has imported them.
+_PRELOADED_IF_USED = ("ml_dtypes", "hypothesis", "trustme")
 # Nothing reads these variables at import, or before it. A change to any other needs a new interpreter.
 _READ_LATE = ("HCOMM_", "HCCL_", "PYTEST_")
 _MESSAGE_BYTES_MAX = 1 << 18
@@ -34,7 +36,8 @@ class ForkServer:
         self._env = env
         self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with theirs, log_path.open("wb") as log:
-            command = [*PYTHON, "-c", f"import {__name__}; {__name__}.main()"]
+            used = [name for name in _PRELOADED_IF_USED if name in sys.modules]
+            command = [*PYTHON, "-c", f"import {__name__}; {__name__}.main()", *_PRELOADED, *used]
             self._popen = subprocess.Popen(command, env=env, stdin=theirs, stdout=log, stderr=log)
 
     def can_start(self, env):
@@ -95,7 +98,7 @@ class Child:
 
 def main():
     """The server's program. Only a child gets past `_serve`, and it ends as any Python program does."""
-    for name in _PRELOADED:
+    for name in sys.argv[1:]:
         importlib.import_module(name)
     gc.freeze()  # A child's collections would otherwise write to, and so copy, most of the server's pages.
     option, target, *arguments = _serve()
