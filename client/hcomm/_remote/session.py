@@ -123,6 +123,8 @@ class RemoteSession:
         return lane
 
     def mailbox(self) -> Mailbox:
+        if self._mailbox:  # Without the lock, which a stream that is attaching holds while it waits for the daemon.
+            return self._mailbox
         with self._lock:
             if not self._mailbox and self._connection.is_local:
                 pipe = self._open_pipe("")

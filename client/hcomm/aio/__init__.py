@@ -5,7 +5,8 @@ from collections.abc import Mapping
 
 from hcomm._init import api, rejoining
 from hcomm._streams.work import Work, in_thread
-from hcomm.aio._communicator import Communicator, Joining, joining
+from hcomm.aio._communicator import Communicator, joining
+from hcomm.aio._joining import Joining
 from hcomm_proto.config.settings import Config
 from hcomm_proto.root_info import RootInfo
 from hcomm_proto.topology.table import RankTable

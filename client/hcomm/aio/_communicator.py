@@ -1,9 +1,9 @@
-"""The asyncio face of a communicator, and the awaitable that a join gives."""
+"""The asyncio face of a communicator."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from types import TracebackType
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,14 +16,15 @@ from hcomm._state.state import DEFAULT_STREAM
 from hcomm._streams.queued_operations import QueuedOperations
 from hcomm._streams.stream import Stream
 from hcomm._streams.work import Work, in_thread
+from hcomm.aio._joining import Joining
+from hcomm.aio._patience import Patience
 from hcomm_proto.config.settings import Config
 from hcomm_proto.dtypes import Array
+from hcomm_proto.errors import HcommError
 from hcomm_proto.root_info import RootInfo
-from hcomm_proto.session import Explanation
+from hcomm_proto.session import Explanation, Reach
 from hcomm_proto.topology.graph import Topology
 from hcomm_proto.topology.table import RankTable
-
-_C = TypeVar("_C", bound="Communicator | None")
 
 
 class Communicator(QueuedOperations):
@@ -38,6 +39,10 @@ class Communicator(QueuedOperations):
         super().__init__(self._state.place, self._state.queue)
         self._blocking = blocking
         self._latest_joins: dict[str, Work[Any]] = {}
+        self._patience = Patience(is_embedded=self._state.session.reach is Reach.EVERYTHING)
+        self._read_status = lambda: blocking.status
+        self._read_root_info = lambda: blocking.root_info
+        self._ask_ahead()
 
     @property
     def rank(self) -> int:
@@ -163,12 +168,21 @@ class Communicator(QueuedOperations):
     def describe(self) -> dict[str, Any]:
         """Reports the communicator's state, for people and logs.
 
-        See `hcomm.Communicator.describe`.
+        While a separate daemon is silent, this gives its last report. See `hcomm.Communicator.describe`.
 
         Returns:
             A dictionary.
         """
-        return self._blocking.describe()
+        self._queue.check_open()
+        return self._patience.latest(self._blocking.describe)
+
+    def fetch_description(self) -> Work[dict[str, Any]]:
+        """Does what `describe` does, but waits for the daemon's answer however long it takes.
+
+        Returns:
+            A `Work` to await, which gives the dictionary.
+        """
+        return Work(self._patience.after_overdue(lambda: self._patience.ask(self._blocking.describe)))
 
     def create_sub_comm(
         self, ranks: Iterable[int], *, name: str | None = None, config: Config | None = None
@@ -215,13 +229,26 @@ class Communicator(QueuedOperations):
 
     @property
     def status(self) -> str:
-        """One of "ready", "suspended", "cleaned", "broken" and "closed"."""
-        return self._blocking.status
+        """One of "ready", "suspended", "cleaned", "broken" and "closed". A silent daemon's is the last one known."""
+        if self._queue.closed:
+            return "closed"
+        status = self._patience.latest(self._read_status)
+        is_suspending = status == "ready" and self._state.is_asked_to_suspend and self._patience.is_daemon_silent
+        return "suspended" if is_suspending else status
+
+    def fetch_status(self) -> Work[str]:
+        """Reads `status`, but waits for the daemon's answer however long it takes.
+
+        Returns:
+            A `Work` to await, which gives the status.
+        """
+        return Work(self._patience.after_overdue(lambda: self._patience.ask(self._read_status)))
 
     @property
     def root_info(self) -> RootInfo:
         """What a new process passes to `hcomm.join`. It holds the job's secret."""
-        return self._blocking.root_info
+        self._queue.check_open()
+        return self._patience.latest(self._read_root_info)
 
     @property
     def previous_ranks(self) -> list[int | None]:
@@ -236,7 +263,7 @@ class Communicator(QueuedOperations):
     def snapshot(self, step: int) -> bytes:
         """Saves what `recover` needs to rebuild this rank.
 
-        See `hcomm.Communicator.snapshot`.
+        It holds the event loop until the daemon answers, so prefer `fetch_snapshot`. See `hcomm.Communicator.snapshot`.
 
         Args:
             step: A number that `recover` gives back.
@@ -246,12 +273,23 @@ class Communicator(QueuedOperations):
         """
         return self._blocking.snapshot(step)
 
+    def fetch_snapshot(self, step: int) -> Work[bytes]:
+        """Does what `snapshot` does, without holding the event loop. Await it before you queue more collectives.
+
+        Args:
+            step: A number that `recover` gives back.
+
+        Returns:
+            A `Work` to await, which gives the bytes to store.
+        """
+        return Work(in_thread(lambda: self._blocking.snapshot(step)))
+
     def suspend(self) -> None:
         """Ends calls in flight on every rank, and refuses new ones. It is not awaited.
 
         See `hcomm.Communicator.suspend`.
         """
-        self._blocking.suspend()
+        self._patience.start(self._blocking.suspend)
 
     def clean(self) -> Work[None]:
         """Frees the links of a suspended communicator.
@@ -261,7 +299,7 @@ class Communicator(QueuedOperations):
         Returns:
             A `Work` to await.
         """
-        return Work(in_thread(self._blocking.clean))
+        return Work(self._patience.after_overdue(self._blocking.clean))
 
     def resume(self, *, timeout: float | None = None) -> Work[None]:
         """Makes this communicator work again. Every rank calls it.
@@ -274,7 +312,12 @@ class Communicator(QueuedOperations):
         Returns:
             A `Work` to await.
         """
-        return Work(in_thread(lambda: self._blocking.resume(timeout=timeout)))
+
+        def resume() -> None:
+            self._blocking.resume(timeout=timeout)
+            self._ask_ahead()
+
+        return Work(self._patience.after_overdue(resume))
 
     def shrink(self, *, exclude: Iterable[int] = (), timeout: float | None = None) -> "Work[Communicator]":
         """Goes on without the ranks that were lost. Every survivor calls it.
@@ -317,7 +360,7 @@ class Communicator(QueuedOperations):
         Returns:
             A `Work` to await.
         """
-        return Work(in_thread(self._blocking.destroy))
+        return Work(self._patience.after_overdue(self._blocking.destroy))
 
     def abort(self, reason: str = "") -> None:
         """Leaves at once. It is not awaited.
@@ -327,7 +370,7 @@ class Communicator(QueuedOperations):
         Args:
             reason: Text for the errors that calls in flight raise.
         """
-        self._blocking.abort(reason)
+        self._patience.start(lambda: self._blocking.abort(reason))
 
     async def __aenter__(self) -> Self:
         return self
@@ -335,10 +378,19 @@ class Communicator(QueuedOperations):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        await Work(in_thread(lambda: process.end(self._state, error)))
+        await Work(self._patience.after_overdue(lambda: process.end(self._state, error)))
 
     def __repr__(self) -> str:
         return repr(self._blocking).replace("hcomm.", "hcomm.aio.", 1)
+
+    def _ask_ahead(self) -> None:
+        """Gets from a separate daemon what plain calls would otherwise wait for. It runs off the event loop."""
+        if self._state.session.reach is not Reach.EVERYTHING:
+            with suppress(HcommError):  # The call that needs the answer will meet the same error.
+                for question in (self._read_status, self._read_root_info, self._blocking.describe):
+                    self._patience.ask(question)
+                self._state.session.mailbox()  # The first send or receive would open it.
+                _ = self._state.rank_table
 
     def _in_order(self, kind: str, join: Callable[[], _communicator.Communicator | None]) -> "Joining[Any]":
         """Starts `join` after the last one of its `kind`: only their order tells groups of the same ranks apart."""
@@ -353,26 +405,6 @@ class Communicator(QueuedOperations):
 
         work = self._latest_joins[kind] = _start_join(join_after_earlier)
         return Joining(work)
-
-
-class Joining(Generic[_C]):
-    """A join that has begun: `await` it, or use it in `async with`."""
-
-    def __init__(self, work: Work[_C]) -> None:
-        self._work = work
-
-    def __await__(self) -> Generator[Any, None, _C]:
-        return self._work.__await__()
-
-    async def __aenter__(self) -> _C:
-        return await self._work
-
-    async def __aexit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
-        comm: Communicator | None = self._work.wait()
-        if comm:
-            await comm.__aexit__(kind, error, traceback)
 
 
 def _start_join(join: Callable[[], _communicator.Communicator | None]) -> Work[Any]:
