@@ -3,14 +3,16 @@
 import gc
 import signal
 import threading
+import time
 import weakref
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import hcomm
-from harness import Setup, assert_same, each_hosting, each_path, raises, reduced, setups, values, wait_until
+from harness import Setup, assert_same, each_hosting, each_path, hear, raises, reduced, setups, tell, values, wait_until
 from hcomm._plans import handoffs
 
 MIXED = Setup(5, "mixed", "mixed")
@@ -372,3 +374,50 @@ def record_after_synchronize(comm):
 
 def test_an_event_does_not_carry_an_error_from_before_synchronize(cluster):
     cluster.run(record_after_synchronize, Setup(1))
+
+
+def mapped_files(pids):
+    """The shared memory that any of those processes has mapped, by inode."""
+    lines = (line for pid in pids for line in Path(f"/proc/{pid}/maps").read_text().splitlines())
+    return {int(line.split()[4]) for line in lines if "memfd:hcomm" in line}
+
+
+def run_plans_and_close_them(comm):
+    comm.all_reduce(np.ones(100_000))  # Links and staging memory are made on first use, and stay.
+    tell()
+    hear()
+    plans = [comm.plan(f"plan {number}") for number in range(5)]
+    for plan in plans:
+        plan.all_reduce(np.ones(8000))
+        plan.all_gather(comm.empty(100_000, np.uint8))
+        plan.run()
+    tell()
+    hear()
+    for plan in plans:
+        plan.close()
+    tell()
+    while hear():
+        comm.barrier()
+
+
+@setups(Setup(2, "shm"), Setup(2, "shm", "unix"))
+def test_closed_plans_leave_no_mapping_in_any_rank_or_daemon(cluster, setup):
+    job = cluster.start(run_plans_and_close_them, setup)
+    pids = [process.pid for process in (*job.workers, *job.daemons.values())]
+    job.hear()
+    before = mapped_files(pids)
+    job.tell()
+    job.hear()
+    assert len(mapped_files(pids) - before) >= 10
+    job.tell()
+    job.hear()
+
+    def is_all_unmapped():
+        for rank in (0, 1, 1, 0):  # A rank unmaps what a peer has freed when it has to wait for that peer.
+            job.tell(True, [rank])
+            time.sleep(0.15)
+        return mapped_files(pids) <= before
+
+    wait_until(is_all_unmapped)
+    job.tell(False)
+    job.results()

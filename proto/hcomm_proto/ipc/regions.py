@@ -1,5 +1,6 @@
 """Shared memory: anonymous files that are passed by descriptor, so that nothing outlives the processes that use it."""
 
+import collections
 import ctypes
 import fcntl
 import itertools
@@ -7,7 +8,10 @@ import mmap
 import os
 import socket
 import struct
+import termios
 import weakref
+from contextlib import suppress
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -118,32 +122,46 @@ def locate(array: Array) -> tuple[Region, int] | None:
 
 # Packets that start with 0 are about regions; no protobuf message does. With a descriptor: map it. Without: drop it.
 _REGION_PACKET = struct.Struct("<xQ")
-# More at once could fill the socket. The rest go with later regions.
-_DROPS_PER_EXPORT_MAX = 32
+# About 40 packets, as the kernel counts. More drops could fill a socket that is not being read, so the rest go later.
+_UNREAD_BYTES_MAX = 32 << 10
 # A process has about 65,000 mappings, and one peer must not be able to use them up.
 _IMPORTED_MAX = 16384
 
 
 class RegionExporter:
-    """Sends our regions over a Unix packet socket, each only once, and later says which have been freed."""
+    """Sends our regions over a Unix packet socket, each only once, and says when each is freed."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
         self._exported: dict[int, weakref.ref[Region]] = {}
+        self._freed_ids: collections.deque[int] = collections.deque()
         self.table = region_table.RegionTable()  # The same ids, for compiled code.
 
     def export(self, region: Region) -> None:
         if region.id in self._exported:
             return
-        dropped = [known for known, reference in self._exported.items() if reference() is None]
-        for region_id in dropped[:_DROPS_PER_EXPORT_MAX]:
-            self._connection.send(_REGION_PACKET.pack(region_id), socket.MSG_NOSIGNAL)
-            del self._exported[region_id]
-            self.table.discard(region_id)
+        self._send_drops()
         rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", region.descriptor))
         self._connection.sendmsg([_REGION_PACKET.pack(region.id)], [rights], socket.MSG_NOSIGNAL)
-        self._exported[region.id] = weakref.ref(region)
+        self._exported[region.id] = weakref.ref(region, partial(self._forget, region.id))
         self.table.add(region.id, region.address, region.size_bytes)
+
+    def _forget(self, region_id: int, _: object) -> None:
+        """Runs on whichever thread frees the region."""
+        del self._exported[region_id]
+        self.table.discard(region_id)
+        self._freed_ids.append(region_id)
+        self._send_drops()
+
+    def _send_drops(self) -> None:
+        # The socket may be closed, and another thread may take the last id.
+        with suppress(OSError, ValueError, IndexError):
+            while self._freed_ids and self._unread_bytes() < _UNREAD_BYTES_MAX:
+                packet = _REGION_PACKET.pack(self._freed_ids.popleft())
+                self._connection.send(packet, socket.MSG_NOSIGNAL | socket.MSG_DONTWAIT)
+
+    def _unread_bytes(self) -> int:
+        return int(struct.unpack("i", fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4)))[0])
 
 
 class RegionImporter:
