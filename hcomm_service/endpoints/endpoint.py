@@ -9,9 +9,10 @@ from typing import Any
 
 import grpc
 
+from hcomm_proto import limits
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
-from hcomm_proto.errors import ConnectError, NotFoundError
+from hcomm_proto.errors import ConnectError, NotFoundError, ResourceError
 from hcomm_proto.ipc import forks
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address
@@ -24,7 +25,8 @@ from hcomm_service.bootstrap.first_join import HostedRendezvous
 from hcomm_service.membership.registry import Registry
 from hcomm_service.net import interceptor
 from hcomm_service.net.listener import BACKLOG, Listener, listen_unix
-from hcomm_service.tasks import first_result
+from hcomm_service.net.strangers import Strangers
+from hcomm_service.tasks import Tasks, first_result
 
 STOP_GRACE_S = 0.5
 _DAEMON_SERVICE_PREFIX = "/hcomm.v1.Daemon/"
@@ -57,8 +59,10 @@ class Endpoint:
         self, address: Address, data_port: int, client_service: ClientService | None, client_liveness_s: float | None
     ) -> None:
         """Starts listening. The host of `address` must be an IP address. A port of 0 means any free one."""
+        strangers = Strangers()
         server = grpc.aio.server(
-            interceptors=[interceptor.AuthInterceptor(self._find_secret)], options=rpc.server_options(client_liveness_s)
+            interceptors=[interceptor.AuthInterceptor(self._find_secret, strangers)],
+            options=rpc.server_options(client_liveness_s, serves_clients=bool(client_service)),
         )
         rendezvous_pb2_grpc.add_RendezvousServicer_to_server(_RendezvousService(self.hosted, self._registry), server)
         service = _MemberService(self._registry)
@@ -82,6 +86,8 @@ class Endpoint:
             resources.enter_context(forks.parent_only_grpc(self.address.port))
             await server.start()
             resources.push_async_callback(server.stop, STOP_GRACE_S)
+            resources.push_async_callback((tasks := Tasks()).cancel)
+            tasks.spawn(strangers.watch(self.address.port))
             self._resources = resources.pop_all()
 
     async def close(self) -> None:
@@ -112,11 +118,18 @@ class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
 
     def __init__(self, hosted: dict[str, HostedRendezvous], registry: Registry) -> None:
         self._hosted = hosted
+        self._connections_max = limits.connections_max()
         self._registry = registry
 
     @interceptor.carrying_errors
     async def Join(self, request: JoinRequest, context: interceptor.RpcContext) -> None:
         if rendezvous := self._hosted.get(scope := interceptor.scope_of(context)):
+            if self._connections_max < request.size <= limits.RANKS_MAX:
+                raise ResourceError(
+                    f"{request.size} ranks cannot meet at a port that holds {self._connections_max} connections; start "
+                    f"the process that hosts the rendezvous with a `ulimit -n` well above "
+                    f"{request.size + min(request.size, limits.SPARE_DESCRIPTORS)}"
+                )
             async with aclosing(rendezvous.join(request)) as replies:
                 async for reply in replies:
                     await context.write(reply)

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import hmac
+import inspect
 import itertools
 import logging
 import secrets
@@ -16,6 +17,7 @@ from grpc_health.v1 import health_pb2
 from hcomm_proto.errors import AuthError, HcommError, error_to_proto
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import auth, rpc
+from hcomm_service.net.strangers import Strangers
 
 _REFLECTION_PREFIX = "/grpc.reflection."
 _REFLECTIONS_MAX = 2
@@ -25,6 +27,7 @@ _REDEEMED_MAX = 1 << 14
 RpcContext = grpc.aio.ServicerContext[Any, Any]
 T = TypeVar("T")
 Handler = Callable[[Any, Any, RpcContext], Awaitable[T]]
+_Status = tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]
 
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
@@ -37,9 +40,12 @@ logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
 
 async def abort(context: RpcContext, error: HcommError) -> NoReturn:
     """Ends a call so that the caller can raise the same error."""
+    await context.abort(*_status_of(error))
+
+
+def _status_of(error: HcommError) -> _Status:
     message = error_to_proto(error)
-    metadata = ((rpc.ERROR_KEY, message.SerializeToString()),)
-    await context.abort(rpc.status_code(error), message.message[:1000], metadata)
+    return rpc.status_code(error), message.message[:1000], ((rpc.ERROR_KEY, message.SerializeToString()),)
 
 
 def carrying_errors(handler: Handler[T]) -> Handler[T]:
@@ -94,10 +100,11 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
     and in the number of callers.
     """
 
-    def __init__(self, find_secret: Callable[[str, str], bytes]) -> None:
+    def __init__(self, find_secret: Callable[[str, str], bytes], strangers: Strangers) -> None:
         """`find_secret` takes a method and a scope and returns their secret, or raises if the scope is unknown."""
         self._challenges = Challenges()
         self._find_secret = find_secret
+        self._strangers = strangers
         self._reflections = asyncio.Semaphore(_REFLECTIONS_MAX)
 
     async def intercept_service(
@@ -106,25 +113,47 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         if details.method == rpc.HEALTH_METHOD:
             return grpc.stream_unary_rpc_method_handler(self._answer_health_check)
         if details.method.startswith(_REFLECTION_PREFIX):
-            handler = await continuation(details)
-            return handler and handler._replace(stream_stream=self._limited(handler.stream_stream))
+            if not (handler := await continuation(details)):
+                return self._refusing((grpc.StatusCode.UNIMPLEMENTED, "Method not found!", ()))
+            return handler._replace(stream_stream=self._limited(handler.stream_stream))
         try:
             self._check(details)
         except HcommError as error:
-            refusal = error
-
-            async def refuse(requests: Any, context: RpcContext) -> None:
-                await abort(context, refusal)
-
-            return grpc.stream_stream_rpc_method_handler(refuse)
-        return await continuation(details)
+            return self._refusing(_status_of(error))
+        handler = await continuation(details)
+        kinds = ("unary_unary", "unary_stream", "stream_unary", "stream_stream")
+        return handler and handler._replace(
+            **{kind: self._proven(serve) for kind in kinds if (serve := getattr(handler, kind))}
+        )
 
     async def _answer_health_check(self, requests: Any, context: RpcContext) -> bytes:
+        self._strangers.note_unproven_call(context.peer())
         context.set_trailing_metadata(((auth.CHALLENGE_KEY, self._challenges.issue()),))
         return _SERVING
 
+    def _refusing(self, status: _Status) -> Any:
+        async def refuse(requests: Any, context: RpcContext) -> None:
+            self._strangers.note_unproven_call(context.peer())
+            _end_with(context, status)
+
+        return grpc.stream_stream_rpc_method_handler(refuse)
+
+    def _proven(self, serve: Callable[[Any, RpcContext], Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+        assert inspect.iscoroutinefunction(serve), "a handler writes its replies with `context.write`"
+
+        async def serve_proven(request: Any, context: RpcContext) -> T:
+            self._strangers.note_proven_call(context.peer())
+            reply: T = await serve(request, context)
+            return reply
+
+        return serve_proven
+
     def _limited(self, reflect: Callable[[Any, RpcContext], AsyncIterator[Any]]) -> Callable[..., Awaitable[None]]:
         async def serve(requests: Any, context: RpcContext) -> None:
+            self._strangers.note_unproven_call(context.peer())
+            if self._reflections.locked():  # While it waited, gRPC would buffer whatever it sent.
+                _end_with(context, (grpc.StatusCode.RESOURCE_EXHAUSTED, "reflection is busy; try again", ()))
+                return
             with suppress(TimeoutError):
                 async with asyncio.timeout(HANDSHAKE_S), self._reflections:
                     async for reply in reflect(requests, context):
@@ -139,6 +168,14 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         expected = auth.proof(self._find_secret(details.method, scope), challenge, details.method, scope)
         if not _equal(proof, expected) or not self._challenges.redeem(challenge):
             raise AuthError("the secret is missing or wrong; use the same root info, or the same token, everywhere")
+
+
+def _end_with(context: RpcContext, status: _Status) -> None:
+    """Sets how a call will end. `context.abort` would keep the call and its buffers until the next collection."""
+    code, details, metadata = status
+    context.set_code(code)
+    context.set_details(details)
+    context.set_trailing_metadata(metadata)
 
 
 def scope_of(context: RpcContext) -> str:

@@ -1,5 +1,7 @@
 """Protocol versions, and the limits that both the client and the daemon enforce. The manual lists them for users."""
 
+import resource
+
 from hcomm_proto.errors import InvalidArgumentError
 
 # Between a client and its daemon: v1/daemon.proto.
@@ -9,7 +11,12 @@ DATA_PROTOCOL_VERSION = 2
 
 RANKS_MAX = 4096
 STREAMS_MAX = 64
-CONNECTIONS_MAX = 2 * RANKS_MAX  # To one gRPC port.
+CONNECTIONS_MAX = 2 * RANKS_MAX  # To one gRPC port, if `ulimit -n` allows: see `connections_max`.
+# What one gRPC port leaves of `ulimit -n`: about half for unproven callers of other sockets, and half for the program.
+SPARE_DESCRIPTORS = 512
+CALLS_PER_CONNECTION_MAX = 4  # A daemon makes one at a time.
+CALLS_PER_CLIENT_MAX = 2 * STREAMS_MAX  # Instead, on a port that serves clients. They keep one open for each stream.
+REQUEST_METADATA_BYTES_MAX = 8 << 10
 NAME_CHARS_MAX = 127
 LABEL_CHARS_MAX = 191
 REASON_CHARS_MAX = 1000
@@ -27,6 +34,12 @@ PLAN_CALLS_MAX = 1024
 REGISTRATIONS_MAX = 4096
 NOTIFY_MAX = 2**32 - 1
 TAG_MAX = 2**63 - 1
+
+
+def connections_max() -> int:
+    """How many connections a gRPC port that is opened now may hold, so that callers cannot use up all descriptors."""
+    descriptors_max = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return min(CONNECTIONS_MAX, max(descriptors_max - SPARE_DESCRIPTORS, descriptors_max // 2))
 
 
 def check_place(rank: int, size: int) -> None:

@@ -55,8 +55,8 @@ def test_reflection_describes_the_service(cluster):
 
 def call_without_proof(address, methods, scope=""):
     codes = {}
-    with connect(address) as channel:
-        for method in methods:
+    for method in methods:
+        with connect(address) as channel:  # A connection that keeps making unproven calls is closed.
             for metadata in [[("hcomm-scope", scope)], [("hcomm-scope", scope), ("hcomm-proof", "1-made.up")]]:
                 with pytest.raises(grpc.RpcError) as refusal:
                     next(channel.stream_stream(method)(iter([b""]), metadata=metadata, timeout=30))

@@ -18,6 +18,7 @@ import psutil
 import pytest
 
 import hcomm
+import hcomm_proto.limits
 from harness import TOKEN, hear, raises, tell, wait_until
 from harness.cluster import Job
 from harness.relay import HOST, Relay
@@ -181,7 +182,7 @@ def count_open(connections):
 
 
 def hold_a_rendezvous(connections_max, ports):
-    rpc.CONNECTIONS_MAX = connections_max
+    hcomm_proto.limits.CONNECTIONS_MAX = connections_max
     hcomm.get_root_info(hcomm.Config(listen=f"127.0.0.1:{ports[0]}", data_port=ports[1]))
 
 

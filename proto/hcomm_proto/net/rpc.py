@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 
+from hcomm_proto import limits
 from hcomm_proto.errors import (
     AuthError,
     CommTimeoutError,
@@ -17,7 +18,7 @@ from hcomm_proto.errors import (
     error_from_proto,
     printable,
 )
-from hcomm_proto.limits import CONNECTIONS_MAX, GRPC_MESSAGE_BYTES_MAX, HANDSHAKE_S, STREAMS_MAX
+from hcomm_proto.limits import GRPC_MESSAGE_BYTES_MAX, HANDSHAKE_S
 from hcomm_proto.net import auth
 from hcomm_proto.net.tls import CERTIFIED_NAME
 from hcomm_proto.v1 import common_pb2
@@ -52,7 +53,7 @@ _GRPC_FAILURES = (
     (re.compile("refused", re.IGNORECASE), TransportFailure.REFUSED),
     (re.compile("closed|reset|broken pipe|end of tcp stream", re.IGNORECASE), TransportFailure.HUNG_UP),
 )
-_TLS_WORDS = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_|Peer name|Hostname Verification")
+_TLS_WORDS = re.compile(r"\w*(?:CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_)\w*|(?:Peer name|Hostname Verification)[\w ]*")
 # When gRPC cannot make a socket, it appends the raw `sockaddr` to its message. That starts with a control character.
 _FROM_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f].*", re.DOTALL)
 _MILLISECONDS_MAX = 2**31 - 1  # gRPC takes this as infinite.
@@ -68,8 +69,6 @@ _STATUS_CODES: dict[type[HcommError], grpc.StatusCode] = {
 _COMMON_OPTIONS = [
     ("grpc.max_receive_message_length", GRPC_MESSAGE_BYTES_MAX),
     ("grpc.max_send_message_length", GRPC_MESSAGE_BYTES_MAX),
-    ("grpc.max_metadata_size", 1 << 17),  # An error may list thousands of ranks.
-    ("grpc.absolute_max_metadata_size", 1 << 18),
     ("grpc.http2.max_pings_without_data", 0),
 ]
 
@@ -96,6 +95,8 @@ def channel_options(liveness_timeout_s: float, *, ping_timeout_s: float | None =
     return [
         *_COMMON_OPTIONS,
         *_keepalive_options(liveness_timeout_s, ping_timeout_s),
+        ("grpc.max_metadata_size", 1 << 17),  # An error may list thousands of ranks.
+        ("grpc.absolute_max_metadata_size", 1 << 18),
         ("grpc.ssl_target_name_override", CERTIFIED_NAME),
         ("grpc.enable_http_proxy", 0),
         ("grpc.enable_retries", 0),
@@ -108,7 +109,7 @@ def channel_options(liveness_timeout_s: float, *, ping_timeout_s: float | None =
     ]
 
 
-def server_options(client_liveness_timeout_s: float | None) -> list[tuple[str, Any]]:
+def server_options(client_liveness_timeout_s: float | None, *, serves_clients: bool = True) -> list[tuple[str, Any]]:
     """gRPC's options for a server. With `client_liveness_timeout_s`, it pings its callers too."""
     return [
         *_COMMON_OPTIONS,
@@ -116,8 +117,17 @@ def server_options(client_liveness_timeout_s: float | None) -> list[tuple[str, A
         ("grpc.so_reuseport", 0),  # Or two jobs on one port would each get half of the other's ranks.
         ("grpc.server_handshake_timeout_ms", _milliseconds(HANDSHAKE_S)),
         ("grpc.max_connection_idle_ms", _milliseconds(HANDSHAKE_S)),  # hcomm's own are never idle.
-        ("grpc.max_allowed_incoming_connections", CONNECTIONS_MAX),
-        ("grpc.max_concurrent_streams", 2 * STREAMS_MAX),
+        ("grpc.max_allowed_incoming_connections", limits.connections_max()),
+        (
+            "grpc.max_concurrent_streams",
+            limits.CALLS_PER_CLIENT_MAX if serves_clients else limits.CALLS_PER_CONNECTION_MAX,
+        ),
+        ("grpc.max_metadata_size", limits.REQUEST_METADATA_BYTES_MAX),
+        ("grpc.absolute_max_metadata_size", limits.REQUEST_METADATA_BYTES_MAX),
+        # Calls queue up while the process holds its GIL. By default gRPC drops them beyond 1,000, or after 30 s.
+        ("grpc.server.max_pending_requests", limits.CONNECTIONS_MAX),
+        ("grpc.server.max_pending_requests_hard_limit", limits.CONNECTIONS_MAX),
+        ("grpc.server_max_unrequested_time_in_server", _MILLISECONDS_MAX // 1000),  # In seconds.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 1),
         ("grpc.http2.max_ping_strikes", 0),
@@ -166,8 +176,9 @@ def classify(failure: Any) -> TransportFailure:
 def carried_error(failure: Any) -> HcommError | None:
     """The error that the callee raised, or an AuthError if TLS failed. None if the call failed in another way."""
     if classify(failure) is TransportFailure.TLS:
+        reason = printable(_TLS_WORDS.findall(failure.details())[0])  # The message's last words may be just "OK".
         return AuthError(
-            f"TLS failed ({failure_reason(failure)}); both ends need `tls`, with certificates from the same CA that "
+            f"TLS failed ({reason}); both ends need `tls`, with certificates from the same CA that "
             f"are in date and carry the DNS name {CERTIFIED_NAME!r}"
         )
     encoded = metadata_value(failure.trailing_metadata(), ERROR_KEY)
