@@ -24,11 +24,8 @@ from hcomm_service.algorithms.schedule import (
     Step,
 )
 from hcomm_service.engine.kernel import Kernel
-from hcomm_service.engine.program import Action, Program, Routine
+from hcomm_service.engine.program import SMALL_FRAME_BYTES, Action, Program, Routine
 from hcomm_service.links.link import Mode
-
-# The size of a buffer in ring.h. A round of such frames stays in a core's own cache.
-SMALL_FRAME_BYTES = 128 << 10
 
 _ROUTINES_MAX = 256
 _UNKNOWN_PART_BYTES = 1 << 62

@@ -9,6 +9,8 @@ from hcomm_service.algorithms.schedule import Schedule
 from hcomm_service.engine.compiler import Instruction, Location
 from hcomm_service.engine.kernel import Kernel
 
+SMALL_FRAME_BYTES: int
+
 class Action(IntFlag):
     SEND = 0
     RECEIVE = 1

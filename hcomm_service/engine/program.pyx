@@ -7,6 +7,11 @@ and header. Both belong to one lane, which keeps its working state in them.
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.string cimport memcpy
 
+from hcomm_proto.ipc.ring cimport BUFFER_BYTES
+
+# A frame of this size fits a ring's own buffer, and a round of them stays in a core's own cache.
+SMALL_FRAME_BYTES = BUFFER_BYTES
+
 
 cdef class Routine:
     """A schedule as arrays of instructions and blocks, which calls of any size can share."""
