@@ -15,6 +15,8 @@ cdef class Executor(CompiledLane):
     cdef readonly uint64_t sequence
     cdef readonly uint64_t total_bytes
     cdef readonly int awaited_peer
+    # The thread that the running call has put to sleep, or 0.
+    cdef readonly unsigned long blocked_thread
     cdef int64_t _default_timeout_ns
     cdef object _scratch_array
     cdef char* _scratch

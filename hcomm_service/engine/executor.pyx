@@ -15,6 +15,7 @@ from hcomm_proto.ipc.copy cimport STREAMED_OUTPUT_BYTES_MIN, copy
 from hcomm_proto.ipc.region_table cimport Place, locate
 from hcomm_proto.ipc.ring cimport BUFFER_BYTES, WANTS_CELLS, WANTS_ROOM, ring_shares_core
 from hcomm_proto.ipc.sync cimport drop_gil, exchange, load, lock, now_ns, restore_gil, to_ns, try_lock, unlock
+from hcomm_proto.ipc.system cimport PyThread_get_thread_ident
 from hcomm_proto.ipc.waiting cimport sleep_limit_ns
 from hcomm_service.engine.kernel cimport Operands
 from hcomm_service.engine.program cimport COPY, NO_BLOCK, RECEIVE, SCRATCH, SEND, Operand
@@ -119,7 +120,7 @@ cdef class Executor(CompiledLane):
         self.total_bytes += program.size_bytes
         self._timeout_ns = timeout_ns or self._default_timeout_ns
         self._deadline_ns = self._record.start_ns + self._timeout_ns
-        self._signals_at_ns = 0
+        self._signals_at_ns, self.blocked_thread = 0, 0
         self._header.sequence, self._header.signature = self.sequence, program.header.signature
         self._streams_outputs = program.size_bytes >= STREAMED_OUTPUT_BYTES_MIN and program.kernel is None
         if not program.routine.is_linked and not self._link(program):
@@ -307,6 +308,7 @@ cdef class Executor(CompiledLane):
         if self.group.is_armed():
             if not self._check_if_due(True):
                 return False
+            self.blocked_thread = PyThread_get_thread_ident()
             self.group.sleep(min(self._deadline_ns, self._signals_at_ns) - now_ns())
             return True
         self.awaited_peer = link.peer
@@ -344,7 +346,8 @@ cdef class Executor(CompiledLane):
         try:
             PyErr_CheckSignals()
             if is_overdue:
-                self.check_waiting()
+                left_ns = to_ns(self.check_waiting())  # Some is left if the process was paused.
+                self._deadline_ns = now_ns() + left_ns
         except BaseException as error:
             self._error = error
             return False
@@ -356,7 +359,7 @@ cdef class Executor(CompiledLane):
         try:
             # All are dialled at once.
             for peer in [peer for peer in program.routine.peers if not self.group.link(peer)]:
-                self.awaited_peer = peer
+                self.awaited_peer, self.blocked_thread = peer, PyThread_get_thread_ident()
                 self.await_link(peer)
             self.awaited_peer = -1
             program.routine.bind(

@@ -25,12 +25,10 @@ from hcomm_service.engine.compiler import Compiler, scratch_bytes
 from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.executor import Executor
 from hcomm_service.engine.program import Program
-from hcomm_service.engine.stalls import Wait
+from hcomm_service.engine.stalls import Wait, list_lane, waited_since_s
 from hcomm_service.links.frames import Header
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.link import LinkClosedError
-
-# Each gives the offset of a segment, that of the next, and its parts. Outputs are ready when the next is asked for.
 
 PROGRAMS_MAX = PLAN_CALLS_MAX + 256  # So that replaying a user's plan never compiles anything.
 # Ranks that all refused a call are in step, whatever their reasons.
@@ -78,6 +76,7 @@ class Lane(Executor):
         self._preparing = threading.RLock()
         self._failure: HcommError | None = None
         self._failed = threading.Event()
+        list_lane(self, context)
 
     def prepare(self, call: Call) -> Program:
         key = call.signature, call.plan_key
@@ -127,7 +126,7 @@ class Lane(Executor):
             started=records[-1].sequence + 1 if records else finished,
             finished=finished,
             waiting_for=[peer] if running and peer >= 0 else [],
-            waited=(time.monotonic_ns() - running.start_ns) / 1e9 if running else 0,
+            waited=waited_since_s(running.start_ns) if running else 0,
             calls=[
                 _to_proto(record, what, to_wall_clock_ns)
                 for record in chosen or records[max(len(records) - latest_calls, 0) :]
@@ -159,7 +158,7 @@ class Lane(Executor):
         """Raises if the call must end, and otherwise gives the seconds until it times out."""
         if self._failure:
             raise _StoppedError
-        left_s = self.timeout_s - (time.monotonic_ns() - self._records()[-1].start_ns) / 1e9
+        left_s = self.timeout_s - waited_since_s(self._records()[-1].start_ns)
         if left_s <= 0:
             raise _StoppedError(self._trouble(Symptom.TIMEOUT, self.awaited_peer, waited_s=self.timeout_s))
         return left_s

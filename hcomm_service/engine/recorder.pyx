@@ -1,8 +1,6 @@
 """The flight recorder: one stream's latest calls. One thread writes it, without the GIL, and any may read it."""
 
-from libc.stdint cimport uint32_t
-
-from hcomm_proto.ipc.sync cimport fence, load, now_ns, store
+from hcomm_proto.ipc.sync cimport load, now_ns, store
 
 from hcomm_proto.limits import RECORDS_MAX
 
@@ -25,13 +23,7 @@ cdef class Recorder:
         """
         cdef Record[RECORD_SLOTS] copies
         cdef Record record
-        cdef uint32_t count = 0, age, kept = RECORDS_MAX
-        while True:
-            count = load(&self._count)
-            copies = self._records
-            fence()
-            if load(&self._count) - count < RECORD_SLOTS - kept - 1:  # None of those that we want was overwritten.
-                break
+        cdef uint32_t age, kept = RECORDS_MAX, count = copy_records(copies, self._records, sizeof(copies), &self._count)
         records = []
         for age in range(kept, 0, -1):
             record = copies[(count - age) % RECORD_SLOTS]

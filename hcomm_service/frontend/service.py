@@ -33,6 +33,7 @@ from hcomm_service.frontend.leases import Lease, Leases
 from hcomm_service.frontend.pipes import MemoryPipe, Pipe, StreamPipe
 from hcomm_service.frontend.ring_collectives import RingCollectiveServer
 from hcomm_service.frontend.ring_transfers import RingTransferServer
+from hcomm_service.membership import client_threads
 from hcomm_service.net import interceptor
 from hcomm_service.observability import monitor
 
@@ -144,6 +145,12 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
     async def Status(self, request: StatusRequest, context: interceptor.RpcContext) -> None:
         async for status in monitor.survey(self._daemon.registry.members, request):
             await context.write(status)
+
+    @interceptor.carrying_errors
+    async def ReportThreads(self, request: pb.ReportThreadsRequest, context: interceptor.RpcContext) -> pb.Empty:
+        member, answer = self._leases[request.handle].member, request.report if request.HasField("report") else None
+        await client_threads.await_question(member.engine, answer, member.ended)
+        return pb.Empty()
 
     @interceptor.carrying_errors
     async def Explain(self, request: pb.ExplainRequest, context: interceptor.RpcContext) -> pb.Explanation:

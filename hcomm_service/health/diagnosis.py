@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 
@@ -20,11 +20,14 @@ from hcomm_proto.v1.peer_pb2 import CallRecord, InspectRequest, RankReport, Stre
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.bootstrap.rendezvous import group_ranks, odd_ones_out
 from hcomm_service.engine.context import Symptom, Trouble
+from hcomm_service.health import chains
 from hcomm_service.health.liveness import Liveness
 from hcomm_service.net.dialing import CALL_FAILURES
 
 INSPECT_METHOD = "/hcomm.v1.Peer/Inspect"
 _ANSWER_S = 0.5
+# How long the client of a separate daemon has to report its threads.
+_CLIENT_ANSWER_S, _CLIENT_ANSWER_POLL_S = 1.0, 0.05
 _INSPECTIONS_AT_ONCE = 32
 # Ranks tend to see a problem together. Their surveys start in rank order, so that the first verdict cancels the rest.
 _SURVEY_STAGGER_S, _SURVEY_STAGGER_S_MAX = 0.02, 0.3
@@ -54,18 +57,29 @@ class Diagnosis:
         if trouble.symptom is Symptom.LINK_CLOSED:
             return await self._judge_closed_link(trouble)
         if trouble.stream is None:
-            return self._judge_transfer(trouble)
+            return await self._judge_transfer(trouble)
         survey = self._survey if trouble.symptom is Symptom.TIMEOUT else self._survey_answers
         reports = await survey(trouble)
         if mismatch := self._mismatch(trouble, reports):
             return mismatch
         if trouble.symptom is Symptom.TIMEOUT:
-            return self._timeout(trouble, reports)
+            return await self._timeout(trouble, reports)
         ranks = [self._peers.rank] if trouble.peer is None else [self._peers.rank, trouble.peer]
         return MismatchError(f"ranks disagree at {_place(trouble)}, {trouble.call}: {trouble.detail}", ranks)
 
     async def inspect(self, rank: int, request: InspectRequest) -> RankReport | None:
         """Asks a rank for its report. None if it is lost, or does not answer in time, as when it holds its GIL."""
+        report, loop = await self._inspect_once(rank, request), asyncio.get_running_loop()
+        deadline_s = loop.time() + _CLIENT_ANSWER_S
+        while request.threads and report and not report.HasField("threads") and not self._view.is_gone(rank):
+            if loop.time() < deadline_s:
+                await asyncio.sleep(_CLIENT_ANSWER_POLL_S)
+                report = await self._inspect_once(rank, request)
+            else:
+                report.threads.unknown_because = "its client does not answer: it is frozen or gone, or holds its GIL"
+        return report
+
+    async def _inspect_once(self, rank: int, request: InspectRequest) -> RankReport | None:
         if rank == self._peers.rank:
             return self._inspect_self(request)
         if self._view.is_gone(rank):
@@ -82,7 +96,13 @@ class Diagnosis:
 
     async def _stream_of(self, rank: int, trouble: Trouble) -> StreamReport:
         report = await self.inspect(rank, InspectRequest(stream=trouble.stream, sequence=trouble.sequence))
-        return next((s for s in (report.streams if report else ()) if s.name == trouble.stream), StreamReport())
+        if not report:
+            return StreamReport()
+        return next((s for s in report.streams if s.name == trouble.stream), StreamReport(name=trouble.stream))
+
+    async def _follow(self, rank: int, trouble: Trouble, waiting: Collection[int] = ()) -> chains.ChainEnd:
+        """The end of the chain of waits from `rank`. This rank and those in `waiting` are known to be held up."""
+        return await chains.follow(self.inspect, rank, trouble.stream, {self._peers.rank, *waiting}, self._peers.size)
 
     async def _survey(self, trouble: Trouble) -> dict[int, StreamReport]:
         """Asks every rank about the troubled call. A rank that does not answer gets an empty report."""
@@ -102,18 +122,19 @@ class Diagnosis:
             reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
             if self._mismatch(trouble, reports):
                 return self._mismatch(trouble, reports | await self._survey_answers(trouble))
-            # The peer may itself be waiting for another rank. Follow the chain to the one that holds it up.
-            while overdue and reports[peer].waiting_for and reports[peer].waiting_for[0] not in reports:
-                peer = reports[peer].waiting_for[0]
-                reports[peer] = await self._stream_of(peer, trouble)
+        remark = ""
+        if overdue and peer is not None and peer != self._peers.rank:
+            end = await self._follow(peer, trouble)
+            peer, remark = end.rank, _remark_on(end)
         logger.log(
             logging.WARNING if overdue else logging.INFO,
-            "rank %d of %s has waited %.1f s for %s in %s",
+            "rank %d of %s has waited %.1f s for %s in %s%s",
             self._peers.rank,
             self._peers.membership.name,
             trouble.waited_s,
             "any rank" if peer is None else self._peers.name(peer),
             printable(trouble.call),
+            remark,
         )
         return None
 
@@ -156,12 +177,17 @@ class Diagnosis:
             self._peers.identity(peer),
         )
 
-    def _judge_transfer(self, trouble: Trouble) -> HcommError:
+    async def _judge_transfer(self, trouble: Trouble) -> HcommError:
         rank, ranks = self._peers.rank, [] if trouble.peer is None else [trouble.peer]
         if trouble.symptom is Symptom.MISMATCH:
             complaint = f"a send and its receive differ: {trouble.detail}, but rank {rank} called {trouble.call}"
             return MismatchError(complaint, [rank, *ranks])
-        return CommTimeoutError(f"rank {rank} gave up on {trouble.call} after {trouble.waited_s:g} s", ranks)
+        complaint = f"rank {rank} gave up on {trouble.call} after {trouble.waited_s:g} s"
+        if trouble.peer is None or trouble.peer == rank:
+            return CommTimeoutError(complaint, ranks)
+        end = await self._follow(trouble.peer, trouble)
+        held_up = f"; {self._peers.name(end.rank)} held it up" if end.rank != trouble.peer else ""
+        return CommTimeoutError(complaint + held_up + _remark_on(end), [end.rank])
 
     def _mismatch(self, trouble: Trouble, reports: dict[int, StreamReport]) -> MismatchError | None:
         """The error if the reports show different calls under the troubled call's sequence number.
@@ -183,19 +209,29 @@ class Diagnosis:
                 return MismatchError(f"ranks made different calls at {_place(trouble)}:{shown}", odd_ones_out(groups))
         return None
 
-    def _timeout(self, trouble: Trouble, reports: dict[int, StreamReport]) -> CommTimeoutError:
+    async def _timeout(self, trouble: Trouble, reports: dict[int, StreamReport]) -> CommTimeoutError:
         """The error for a collective that timed out. It blames the ranks that are not themselves waiting for anyone."""
         waited = f"{trouble.call}, {_place(trouble)}, within {trouble.waited_s:g} s"
         # Those that are held up in an earlier call are victims as well.
         absent = [rank for rank, report in reports.items() if report.started <= trouble.sequence]
         late = [rank for rank in absent if not reports[rank].waiting_for] or absent
         if late:
+            # So are those that are blocked in a transfer, or on another stream. One that was silent is not asked again.
+            arrived, asked = reports.keys() - absent, [rank for rank in late if reports[rank].name]
+            ends = await asyncio.gather(*(self._follow(rank, trouble, arrived) for rank in asked))
+            late = sorted({*late} - {*asked} | {end.rank for end in ends})
+            remark = next(filter(None, map(_remark_on, ends)), "")
             who = self._peers.name(late[0]) if len(late) == 1 else name_ranks(late)
-            return CommTimeoutError(f"{who} did not arrive at {waited}", late)
+            return CommTimeoutError(f"{who} did not arrive at {waited}{remark}", late)
         unfinished = [rank for rank, report in reports.items() if report.finished <= trouble.sequence]
         slow = [rank for rank in unfinished if not reports[rank].waiting_for]
         held_up = f"; {name_ranks(slow)} held it up" if slow else ""
         return CommTimeoutError(f"all ranks arrived, but did not finish {waited}{held_up}", slow)
+
+
+def _remark_on(end: chains.ChainEnd) -> str:
+    """Words to add to a message if a chain of waits has turned back."""
+    return f"; rank {end.rank} is itself waiting in {printable(end.call)}, so this may be a deadlock" * bool(end.call)
 
 
 def _place(trouble: Trouble) -> str:

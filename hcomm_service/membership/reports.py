@@ -1,11 +1,13 @@
 """What a rank says about itself: to other ranks, to `hcomm status`, and to `Communicator.describe`."""
 
+import time
 from typing import Any
 
-from hcomm_proto.errors import printable
+from hcomm_proto.errors import SuspendedError, printable
 from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.engine.engine import Engine
+from hcomm_service.membership import client_threads
 
 
 def inspect(peers: Peers, engine: Engine, request: InspectRequest) -> RankReport:
@@ -15,12 +17,20 @@ def inspect(peers: Peers, engine: Engine, request: InspectRequest) -> RankReport
     else:
         reports = [lane.report(latest_calls=request.latest_calls) for lane in engine.lanes]
     mailbox, failure = engine.started_mailbox, engine.failure
-    return RankReport(
+    report = RankReport(
         rank=peers.rank,
         streams=reports,
         transfer=mailbox.report() if mailbox else None,
         error=printable(str(failure), keep="\n") if failure else None,
+        is_suspended=isinstance(failure, SuspendedError),
+        threads=client_threads.report(peers, engine, with_stacks=request.stacks) if request.threads else None,
+        time_ns=time.time_ns(),
     )
+    if mailbox and request.latest_transfers:
+        report.unfinished_transfers.extend(mailbox.report_unfinished(request.latest_transfers))
+        report.unfinished_transfer_count = mailbox.unfinished_count
+        report.ended_transfers.extend(mailbox.report_ended(request.latest_transfers))
+    return report
 
 
 def describe(peers: Peers, engine: Engine) -> dict[str, Any]:

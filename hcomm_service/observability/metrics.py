@@ -19,6 +19,7 @@ from hcomm_proto.errors import ConnectError
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import Tls, ssl_context
+from hcomm_service.membership.member import Member
 from hcomm_service.membership.registry import Registry
 from hcomm_service.net.dialing import reason_of
 
@@ -58,6 +59,23 @@ class _DaemonCollector(Collector):
                 sizes.add_metric(labels, lane.total_bytes)
                 age.add_metric(labels, report.waited)
         yield from (failures, links, started, finished, sizes, age)
+        yield from _transfer_metrics(members)
+
+
+def _transfer_metrics(members: dict[tuple[str, str], Member]) -> Iterator[Metric]:
+    labels = [*_RANK_LABELS, "direction"]
+    counts = CounterMetricFamily("hcomm_transfers", "Sends and receives that succeeded.", labels=labels)
+    sizes = CounterMetricFamily("hcomm_transfer_bytes", "Sizes of those sends and receives.", labels=labels)
+    unfinished = GaugeMetricFamily("hcomm_unfinished_transfers", "Sends and receives under way.", labels=_RANK_LABELS)
+    age = GaugeMetricFamily("hcomm_oldest_transfer_seconds", "Age of the oldest of those.", labels=_RANK_LABELS)
+    for place, member in members.items():
+        if mailbox := member.engine.started_mailbox:
+            for index, direction in enumerate(("recv", "send")):
+                counts.add_metric([*place, direction], mailbox.recorder.counts[index])
+                sizes.add_metric([*place, direction], mailbox.recorder.total_bytes[index])
+            unfinished.add_metric(place, mailbox.unfinished_count)
+            age.add_metric(place, oldest.waited if (oldest := mailbox.report()) else 0)
+    yield from (counts, sizes, unfinished, age)
 
 
 class _QuietHandler(WSGIRequestHandler):

@@ -24,6 +24,12 @@ _REQUEST_BYTES_MAX = 1 << 20
 async def survey(members: Sequence[Member], request: StatusRequest) -> AsyncIterator[RankStatus]:
     """Yields the status of every rank of each communicator that `members` are in and `request` asks for."""
     known = set(request.known_comm_ids)
+    question = InspectRequest(
+        latest_calls=request.latest_calls,
+        latest_transfers=request.latest_transfers,
+        threads=request.threads,
+        stacks=request.stacks,
+    )
     # Newest epoch first: just after a reconfiguration, the old epoch's member may still be here.
     for member in sorted(members, key=lambda member: -member.peers.membership.epoch):
         membership = member.peers.membership
@@ -31,12 +37,12 @@ async def survey(members: Sequence[Member], request: StatusRequest) -> AsyncIter
             known.add(membership.comm_id)
             for start in range(0, member.peers.size, _RANKS_AT_ONCE):
                 ranks = range(member.peers.size)[start : start + _RANKS_AT_ONCE]
-                for status in await asyncio.gather(*(_status(member, rank, request.latest_calls) for rank in ranks)):
+                for status in await asyncio.gather(*(_status(member, rank, question) for rank in ranks)):
                     yield status
 
 
-async def _status(member: Member, rank: int, latest_calls: int) -> RankStatus:
-    report = await member.diagnosis.inspect(rank, InspectRequest(latest_calls=latest_calls))
+async def _status(member: Member, rank: int, question: InspectRequest) -> RankStatus:
+    report = await member.diagnosis.inspect(rank, question)
     membership, view = member.peers.membership, member.liveness.view
     presence = RankStatus.PRESENT if report else RankStatus.SILENT
     return RankStatus(

@@ -33,6 +33,7 @@ def target_of(job, setup, rank=0):
 
 
 def hang_on_rank_1(comm, earlier_calls=10):
+    comm.batch_send_recv({0: [hcomm.Recv(np.zeros(3))], 1: [], 2: [hcomm.Send(np.ones(3), 0)]}[comm.rank])
     for _ in range(earlier_calls):
         time.sleep(0.03 * (comm.rank == 2 and earlier_calls <= 10))
         comm.all_reduce(np.ones(100, np.float32))
@@ -80,6 +81,9 @@ def test_status_finds_jobs_by_itself_and_tells_of_a_frozen_rank(cluster):
     job.workers[1].signal(signal.SIGSTOP)
     (comm,) = json.loads(command(cluster, "status", "--json", "--name", name))["communicators"]
     assert [rank["state"] for rank in comm["ranks"]] == ["waiting", "silent", "waiting"]
+    assert "Rank 1 has no stack to show, since it does not answer" in command(
+        cluster, "status", "--stacks", "--name", name
+    )
     assert "does not answer" in command(cluster, "status", "--pid", job.workers[1].pid, code=1)
     job.workers[1].signal(signal.SIGCONT)
     release(job)
@@ -135,7 +139,17 @@ def test_trace_has_every_ranks_latest_calls(cluster, setup, tmp_path):
     assert len(processes) == 3
     for rank, (pid, title) in enumerate(processes.items()):
         assert f"rank {rank} " in title
-        calls = [event for event in events if event["ph"] == "X" and event["pid"] == pid]
+        spans = [event for event in events if event["ph"] == "X" and event["pid"] == pid]
+        calls = [event for event in spans if "sequence" in event["args"]]
+        transfers = [(e["name"], e["args"]["finished"], e["args"].get("waiting_for")) for e in spans if e not in calls]
+        assert (
+            transfers
+            == [
+                [("recv from rank 2", True, None), ("recv from rank 1", False, [1])],
+                [],
+                [("send to rank 0", True, None)],
+            ][rank]
+        )
         begun = earlier_calls + (rank != 1)
         assert [call["args"]["sequence"] for call in calls] == list(range(begun - RECORDS_MAX, begun))
         assert all(0 <= a["ts"] < a["ts"] + a["dur"] <= b["ts"] for a, b in itertools.pairwise(calls))
@@ -154,6 +168,11 @@ def use_then_break(address):
         work = second.stream().all_reduce(np.ones(1000, np.float32))
         first.all_reduce(np.ones(1000, np.float32))
         work.wait()
+        first.send(np.ones(10), 1)
+        second.recv(np.ones(10), 0)
+    first.stream().recv(np.ones(10), 1)
+    tell()
+    hear()
     second.abort()
     with pytest.raises(hcomm.PeerLostError):
         first.barrier()
@@ -166,10 +185,21 @@ def test_metrics_count_calls_and_failures(cluster, tmp_path):
     daemon = cluster.daemon("--socket", tmp_path / "d.sock", "--metrics", "127.0.0.1:0")
     address, url = daemon.addresses
     job = cluster.start_each(use_then_break, [(address,)])
+
+    def scrape():
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
+            families = text_string_to_metric_families(reply.read().decode())
+        return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+
     job.hear()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url) as reply:
-        families = text_string_to_metric_families(reply.read().decode())
-    samples = {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
+    wait_until(lambda: scrape()["hcomm_oldest_transfer_seconds", 'a"b\\', "0"] > 0)
+    samples = scrape()
+    assert [samples["hcomm_unfinished_transfers", 'a"b\\', rank] for rank in "01"] == [1, 0]
+    assert [samples["hcomm_transfers_total", 'a"b\\', way, "0"] for way in ("send", "recv")] == [3, 0]
+    assert samples["hcomm_transfer_bytes_total", 'a"b\\', "recv", "1"] == 240
+    job.tell()
+    job.hear()
+    samples = scrape()
     job.tell()
     job.results()
 
@@ -177,7 +207,7 @@ def test_metrics_count_calls_and_failures(cluster, tmp_path):
     assert samples["hcomm_failures_total", "PeerLostError"] == 1
     assert samples["hcomm_calls_finished_total", 'a"b\\', "0", "default"] == 3
     assert samples["hcomm_call_bytes_total", 'a"b\\', "0", "default"] == 12_000
-    assert samples["hcomm_links", 'a"b\\', "shm", "0"] == 1
+    assert samples["hcomm_links", 'a"b\\', "shm", "0"] == 2  # One for the stream, and one for transfers.
     assert "WARNING PeerLostError: rank 1" in daemon.stderr
 
 

@@ -3,8 +3,8 @@
 `session` implements `hcomm_proto.session` by calling the daemon, over the gRPC channel in `connection`. Data takes one
 of two ways. To a daemon on this machine it goes through shared memory: `ring_lane` for collectives, and `ring_mailbox`
 for sends and receives. To any other it goes in gRPC messages: `grpc_lane` and `grpc_mailbox`, helped by `interrupts`
-and `python_mailbox`. v1/daemon.proto has the protocol. This package may import `hcomm_proto` and, in compiled code, the
-engine's types. It imports nothing else of `hcomm`.
+and `python_mailbox`. `thread_reports` answers `hcomm status --stacks`. v1/daemon.proto has the protocol. This package
+may import `hcomm_proto` and, in compiled code, the engine's types. It imports nothing else of `hcomm`.
 """
 
 from hcomm._remote.session import RemoteDaemon

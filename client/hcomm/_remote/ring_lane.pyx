@@ -25,6 +25,7 @@ from hcomm_proto.ipc.copy cimport STREAMED_OUTPUT_BYTES_MIN, copy
 from hcomm_proto.ipc.region_table cimport Place, locate
 from hcomm_proto.ipc.ring cimport CELL_BODY_BYTES, Cell, ring_body_to_write, ring_consume
 from hcomm_proto.ipc.sync cimport FOR_EVER_NS, Gil, Word, drop_gil, lock, restore_gil, try_lock, unlock
+from hcomm_proto.ipc.system cimport PyThread_get_thread_ident
 from hcomm_proto.ipc.waiting cimport Wait, is_main_thread, sleep_limit_ns
 
 import itertools
@@ -64,6 +65,7 @@ cdef class RingLane(CompiledLane):
     # The serial of the call that the daemon has in each slot of its table.
     cdef uint64_t _known[KNOWN_CALLS]
     cdef Word _running
+    cdef readonly unsigned long blocked_thread  # The one that runs a call, or 0.
     cdef bint _is_closed
     # Of the running call: its parts if some can be reached only through Python, and our reason or the daemon's for
     # stopping it.
@@ -154,8 +156,10 @@ cdef class RingLane(CompiledLane):
         if not try_lock(&self._running):
             drop_gil(gil)
             lock(&self._running)
+        self.blocked_thread = PyThread_get_thread_ident()
 
     cdef void _release(self) noexcept nogil:
+        self.blocked_thread = 0
         unlock(&self._running)
         if self._is_closed:
             self._close_with_gil()

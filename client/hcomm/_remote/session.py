@@ -17,6 +17,7 @@ from hcomm._remote.grpc_lane import GrpcLane
 from hcomm._remote.grpc_mailbox import GrpcMailbox
 from hcomm._remote.ring_lane import RingLane
 from hcomm._remote.ring_mailbox import RingMailbox
+from hcomm._remote.thread_reports import start_reporting_threads
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
@@ -112,6 +113,7 @@ class RemoteSession:
         self._failure: HcommError | None = None
         self._ended = threading.Event()
         self._lease.add_done_callback(self._lease_ended)
+        start_reporting_threads(connection, self._handle, lambda: [*self._lanes, self._mailbox])
 
     def lane(self, stream: str) -> Lane:
         lane: RingLane | GrpcLane

@@ -2,8 +2,8 @@
 
 Each subcommand has a module of its name: `run`, `daemon`, `health`, `bench`, `status`, `trace` and `topo`. `launcher`
 starts a job's processes for `run` and `bench`, with `relay` to merge their output and `sweeper` to clean up. `survey`
-queries daemons for `status` and `trace`, and `workload` makes and checks the arrays of `bench`. This package may import
-the rest of `hcomm`, `hcomm_proto` and `hcomm_service`.
+queries daemons for `status` and `trace`, `waits` and `stragglers` draw conclusions from the answers, and `workload`
+makes and checks the arrays of `bench`. This package may import the rest of `hcomm`, `hcomm_proto` and `hcomm_service`.
 """
 
 from typing import Any

@@ -48,14 +48,15 @@ def target_options(command: F) -> F:
     return command
 
 
-def ask(target: Target, latest_calls: int) -> list[list[RankStatus]]:
-    """The status of every rank, with its `latest_calls` most recent calls, in one list for each communicator.
+def ask(target: Target, question: StatusRequest) -> list[list[RankStatus]]:
+    """The status of every rank, with the details that `question` asks for, in one list for each communicator.
 
     If `target` names no daemon, it covers all of this user's communicators on this machine.
     """
     if target.daemon and target.pid:
         raise click.UsageError("give --daemon or --pid, not both")
-    request = StatusRequest(name=target.name, latest_calls=latest_calls)
+    request = StatusRequest(name=target.name)
+    request.MergeFrom(question)
     settings = Settings.resolve(Config(daemon="" if target.pid else target.daemon))
     comms: dict[str, list[RankStatus]] = {}
     for status in _ask_over_grpc(settings, request) if settings.daemon else _ask_monitors(target.pid, request):

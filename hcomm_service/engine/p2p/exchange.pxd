@@ -5,14 +5,16 @@ from hcomm_proto.ipc.sync cimport Word
 from hcomm_service.engine.p2p.channel cimport Channel
 from hcomm_service.engine.p2p.lists cimport Node
 from hcomm_service.engine.p2p.matching cimport Matcher
-from hcomm_service.engine.p2p.request cimport Request
+from hcomm_service.engine.p2p.request cimport Outcome, Request
 from hcomm_service.engine.p2p.transfer_lane cimport TransferLane
+from hcomm_service.engine.p2p.transfer_recorder cimport TransferRecorder
 
 
 cdef class Exchange(TransferLane):
     cdef int32_t _rank
     cdef int64_t _default_timeout_ns
     cdef public size_t pending_max
+    cdef readonly TransferRecorder recorder
     cdef Matcher _matcher
     cdef dict _channels
     # Borrowed from `_channels`: by peer, and in the order in which they were opened.
@@ -44,4 +46,5 @@ cdef class Exchange(TransferLane):
     cdef void _report_closure(self, Channel channel) noexcept with gil
     cdef int64_t _deadline_ns(self, const Request* request) noexcept nogil
     cdef void _expire_overdue(self, int64_t clock_ns) noexcept nogil
+    cdef bint _allow_for_pauses(self, Request* request) noexcept with gil
     cdef void _report_timeout(self, Request* request) noexcept with gil

@@ -5,11 +5,12 @@ from libc.stdint cimport INT64_MAX
 from libc.stdlib cimport free
 
 from hcomm_proto.ipc.ring cimport WANTS_CELLS, WANTS_ROOM
-from hcomm_proto.ipc.sync cimport exchange, load, store, to_ns
+from hcomm_proto.ipc.sync cimport exchange, load, now_ns, store, to_ns
 from hcomm_service.engine.p2p.lists cimport append, first, init_list
 from hcomm_service.engine.p2p.matching cimport Message
 from hcomm_service.engine.p2p.request cimport (
     ANY_PEER,
+    DONE,
     EXPIRED,
     LEAVING,
     PEER_HAD_LEFT,
@@ -19,8 +20,11 @@ from hcomm_service.engine.p2p.request cimport (
     is_standing,
 )
 
+from hcomm_proto import clock, limits
 from hcomm_service.links.link import LinkClosedError
 from hcomm_service.links.loopback import LoopbackLink
+
+cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
 
 
 cdef class Exchange(TransferLane):
@@ -33,6 +37,7 @@ cdef class Exchange(TransferLane):
         TransferLane.__init__(self, group, size)
         self._rank, self._default_timeout_ns, self.pending_max = rank, to_ns(timeout_s), pending_max
         self._matcher, self._channels, self._departed, self._next_deadline_ns = Matcher(), {}, set(), INT64_MAX
+        self.recorder = TransferRecorder()
         self._by_peer = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
         self._opened = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
         self._has_departed = <bint*>PyMem_Calloc(size, sizeof(bint))
@@ -83,6 +88,14 @@ cdef class Exchange(TransferLane):
         # What a rank sends itself must have arrived before a receive could find that nobody is left to send.
         while (<Channel>channel).peer == self._rank and self._advance_one(<Channel>channel):
             pass
+
+    cdef void end(self, Request* request, Outcome outcome) noexcept nogil:
+        """Records the request too. A small one that hardly waited is over too soon to be worth reading the clock."""
+        if request.by_age.next and not is_standing(request):
+            if not self.recent_ns or request.size_bytes > EAGER_BYTES_MAX:
+                self.recent_ns = now_ns()
+            self.recorder.add(request, outcome == DONE, self.recent_ns)
+        TransferLane.end(self, request, outcome)
 
     cdef bint apply_updates(self) noexcept nogil:
         if not load(&self._has_updates) and load(&self.group.changes) == self._group_changes_seen:
@@ -275,7 +288,7 @@ cdef class Exchange(TransferLane):
             self.keep_error(error)
 
     cdef int64_t _deadline_ns(self, const Request* request) noexcept nogil:
-        return request.started_ns + (request.timeout_ns or self._default_timeout_ns)
+        return request.started_ns + request.paused_ns + (request.timeout_ns or self._default_timeout_ns)
 
     cdef void _expire_overdue(self, int64_t clock_ns) noexcept nogil:
         """Ends overdue receives that are still unmatched. Any other timeout fails the communicator."""
@@ -284,6 +297,8 @@ cdef class Exchange(TransferLane):
         self._next_deadline_ns = INT64_MAX
         while node.item and not self._has_reported_timeout:
             request, node = <Request*>node.item, node.next
+            if clock_ns >= self._deadline_ns(request) and not self._allow_for_pauses(request):
+                return
             if clock_ns < self._deadline_ns(request):
                 self._next_deadline_ns = min(self._next_deadline_ns, self._deadline_ns(request))
             elif not request.is_send and request.by_key.queue:
@@ -292,6 +307,15 @@ cdef class Exchange(TransferLane):
             else:
                 self._has_reported_timeout = True  # The verdict will fail every transfer.
                 self._report_timeout(request)
+
+    cdef bint _allow_for_pauses(self, Request* request) noexcept with gil:
+        """Pushes the request's deadline back by the time that the process was paused. False if there was an error."""
+        try:
+            request.paused_ns = to_ns(clock.paused_since_s(request.started_ns / 1e9))
+        except BaseException as error:
+            self.keep_error(error)
+            return False
+        return True
 
     cdef void _report_timeout(self, Request* request) noexcept with gil:
         try:

@@ -1,8 +1,9 @@
 """A rank's sends and receives. The exchange moves them; this has the reports and the wording of errors."""
 
 import time
+from typing import Any
 
-from hcomm_proto.collective.parts import Transfer
+from hcomm_proto.collective.parts import Purpose, Transfer
 from hcomm_proto.errors import (
     ClosedError,
     CommTimeoutError,
@@ -11,12 +12,12 @@ from hcomm_proto.errors import (
     PeerLostError,
     peer_left_error,
 )
-from hcomm_proto.limits import PENDING_TRANSFERS_MAX
+from hcomm_proto.limits import PENDING_TRANSFERS_MAX, RECORDS_MAX
 from hcomm_proto.v1.peer_pb2 import TransferReport
 from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.p2p.exchange import Exchange
 from hcomm_service.engine.p2p.request import Outcome, shown_dtype
-from hcomm_service.engine.stalls import Wait
+from hcomm_service.engine.stalls import Wait, list_lane, waited_since_s
 from hcomm_service.links.group import LinkGroup
 
 
@@ -24,20 +25,37 @@ class Mailbox(Exchange):
     def __init__(self, context: Context, group: LinkGroup) -> None:
         super().__init__(group, context.geometry.rank, context.geometry.size, context.timeout_s, PENDING_TRANSFERS_MAX)
         self._context = context
+        list_lane(self, context)
         self.start_threads()
 
     def report(self) -> TransferReport | None:
-        """From any thread."""
-        if not (oldest := self.longest_waiting()):
-            return None
-        transfer, start_ns = oldest
-        waited_s = (time.monotonic_ns() - start_ns) / 1e9
-        return TransferReport(description=str(transfer), waiting_for=_named_ranks(transfer), waited=waited_s)
+        """The oldest unfinished transfer. Any thread may call this, and the next three."""
+        return next(iter(self.report_unfinished(1)), None)
+
+    def report_unfinished(self, count: int) -> list[TransferReport]:
+        to_wall_clock_ns = time.time_ns() - time.monotonic_ns()
+        return [
+            _to_proto(
+                transfer,
+                start_ns + to_wall_clock_ns,
+                waited=waited_since_s(start_ns),
+                # The target of a one-sided access answers it whatever its program is doing.
+                needs_match=is_unmatched and transfer.purpose in (Purpose.MESSAGE, Purpose.NOTIFY),
+            )
+            for transfer, start_ns, is_unmatched in self.unfinished(min(count, RECORDS_MAX))
+        ]
+
+    def report_ended(self, count: int) -> list[TransferReport]:
+        to_wall_clock_ns = time.time_ns() - time.monotonic_ns()
+        return [
+            _to_proto(transfer, start_ns + to_wall_clock_ns, end_ns=end_ns + to_wall_clock_ns, has_succeeded=succeeded)
+            for transfer, start_ns, end_ns, succeeded in self.recorder.latest(count)
+        ]
 
     def longest_wait(self) -> Wait | None:
-        if not (oldest := self.longest_waiting()):
+        if not (oldest := self.unfinished(1)):
             return None
-        transfer, start_ns = oldest
+        transfer, start_ns, _ = oldest[0]
         return Wait(start_ns, Trouble(Symptom.STALL, str(transfer), transfer.peer))
 
     def explain(self, outcome: Outcome, transfer: Transfer, peer: int) -> HcommError:
@@ -88,6 +106,16 @@ class Mailbox(Exchange):
 
     def _timeout_s(self, transfer: Transfer) -> float:
         return transfer.timeout_s or self._context.timeout_s
+
+
+def _to_proto(transfer: Transfer, start_ns: int, **fields: Any) -> TransferReport:
+    return TransferReport(
+        description=str(transfer),
+        waiting_for=_named_ranks(transfer),
+        size_bytes=transfer.size_bytes,
+        start_ns=start_ns,
+        **fields,
+    )
 
 
 def _named_ranks(transfer: Transfer) -> list[int]:

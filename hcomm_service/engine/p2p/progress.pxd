@@ -19,6 +19,8 @@ cdef class Progress(Submitter):
     cdef bint owes_replies
     # The link whose peer is most likely to be the one that we wait for, if that is a ring.
     cdef Ring* awaited_ring
+    # The latest reading of the clock, or 0 if the lane has waited for long since.
+    cdef int64_t recent_ns
     cdef bint _is_stopped
     cdef bint _has_error
     cdef object _error
@@ -34,6 +36,8 @@ cdef class Progress(Submitter):
     cdef unsigned long _turn_owner
     # Callers that could not get the turn sleep on `_caller_wake_count`, and the progress thread on `_wake_count`.
     cdef Word _waiting_callers
+    # The ids of those callers' threads, under `pending_lock`.
+    cdef Node _waiting_threads
     cdef Word _caller_wake_count
     cdef Word _calls
     cdef Word _wake_count
@@ -54,7 +58,6 @@ cdef class Progress(Submitter):
 
     cdef void add_pending(self, Request* request) noexcept nogil
     cdef void end(self, Request* request, Outcome outcome) noexcept nogil
-    cdef Request* oldest(self) noexcept nogil
     cdef void keep_error(self, error) noexcept
     cdef bint is_over(self) noexcept nogil
     cdef bint call(self, Requester requester, Request* requests, size_t count, Gil* gil) noexcept nogil

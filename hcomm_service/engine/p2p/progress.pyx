@@ -7,6 +7,7 @@ wants it.
 """
 
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.mem cimport PyMem_Calloc, PyMem_Free
 
 from hcomm_proto.ipc.ring cimport ring_shares_core
 from hcomm_proto.ipc.sync cimport (
@@ -29,6 +30,8 @@ from hcomm_proto.ipc.waiting cimport is_main_thread, sleep_limit_ns
 from hcomm_service.engine.p2p.lists cimport append, first, init_list, pop, remove
 from hcomm_service.engine.p2p.request cimport FAILED, describe, is_standing
 
+import threading
+
 # After a blocking call, the progress thread backs off this long, so the next call finds the turn free.
 cdef int64_t BACK_OFF_NS = 50_000_000
 # The same where other ranks may be waiting for a one-sided access to this one.
@@ -43,6 +46,7 @@ cdef class Progress(Submitter):
     def __cinit__(self):
         init_list(&self.pending)
         init_list(&self._submitted)
+        init_list(&self._waiting_threads)
 
     def __init__(self, LinkGroup group not None):
         self.group = group
@@ -75,7 +79,8 @@ cdef class Progress(Submitter):
     # For subclasses and requesters, while they hold the turn.
 
     cdef void add_pending(self, Request* request) noexcept nogil:
-        request.started_ns = now_ns()
+        self.recent_ns = now_ns()
+        request.started_ns, request.paused_ns = self.recent_ns, 0
         self.pending_count += 1
         self.standing_count += is_standing(request)
         lock(&self.pending_lock)
@@ -94,13 +99,6 @@ cdef class Progress(Submitter):
         request.outcome = outcome
         (<Requester>request.requester).ended(request)
         self._wake_waiting_callers()
-
-    cdef Request* oldest(self) noexcept nogil:
-        """Returns the oldest pending request that somebody is waiting for, or NULL."""
-        cdef Node* node = self.pending.next
-        while node.item and is_standing(<Request*>node.item):
-            node = node.next
-        return <Request*>node.item
 
     cdef void keep_error(self, error) noexcept:
         """Saves an exception that arose while holding the turn. Nothing more moves until the lane fails."""
@@ -121,20 +119,50 @@ cdef class Progress(Submitter):
         """Whether this thread is in a signal handler, with a blocking send or receive beneath it."""
         return is_main_thread() and load(&self._main_thread_depth) != 0
 
-    def longest_waiting(self):
-        """Returns the transfer that has waited longest and when it started, or None."""
-        cdef Request copy
+    @property
+    def unfinished_count(self):
+        """How many requests somebody is waiting for."""
+        return max(<Py_ssize_t>(self.pending_count - self.standing_count), 0)
+
+    def unfinished(self, Py_ssize_t count):
+        """Returns up to `count` of those, oldest first, as (transfer, start, whether it has yet to be matched)."""
+        cdef Request* copies = <Request*>PyMem_Calloc(count, sizeof(Request))
+        cdef Py_ssize_t index, found = 0
+        if not copies:
+            raise MemoryError
+        names = [None] * count
         lock(&self.pending_lock)
-        cdef Request* request = self.oldest()
-        if request:
-            copy = request[0]
+        cdef Node* node = self.pending.next
+        while node.item and found < count:
+            if not is_standing(<Request*>node.item):
+                copies[found] = (<Request*>node.item)[0]
+                if copies[found].dtype_name:  # The request may end, and free its name, once the lock is released.
+                    names[found] = <object>copies[found].dtype_name
+                found += 1
+            node = node.next
         unlock(&self.pending_lock)
-        if not request:
-            return None
-        name = <object>copy.dtype_name if copy.dtype_name else None  # The request may end at any time now.
-        transfer = describe(&copy)
-        del name
-        return transfer, copy.started_ns
+        try:
+            return [
+                (describe(&copies[index]), copies[index].started_ns, copies[index].by_key.queue != NULL)
+                for index in range(found)
+            ]
+        finally:
+            PyMem_Free(copies)
+
+    def blocked_threads(self):
+        """Returns the ids of the threads that are in a blocking call. The progress thread may be among them."""
+        idents = [self._turn_owner]
+        if load(&self._main_thread_depth):  # It leaves the turn now and then, to run signal handlers.
+            idents.append(threading.main_thread().ident)
+        lock(&self.pending_lock)
+        cdef Node* node = self._waiting_threads.next
+        try:
+            while node.item:
+                idents.append(<size_t>node.item)
+                node = node.next
+        finally:
+            unlock(&self.pending_lock)
+        return idents
 
     def leave(self):
         """Starts an orderly shutdown: pending transfers finish, and the caller starts no more."""
@@ -270,11 +298,18 @@ cdef class Progress(Submitter):
     cdef void _await_turn(self, Requester requester, int64_t* until_ns) noexcept nogil:
         """Sleeps until the turn is free, some request has ended, or it is time for signal handlers."""
         cdef uint32_t wakes = load(&self._caller_wake_count)
+        cdef Node listed
         add(&self._waiting_callers, 1)
         self.group.interrupt()
         until_ns[0] = until_ns[0] or now_ns() + sleep_limit_ns(FOR_EVER_NS)
         if load(&self._turn) and not requester.is_done():
+            lock(&self.pending_lock)
+            append(&self._waiting_threads, &listed, <void*>PyThread_get_thread_ident())
+            unlock(&self.pending_lock)
             futex_wait(&self._caller_wake_count, wakes, until_ns[0] - now_ns())
+            lock(&self.pending_lock)
+            remove(&listed)
+            unlock(&self.pending_lock)
         add(&self._waiting_callers, -1)
         if requester.is_done():  # The thread may have given up the turn for us.
             self._wake_progress_thread()
@@ -362,14 +397,17 @@ cdef class Progress(Submitter):
                         self.group.arm()
                     else:
                         self.arm(requester is None or not requester.watch())
+                if wait.is_past_pausing:
+                    self.recent_ns = 0
                 continue
-            clock_ns = now_ns()
+            self.recent_ns = clock_ns = now_ns()
             until_ns[0] = until_ns[0] or clock_ns + sleep_limit_ns(FOR_EVER_NS)
             if clock_ns >= until_ns[0]:
                 break
             due_ns = until_ns[0] if self.is_over() or self._is_stopped else self.check_deadlines(clock_ns)
             if not has_progressed and not (self._thread_may_rest() if requester is None else requester.is_done()):
                 self.group.sleep(min(due_ns, until_ns[0]) - clock_ns)
+                self.recent_ns = 0
         if self.group.is_armed():
             self.group.disarm()
         has_progressed, self._has_error = not self._has_error, False

@@ -55,6 +55,8 @@ cdef struct Request:
     int32_t matched_peer
 
     int64_t started_ns
+    # For how long the process had been paused since then, when the deadline was last found to have passed.
+    int64_t paused_ns
     uint64_t number
     size_t moved_bytes
     # Of a send from a client to its daemon: pieces that start before this offset have been asked for.

@@ -23,71 +23,74 @@ _sym_db = _symbol_database.Default()
 
 
 from hcomm_proto.v1 import common_pb2 as hcomm__proto_dot_v1_dot_common__pb2
+from hcomm_proto.v1 import peer_pb2 as hcomm__proto_dot_v1_dot_peer__pb2
 from hcomm_proto.v1 import rendezvous_pb2 as hcomm__proto_dot_v1_dot_rendezvous__pb2
 from hcomm_proto.v1 import status_pb2 as hcomm__proto_dot_v1_dot_status__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bhcomm_proto/v1/daemon.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\x1a\x1fhcomm_proto/v1/rendezvous.proto\x1a\x1bhcomm_proto/v1/status.proto\"\x07\n\x05\x45mpty\"I\n\x12GetRootInfoRequest\x12 \n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x11\n\troot_host\x18\x02 \x01(\t\"\x88\x01\n\x08RootInfo\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x15\n\rrendezvous_id\x18\x03 \x01(\t\x12\r\n\x05\x66ixed\x18\x04 \x01(\x08\x12\x15\n\rmasked_secret\x18\x05 \x01(\x0c\x12\x12\n\nmask_nonce\x18\x06 \x01(\x0c\x12\x0f\n\x07members\x18\x07 \x03(\t\"\xfe\x01\n\x17\x43ommInitRootInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07n_ranks\x18\x02 \x01(\r\x12%\n\troot_info\x18\x03 \x01(\x0b\x32\x12.hcomm.v1.RootInfo\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12 \n\x06\x63onfig\x18\x05 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x11\n\thost_name\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12#\n\x05table\x18\x08 \x01(\x0b\x32\x14.hcomm.v1.TableClaim\x12\x1c\n\x04past\x18\t \x01(\x0b\x32\x0e.hcomm.v1.Past\"u\n\x14\x43reateSubCommRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\r\n\x05ranks\x18\x02 \x03(\r\x12 \n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x1c\n\x04past\x18\x04 \x01(\x0b\x32\x0e.hcomm.v1.Past\"_\n\x12\x43ommRegroupRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12(\n\nregrouping\x18\x02 \x01(\x0b\x32\x14.hcomm.v1.Regrouping\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\"w\n\x11\x43ommAttachRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\x04rank\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\thost_name\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\rB\x07\n\x05_rank\"r\n\x0b\x43lientState\x12\x12\n\nrank_table\x18\x01 \x01(\t\x12\x1b\n\x0erank_in_parent\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x66\x61mily\x18\x03 \x01(\t\x12\x0f\n\x07members\x18\x04 \x03(\tB\x11\n\x0f_rank_in_parent\"M\n\x15SetClientStateRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12$\n\x05state\x18\x02 \x01(\x0b\x32\x15.hcomm.v1.ClientState\"K\n\x08Standing\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x1c\n\x04past\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Past\x12\x11\n\tnewcomers\x18\x03 \x03(\t\"\xbb\x02\n\x08\x43ommInfo\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x15\n\rsegment_bytes\x18\x05 \x01(\x04\x12\x1b\n\x13split_segment_bytes\x18\x06 \x01(\x04\x12 \n\x08previous\x18\x07 \x03(\x0b\x32\x0e.hcomm.v1.Past\x12 \n\x06\x63onfig\x18\x08 \x01(\x0b\x32\x10.hcomm.v1.Config\x12+\n\x0c\x63lient_state\x18\t \x01(\x0b\x32\x15.hcomm.v1.ClientState\x12\x1d\n\x15\x64\x61ta_protocol_version\x18\n \x01(\r\x12\x1a\n\x12processes_per_core\x18\x0b \x01(\x01\x12\x15\n\ris_over_quota\x18\x0c \x01(\x08\"\x1d\n\x0b\x43ommRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"f\n\x10\x43ommAbortRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nmay_return\x18\x03 \x01(\x08\x12\x1e\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x0f.hcomm.v1.Error\"\x1b\n\x0b\x44\x65scription\x12\x0c\n\x04json\x18\x01 \x01(\t\">\n\x0e\x45xplainRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x1c\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Call\"S\n\x0b\x45xplanation\x12\x11\n\talgorithm\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\x04\x12\x12\n\nsent_bytes\x18\x04 \x01(\x04\"\x87\x02\n\x11\x43ollectiveRequest\x12(\n\nattachment\x18\x01 \x01(\x0b\x32\x14.hcomm.v1.Attachment\x12\x1c\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Call\x12\x14\n\x07timeout\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x14\n\x07refused\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\'\n\nplacements\x18\x06 \x03(\x0b\x32\x13.hcomm.v1.Placement\x12\x1d\n\x05steps\x18\x07 \x03(\x0b\x32\x0e.hcomm.v1.Step\x12\x10\n\x08steps_id\x18\x08 \x01(\x04\x42\n\n\x08_timeoutB\n\n\x08_refused\"M\n\x04Step\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.hcomm.v1.Call\x12\'\n\nplacements\x18\x02 \x03(\x0b\x32\x13.hcomm.v1.Placement\"g\n\x0f\x43ollectiveReply\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x1e\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x0f.hcomm.v1.Error\x12&\n\tworkspace\x18\x03 \x01(\x0b\x32\x13.hcomm.v1.Workspace\"\x87\x01\n\nAttachment\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06stream\x18\x02 \x01(\t\x12\x19\n\x11staging_region_id\x18\x03 \x01(\x04\x12&\n\tworkspace\x18\x04 \x01(\x0b\x32\x13.hcomm.v1.Workspace\x12\x16\n\x0ering_region_id\x18\x05 \x01(\x04\"O\n\tWorkspace\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\tregion_id\x18\x03 \x01(\x04\x12\x0e\n\x06is_new\x18\x04 \x01(\x08\"\x81\x01\n\x0fTransferRequest\x12(\n\nattachment\x18\x01 \x01(\x0b\x32\x14.hcomm.v1.Attachment\x12$\n\x08transfer\x18\x02 \x01(\x0b\x32\x12.hcomm.v1.Transfer\x12\x13\n\x06\x61nswer\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x42\t\n\x07_answer\"\xb5\x02\n\x08Transfer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07sending\x18\x02 \x01(\x08\x12\x11\n\x04peer\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x04 \x01(\x03\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x12\n\nsize_bytes\x18\x06 \x01(\x04\x12\x14\n\x07timeout\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x08 \x01(\x0c\x12&\n\tplacement\x18\t \x01(\x0b\x32\x13.hcomm.v1.Placement\x12+\n\x07purpose\x18\n \x01(\x0e\x32\x1a.hcomm.v1.Transfer.Purpose\";\n\x07Purpose\x12\x0b\n\x07MESSAGE\x10\x00\x12\n\n\x06NOTIFY\x10\x01\x12\x0b\n\x07REQUEST\x10\x02\x12\n\n\x06\x41\x43\x43\x45SS\x10\x03\x42\x07\n\x05_peerB\n\n\x08_timeout\"\xa5\x01\n\rTransferReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1f\n\x05\x66\x65tch\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.SpanH\x00\x12\x1f\n\x05store\x18\x03 \x01(\x0b\x32\x0e.hcomm.v1.SpanH\x00\x12\x0e\n\x04\x64one\x18\x04 \x01(\rH\x00\x12 \n\x05\x65rror\x18\x05 \x01(\x0b\x32\x0f.hcomm.v1.ErrorH\x00\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\x42\x06\n\x04kind\"0\n\x04Span\x12\x14\n\x0coffset_bytes\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"4\n\tPlacement\x12\x11\n\tregion_id\x18\x01 \x01(\x04\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x04\x32\x80\t\n\x06\x44\x61\x65mon\x12?\n\x0bGetRootInfo\x12\x1c.hcomm.v1.GetRootInfoRequest\x1a\x12.hcomm.v1.RootInfo\x12K\n\x10\x43ommInitRootInfo\x12!.hcomm.v1.CommInitRootInfoRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x45\n\rCreateSubComm\x12\x1e.hcomm.v1.CreateSubCommRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x35\n\x0b\x43ommDestroy\x12\x15.hcomm.v1.CommRequest\x1a\x0f.hcomm.v1.Empty\x12\x38\n\tCommAbort\x12\x1a.hcomm.v1.CommAbortRequest\x1a\x0f.hcomm.v1.Empty\x12\x35\n\x0b\x43ommSuspend\x12\x15.hcomm.v1.CommRequest\x1a\x0f.hcomm.v1.Empty\x12\x33\n\tCommClean\x12\x15.hcomm.v1.CommRequest\x1a\x0f.hcomm.v1.Empty\x12\x41\n\x0b\x43ommRegroup\x12\x1c.hcomm.v1.CommRegroupRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12<\n\x0fGetCommRootInfo\x12\x15.hcomm.v1.CommRequest\x1a\x12.hcomm.v1.RootInfo\x12\x43\n\x08\x43ommJoin\x12!.hcomm.v1.CommInitRootInfoRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12?\n\nCommAttach\x12\x1b.hcomm.v1.CommAttachRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x42\n\x0eSetClientState\x12\x1f.hcomm.v1.SetClientStateRequest\x1a\x0f.hcomm.v1.Empty\x12\x38\n\x0bGetStanding\x12\x15.hcomm.v1.CommRequest\x1a\x12.hcomm.v1.Standing\x12\x38\n\x08\x44\x65scribe\x12\x15.hcomm.v1.CommRequest\x1a\x15.hcomm.v1.Description\x12\x39\n\x06Status\x12\x17.hcomm.v1.StatusRequest\x1a\x14.hcomm.v1.RankStatus0\x01\x12:\n\x07\x45xplain\x12\x18.hcomm.v1.ExplainRequest\x1a\x15.hcomm.v1.Explanation\x12I\n\x0b\x43ollectives\x12\x1b.hcomm.v1.CollectiveRequest\x1a\x19.hcomm.v1.CollectiveReply(\x01\x30\x01\x12\x43\n\tTransfers\x12\x19.hcomm.v1.TransferRequest\x1a\x17.hcomm.v1.TransferReply(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bhcomm_proto/v1/daemon.proto\x12\x08hcomm.v1\x1a\x1bhcomm_proto/v1/common.proto\x1a\x19hcomm_proto/v1/peer.proto\x1a\x1fhcomm_proto/v1/rendezvous.proto\x1a\x1bhcomm_proto/v1/status.proto\"\x07\n\x05\x45mpty\"O\n\x14ReportThreadsRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\'\n\x06report\x18\x02 \x01(\x0b\x32\x17.hcomm.v1.ThreadsReport\"I\n\x12GetRootInfoRequest\x12 \n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x11\n\troot_host\x18\x02 \x01(\t\"\x88\x01\n\x08RootInfo\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x15\n\rrendezvous_id\x18\x03 \x01(\t\x12\r\n\x05\x66ixed\x18\x04 \x01(\x08\x12\x15\n\rmasked_secret\x18\x05 \x01(\x0c\x12\x12\n\nmask_nonce\x18\x06 \x01(\x0c\x12\x0f\n\x07members\x18\x07 \x03(\t\"\xfe\x01\n\x17\x43ommInitRootInfoRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0f\n\x07n_ranks\x18\x02 \x01(\r\x12%\n\troot_info\x18\x03 \x01(\x0b\x32\x12.hcomm.v1.RootInfo\x12\x0c\n\x04rank\x18\x04 \x01(\r\x12 \n\x06\x63onfig\x18\x05 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x11\n\thost_name\x18\x06 \x01(\t\x12\x0b\n\x03pid\x18\x07 \x01(\r\x12#\n\x05table\x18\x08 \x01(\x0b\x32\x14.hcomm.v1.TableClaim\x12\x1c\n\x04past\x18\t \x01(\x0b\x32\x0e.hcomm.v1.Past\"u\n\x14\x43reateSubCommRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\r\n\x05ranks\x18\x02 \x03(\r\x12 \n\x06\x63onfig\x18\x03 \x01(\x0b\x32\x10.hcomm.v1.Config\x12\x1c\n\x04past\x18\x04 \x01(\x0b\x32\x0e.hcomm.v1.Past\"_\n\x12\x43ommRegroupRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12(\n\nregrouping\x18\x02 \x01(\x0b\x32\x14.hcomm.v1.Regrouping\x12\x0f\n\x07timeout\x18\x03 \x01(\x01\"w\n\x11\x43ommAttachRequest\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x11\n\x04rank\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x11\n\thost_name\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\rB\x07\n\x05_rank\"r\n\x0b\x43lientState\x12\x12\n\nrank_table\x18\x01 \x01(\t\x12\x1b\n\x0erank_in_parent\x18\x02 \x01(\rH\x00\x88\x01\x01\x12\x0e\n\x06\x66\x61mily\x18\x03 \x01(\t\x12\x0f\n\x07members\x18\x04 \x03(\tB\x11\n\x0f_rank_in_parent\"M\n\x15SetClientStateRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12$\n\x05state\x18\x02 \x01(\x0b\x32\x15.hcomm.v1.ClientState\"K\n\x08Standing\x12\x0e\n\x06status\x18\x01 \x01(\t\x12\x1c\n\x04past\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Past\x12\x11\n\tnewcomers\x18\x03 \x03(\t\"\xbb\x02\n\x08\x43ommInfo\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x0c\n\x04size\x18\x04 \x01(\r\x12\x15\n\rsegment_bytes\x18\x05 \x01(\x04\x12\x1b\n\x13split_segment_bytes\x18\x06 \x01(\x04\x12 \n\x08previous\x18\x07 \x03(\x0b\x32\x0e.hcomm.v1.Past\x12 \n\x06\x63onfig\x18\x08 \x01(\x0b\x32\x10.hcomm.v1.Config\x12+\n\x0c\x63lient_state\x18\t \x01(\x0b\x32\x15.hcomm.v1.ClientState\x12\x1d\n\x15\x64\x61ta_protocol_version\x18\n \x01(\r\x12\x1a\n\x12processes_per_core\x18\x0b \x01(\x01\x12\x15\n\ris_over_quota\x18\x0c \x01(\x08\"\x1d\n\x0b\x43ommRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\"f\n\x10\x43ommAbortRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06reason\x18\x02 \x01(\t\x12\x12\n\nmay_return\x18\x03 \x01(\x08\x12\x1e\n\x05\x65rror\x18\x04 \x01(\x0b\x32\x0f.hcomm.v1.Error\"\x1b\n\x0b\x44\x65scription\x12\x0c\n\x04json\x18\x01 \x01(\t\">\n\x0e\x45xplainRequest\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x1c\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Call\"S\n\x0b\x45xplanation\x12\x11\n\talgorithm\x18\x01 \x01(\t\x12\r\n\x05steps\x18\x02 \x01(\r\x12\x0e\n\x06rounds\x18\x03 \x01(\x04\x12\x12\n\nsent_bytes\x18\x04 \x01(\x04\"\x87\x02\n\x11\x43ollectiveRequest\x12(\n\nattachment\x18\x01 \x01(\x0b\x32\x14.hcomm.v1.Attachment\x12\x1c\n\x04\x63\x61ll\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.Call\x12\x14\n\x07timeout\x18\x03 \x01(\x01H\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x14\n\x07refused\x18\x05 \x01(\tH\x01\x88\x01\x01\x12\'\n\nplacements\x18\x06 \x03(\x0b\x32\x13.hcomm.v1.Placement\x12\x1d\n\x05steps\x18\x07 \x03(\x0b\x32\x0e.hcomm.v1.Step\x12\x10\n\x08steps_id\x18\x08 \x01(\x04\x42\n\n\x08_timeoutB\n\n\x08_refused\"M\n\x04Step\x12\x1c\n\x04\x63\x61ll\x18\x01 \x01(\x0b\x32\x0e.hcomm.v1.Call\x12\'\n\nplacements\x18\x02 \x03(\x0b\x32\x13.hcomm.v1.Placement\"g\n\x0f\x43ollectiveReply\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x1e\n\x05\x65rror\x18\x02 \x01(\x0b\x32\x0f.hcomm.v1.Error\x12&\n\tworkspace\x18\x03 \x01(\x0b\x32\x13.hcomm.v1.Workspace\"\x87\x01\n\nAttachment\x12\x0e\n\x06handle\x18\x01 \x01(\x0c\x12\x0e\n\x06stream\x18\x02 \x01(\t\x12\x19\n\x11staging_region_id\x18\x03 \x01(\x04\x12&\n\tworkspace\x18\x04 \x01(\x0b\x32\x13.hcomm.v1.Workspace\x12\x16\n\x0ering_region_id\x18\x05 \x01(\x04\"O\n\tWorkspace\x12\x0b\n\x03tag\x18\x01 \x01(\t\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\x12\x11\n\tregion_id\x18\x03 \x01(\x04\x12\x0e\n\x06is_new\x18\x04 \x01(\x08\"\x81\x01\n\x0fTransferRequest\x12(\n\nattachment\x18\x01 \x01(\x0b\x32\x14.hcomm.v1.Attachment\x12$\n\x08transfer\x18\x02 \x01(\x0b\x32\x12.hcomm.v1.Transfer\x12\x13\n\x06\x61nswer\x18\x03 \x01(\x0cH\x00\x88\x01\x01\x42\t\n\x07_answer\"\xb5\x02\n\x08Transfer\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0f\n\x07sending\x18\x02 \x01(\x08\x12\x11\n\x04peer\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0b\n\x03tag\x18\x04 \x01(\x03\x12\r\n\x05\x64type\x18\x05 \x01(\t\x12\x12\n\nsize_bytes\x18\x06 \x01(\x04\x12\x14\n\x07timeout\x18\x07 \x01(\x01H\x01\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x08 \x01(\x0c\x12&\n\tplacement\x18\t \x01(\x0b\x32\x13.hcomm.v1.Placement\x12+\n\x07purpose\x18\n \x01(\x0e\x32\x1a.hcomm.v1.Transfer.Purpose\";\n\x07Purpose\x12\x0b\n\x07MESSAGE\x10\x00\x12\n\n\x06NOTIFY\x10\x01\x12\x0b\n\x07REQUEST\x10\x02\x12\n\n\x06\x41\x43\x43\x45SS\x10\x03\x42\x07\n\x05_peerB\n\n\x08_timeout\"\xa5\x01\n\rTransferReply\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x1f\n\x05\x66\x65tch\x18\x02 \x01(\x0b\x32\x0e.hcomm.v1.SpanH\x00\x12\x1f\n\x05store\x18\x03 \x01(\x0b\x32\x0e.hcomm.v1.SpanH\x00\x12\x0e\n\x04\x64one\x18\x04 \x01(\rH\x00\x12 \n\x05\x65rror\x18\x05 \x01(\x0b\x32\x0f.hcomm.v1.ErrorH\x00\x12\x0c\n\x04\x64\x61ta\x18\x06 \x01(\x0c\x42\x06\n\x04kind\"0\n\x04Span\x12\x14\n\x0coffset_bytes\x18\x01 \x01(\x04\x12\x12\n\nsize_bytes\x18\x02 \x01(\x04\"4\n\tPlacement\x12\x11\n\tregion_id\x18\x01 \x01(\x04\x12\x14\n\x0coffset_bytes\x18\x02 \x01(\x04\x32\xc2\t\n\x06\x44\x61\x65mon\x12?\n\x0bGetRootInfo\x12\x1c.hcomm.v1.GetRootInfoRequest\x1a\x12.hcomm.v1.RootInfo\x12K\n\x10\x43ommInitRootInfo\x12!.hcomm.v1.CommInitRootInfoRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x45\n\rCreateSubComm\x12\x1e.hcomm.v1.CreateSubCommRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x35\n\x0b\x43ommDestroy\x12\x15.hcomm.v1.CommRequest\x1a\x0f.hcomm.v1.Empty\x12\x38\n\tCommAbort\x12\x1a.hcomm.v1.CommAbortRequest\x1a\x0f.hcomm.v1.Empty\x12\x35\n\x0b\x43ommSuspend\x12\x15.hcomm.v1.CommRequest\x1a\x0f.hcomm.v1.Empty\x12\x33\n\tCommClean\x12\x15.hcomm.v1.CommRequest\x1a\x0f.hcomm.v1.Empty\x12\x41\n\x0b\x43ommRegroup\x12\x1c.hcomm.v1.CommRegroupRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12<\n\x0fGetCommRootInfo\x12\x15.hcomm.v1.CommRequest\x1a\x12.hcomm.v1.RootInfo\x12\x43\n\x08\x43ommJoin\x12!.hcomm.v1.CommInitRootInfoRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12?\n\nCommAttach\x12\x1b.hcomm.v1.CommAttachRequest\x1a\x12.hcomm.v1.CommInfo0\x01\x12\x42\n\x0eSetClientState\x12\x1f.hcomm.v1.SetClientStateRequest\x1a\x0f.hcomm.v1.Empty\x12\x38\n\x0bGetStanding\x12\x15.hcomm.v1.CommRequest\x1a\x12.hcomm.v1.Standing\x12\x38\n\x08\x44\x65scribe\x12\x15.hcomm.v1.CommRequest\x1a\x15.hcomm.v1.Description\x12\x39\n\x06Status\x12\x17.hcomm.v1.StatusRequest\x1a\x14.hcomm.v1.RankStatus0\x01\x12@\n\rReportThreads\x12\x1e.hcomm.v1.ReportThreadsRequest\x1a\x0f.hcomm.v1.Empty\x12:\n\x07\x45xplain\x12\x18.hcomm.v1.ExplainRequest\x1a\x15.hcomm.v1.Explanation\x12I\n\x0b\x43ollectives\x12\x1b.hcomm.v1.CollectiveRequest\x1a\x19.hcomm.v1.CollectiveReply(\x01\x30\x01\x12\x43\n\tTransfers\x12\x19.hcomm.v1.TransferRequest\x1a\x17.hcomm.v1.TransferReply(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hcomm_proto.v1.daemon_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_EMPTY']._serialized_start=132
-  _globals['_EMPTY']._serialized_end=139
-  _globals['_GETROOTINFOREQUEST']._serialized_start=141
-  _globals['_GETROOTINFOREQUEST']._serialized_end=214
-  _globals['_ROOTINFO']._serialized_start=217
-  _globals['_ROOTINFO']._serialized_end=353
-  _globals['_COMMINITROOTINFOREQUEST']._serialized_start=356
-  _globals['_COMMINITROOTINFOREQUEST']._serialized_end=610
-  _globals['_CREATESUBCOMMREQUEST']._serialized_start=612
-  _globals['_CREATESUBCOMMREQUEST']._serialized_end=729
-  _globals['_COMMREGROUPREQUEST']._serialized_start=731
-  _globals['_COMMREGROUPREQUEST']._serialized_end=826
-  _globals['_COMMATTACHREQUEST']._serialized_start=828
-  _globals['_COMMATTACHREQUEST']._serialized_end=947
-  _globals['_CLIENTSTATE']._serialized_start=949
-  _globals['_CLIENTSTATE']._serialized_end=1063
-  _globals['_SETCLIENTSTATEREQUEST']._serialized_start=1065
-  _globals['_SETCLIENTSTATEREQUEST']._serialized_end=1142
-  _globals['_STANDING']._serialized_start=1144
-  _globals['_STANDING']._serialized_end=1219
-  _globals['_COMMINFO']._serialized_start=1222
-  _globals['_COMMINFO']._serialized_end=1537
-  _globals['_COMMREQUEST']._serialized_start=1539
-  _globals['_COMMREQUEST']._serialized_end=1568
-  _globals['_COMMABORTREQUEST']._serialized_start=1570
-  _globals['_COMMABORTREQUEST']._serialized_end=1672
-  _globals['_DESCRIPTION']._serialized_start=1674
-  _globals['_DESCRIPTION']._serialized_end=1701
-  _globals['_EXPLAINREQUEST']._serialized_start=1703
-  _globals['_EXPLAINREQUEST']._serialized_end=1765
-  _globals['_EXPLANATION']._serialized_start=1767
-  _globals['_EXPLANATION']._serialized_end=1850
-  _globals['_COLLECTIVEREQUEST']._serialized_start=1853
-  _globals['_COLLECTIVEREQUEST']._serialized_end=2116
-  _globals['_STEP']._serialized_start=2118
-  _globals['_STEP']._serialized_end=2195
-  _globals['_COLLECTIVEREPLY']._serialized_start=2197
-  _globals['_COLLECTIVEREPLY']._serialized_end=2300
-  _globals['_ATTACHMENT']._serialized_start=2303
-  _globals['_ATTACHMENT']._serialized_end=2438
-  _globals['_WORKSPACE']._serialized_start=2440
-  _globals['_WORKSPACE']._serialized_end=2519
-  _globals['_TRANSFERREQUEST']._serialized_start=2522
-  _globals['_TRANSFERREQUEST']._serialized_end=2651
-  _globals['_TRANSFER']._serialized_start=2654
-  _globals['_TRANSFER']._serialized_end=2963
-  _globals['_TRANSFER_PURPOSE']._serialized_start=2883
-  _globals['_TRANSFER_PURPOSE']._serialized_end=2942
-  _globals['_TRANSFERREPLY']._serialized_start=2966
-  _globals['_TRANSFERREPLY']._serialized_end=3131
-  _globals['_SPAN']._serialized_start=3133
-  _globals['_SPAN']._serialized_end=3181
-  _globals['_PLACEMENT']._serialized_start=3183
-  _globals['_PLACEMENT']._serialized_end=3235
-  _globals['_DAEMON']._serialized_start=3238
-  _globals['_DAEMON']._serialized_end=4390
+  _globals['_EMPTY']._serialized_start=159
+  _globals['_EMPTY']._serialized_end=166
+  _globals['_REPORTTHREADSREQUEST']._serialized_start=168
+  _globals['_REPORTTHREADSREQUEST']._serialized_end=247
+  _globals['_GETROOTINFOREQUEST']._serialized_start=249
+  _globals['_GETROOTINFOREQUEST']._serialized_end=322
+  _globals['_ROOTINFO']._serialized_start=325
+  _globals['_ROOTINFO']._serialized_end=461
+  _globals['_COMMINITROOTINFOREQUEST']._serialized_start=464
+  _globals['_COMMINITROOTINFOREQUEST']._serialized_end=718
+  _globals['_CREATESUBCOMMREQUEST']._serialized_start=720
+  _globals['_CREATESUBCOMMREQUEST']._serialized_end=837
+  _globals['_COMMREGROUPREQUEST']._serialized_start=839
+  _globals['_COMMREGROUPREQUEST']._serialized_end=934
+  _globals['_COMMATTACHREQUEST']._serialized_start=936
+  _globals['_COMMATTACHREQUEST']._serialized_end=1055
+  _globals['_CLIENTSTATE']._serialized_start=1057
+  _globals['_CLIENTSTATE']._serialized_end=1171
+  _globals['_SETCLIENTSTATEREQUEST']._serialized_start=1173
+  _globals['_SETCLIENTSTATEREQUEST']._serialized_end=1250
+  _globals['_STANDING']._serialized_start=1252
+  _globals['_STANDING']._serialized_end=1327
+  _globals['_COMMINFO']._serialized_start=1330
+  _globals['_COMMINFO']._serialized_end=1645
+  _globals['_COMMREQUEST']._serialized_start=1647
+  _globals['_COMMREQUEST']._serialized_end=1676
+  _globals['_COMMABORTREQUEST']._serialized_start=1678
+  _globals['_COMMABORTREQUEST']._serialized_end=1780
+  _globals['_DESCRIPTION']._serialized_start=1782
+  _globals['_DESCRIPTION']._serialized_end=1809
+  _globals['_EXPLAINREQUEST']._serialized_start=1811
+  _globals['_EXPLAINREQUEST']._serialized_end=1873
+  _globals['_EXPLANATION']._serialized_start=1875
+  _globals['_EXPLANATION']._serialized_end=1958
+  _globals['_COLLECTIVEREQUEST']._serialized_start=1961
+  _globals['_COLLECTIVEREQUEST']._serialized_end=2224
+  _globals['_STEP']._serialized_start=2226
+  _globals['_STEP']._serialized_end=2303
+  _globals['_COLLECTIVEREPLY']._serialized_start=2305
+  _globals['_COLLECTIVEREPLY']._serialized_end=2408
+  _globals['_ATTACHMENT']._serialized_start=2411
+  _globals['_ATTACHMENT']._serialized_end=2546
+  _globals['_WORKSPACE']._serialized_start=2548
+  _globals['_WORKSPACE']._serialized_end=2627
+  _globals['_TRANSFERREQUEST']._serialized_start=2630
+  _globals['_TRANSFERREQUEST']._serialized_end=2759
+  _globals['_TRANSFER']._serialized_start=2762
+  _globals['_TRANSFER']._serialized_end=3071
+  _globals['_TRANSFER_PURPOSE']._serialized_start=2991
+  _globals['_TRANSFER_PURPOSE']._serialized_end=3050
+  _globals['_TRANSFERREPLY']._serialized_start=3074
+  _globals['_TRANSFERREPLY']._serialized_end=3239
+  _globals['_SPAN']._serialized_start=3241
+  _globals['_SPAN']._serialized_end=3289
+  _globals['_PLACEMENT']._serialized_start=3291
+  _globals['_PLACEMENT']._serialized_end=3343
+  _globals['_DAEMON']._serialized_start=3346
+  _globals['_DAEMON']._serialized_end=4564
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from hcomm_proto.v1 import common_pb2 as _common_pb2
+from hcomm_proto.v1 import peer_pb2 as _peer_pb2
 from hcomm_proto.v1 import rendezvous_pb2 as _rendezvous_pb2
 from hcomm_proto.v1 import status_pb2 as _status_pb2
 from google.protobuf.internal import containers as _containers
@@ -13,6 +14,14 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Empty(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class ReportThreadsRequest(_message.Message):
+    __slots__ = ("handle", "report")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    REPORT_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    report: _peer_pb2.ThreadsReport
+    def __init__(self, handle: _Optional[bytes] = ..., report: _Optional[_Union[_peer_pb2.ThreadsReport, _Mapping]] = ...) -> None: ...
 
 class GetRootInfoRequest(_message.Message):
     __slots__ = ("config", "root_host")

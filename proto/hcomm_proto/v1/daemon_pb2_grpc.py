@@ -110,6 +110,11 @@ class DaemonStub:
                 request_serializer=hcomm__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
                 response_deserializer=hcomm__proto_dot_v1_dot_status__pb2.RankStatus.FromString,
                 _registered_method=True)
+        self.ReportThreads = channel.unary_unary(
+                '/hcomm.v1.Daemon/ReportThreads',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.ReportThreadsRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+                _registered_method=True)
         self.Explain = channel.unary_unary(
                 '/hcomm.v1.Daemon/Explain',
                 request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.ExplainRequest.SerializeToString,
@@ -238,6 +243,14 @@ class DaemonServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportThreads(self, request, context):
+        """Returns when the daemon wants to know what the client's threads are doing. The client then calls it again, with the
+        answer. It is optional: without it, `Status` has no stacks for this rank, and finds no deadlock that it is in.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Explain(self, request, context):
         """The algorithm and the amount of work that a call would use, without running it.
         """
@@ -336,6 +349,11 @@ def add_DaemonServicer_to_server(servicer, server):
                     servicer.Status,
                     request_deserializer=hcomm__proto_dot_v1_dot_status__pb2.StatusRequest.FromString,
                     response_serializer=hcomm__proto_dot_v1_dot_status__pb2.RankStatus.SerializeToString,
+            ),
+            'ReportThreads': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportThreads,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.ReportThreadsRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
             ),
             'Explain': grpc.unary_unary_rpc_method_handler(
                     servicer.Explain,
@@ -758,6 +776,33 @@ class Daemon:
             '/hcomm.v1.Daemon/Status',
             hcomm__proto_dot_v1_dot_status__pb2.StatusRequest.SerializeToString,
             hcomm__proto_dot_v1_dot_status__pb2.RankStatus.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportThreads(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Daemon/ReportThreads',
+            hcomm__proto_dot_v1_dot_daemon__pb2.ReportThreadsRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
             options,
             channel_credentials,
             insecure,

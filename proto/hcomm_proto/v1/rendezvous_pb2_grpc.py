@@ -53,7 +53,8 @@ class RendezvousServicer:
 
     def Join(self, request, context):
         """Replies once with no membership, when the caller is accepted, and again with it, when all ranks have joined.
-        A member that drops the call in between fails the rendezvous for everyone.
+        A member that drops the call in between fails the rendezvous for everyone, unless it repeats the call within a
+        second, with "-again" added to the scope.
         With `regrouping`, and for a newcomer, there is only the second reply, and NOT_FOUND means "try another member".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

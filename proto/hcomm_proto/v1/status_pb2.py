@@ -25,17 +25,17 @@ _sym_db = _symbol_database.Default()
 from hcomm_proto.v1 import peer_pb2 as hcomm__proto_dot_v1_dot_peer__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bhcomm_proto/v1/status.proto\x12\x08hcomm.v1\x1a\x19hcomm_proto/v1/peer.proto\"K\n\rStatusRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0clatest_calls\x18\x02 \x01(\r\x12\x16\n\x0eknown_comm_ids\x18\x03 \x03(\t\"\xfe\x01\n\nRankStatus\x12\x0f\n\x07\x63omm_id\x18\x01 \x01(\t\x12\x11\n\tcomm_name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x11\n\thost_name\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12/\n\x08presence\x18\x06 \x01(\x0e\x32\x1d.hcomm.v1.RankStatus.Presence\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12$\n\x06report\x18\x08 \x01(\x0b\x32\x14.hcomm.v1.RankReport\"7\n\x08Presence\x12\n\n\x06SILENT\x10\x00\x12\x0b\n\x07PRESENT\x10\x01\x12\x08\n\x04LEFT\x10\x02\x12\x08\n\x04LOST\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bhcomm_proto/v1/status.proto\x12\x08hcomm.v1\x1a\x19hcomm_proto/v1/peer.proto\"\x86\x01\n\rStatusRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x14\n\x0clatest_calls\x18\x02 \x01(\r\x12\x16\n\x0eknown_comm_ids\x18\x03 \x03(\t\x12\x18\n\x10latest_transfers\x18\x04 \x01(\r\x12\x0f\n\x07threads\x18\x05 \x01(\x08\x12\x0e\n\x06stacks\x18\x06 \x01(\x08\"\xfe\x01\n\nRankStatus\x12\x0f\n\x07\x63omm_id\x18\x01 \x01(\t\x12\x11\n\tcomm_name\x18\x02 \x01(\t\x12\x0c\n\x04rank\x18\x03 \x01(\r\x12\x11\n\thost_name\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12/\n\x08presence\x18\x06 \x01(\x0e\x32\x1d.hcomm.v1.RankStatus.Presence\x12\x0e\n\x06reason\x18\x07 \x01(\t\x12$\n\x06report\x18\x08 \x01(\x0b\x32\x14.hcomm.v1.RankReport\"7\n\x08Presence\x12\n\n\x06SILENT\x10\x00\x12\x0b\n\x07PRESENT\x10\x01\x12\x08\n\x04LEFT\x10\x02\x12\x08\n\x04LOST\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hcomm_proto.v1.status_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_STATUSREQUEST']._serialized_start=68
-  _globals['_STATUSREQUEST']._serialized_end=143
-  _globals['_RANKSTATUS']._serialized_start=146
-  _globals['_RANKSTATUS']._serialized_end=400
-  _globals['_RANKSTATUS_PRESENCE']._serialized_start=345
-  _globals['_RANKSTATUS_PRESENCE']._serialized_end=400
+  _globals['_STATUSREQUEST']._serialized_start=69
+  _globals['_STATUSREQUEST']._serialized_end=203
+  _globals['_RANKSTATUS']._serialized_start=206
+  _globals['_RANKSTATUS']._serialized_end=460
+  _globals['_RANKSTATUS_PRESENCE']._serialized_start=405
+  _globals['_RANKSTATUS_PRESENCE']._serialized_end=460
 # @@protoc_insertion_point(module_scope)

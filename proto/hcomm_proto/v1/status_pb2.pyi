@@ -9,14 +9,20 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StatusRequest(_message.Message):
-    __slots__ = ("name", "latest_calls", "known_comm_ids")
+    __slots__ = ("name", "latest_calls", "known_comm_ids", "latest_transfers", "threads", "stacks")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LATEST_CALLS_FIELD_NUMBER: _ClassVar[int]
     KNOWN_COMM_IDS_FIELD_NUMBER: _ClassVar[int]
+    LATEST_TRANSFERS_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    STACKS_FIELD_NUMBER: _ClassVar[int]
     name: str
     latest_calls: int
     known_comm_ids: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, name: _Optional[str] = ..., latest_calls: _Optional[int] = ..., known_comm_ids: _Optional[_Iterable[str]] = ...) -> None: ...
+    latest_transfers: int
+    threads: bool
+    stacks: bool
+    def __init__(self, name: _Optional[str] = ..., latest_calls: _Optional[int] = ..., known_comm_ids: _Optional[_Iterable[str]] = ..., latest_transfers: _Optional[int] = ..., threads: _Optional[bool] = ..., stacks: _Optional[bool] = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("comm_id", "comm_name", "rank", "host_name", "pid", "presence", "reason", "report")
