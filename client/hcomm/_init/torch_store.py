@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed
 
 from hcomm._state.process import backend
+from hcomm_proto import clock
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, ConnectError
@@ -62,8 +63,8 @@ def join(store: Any, key: str, rank: int, root_host: str, settings: Settings, jo
         return join_at(root)
     # A store outlives a restart, so the value may be a dead attempt's. Rank 0 then replaces it.
     failure: Exception = CommTimeoutError(f"rank 0 did not start to join within {settings.connect_timeout:g} s", [0])
-    tried, deadline_s = b"", time.monotonic() + settings.connect_timeout
-    while time.monotonic() < deadline_s:
+    tried, deadline_s = b"", clock.running_s() + settings.connect_timeout
+    while clock.running_s() < deadline_s:
         if store.check([key]) and (encoded := store.get(key)) != tried:
             tried = encoded
             try:

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
+from hcomm_proto import clock
 from hcomm_proto.config import routes
 from hcomm_proto.dtypes import Array
 from hcomm_proto.ipc.regions import Region, locate
@@ -57,12 +58,12 @@ class Gate:
 
     def wait_until_empty(self, timeout_s: float) -> bool:
         """Waits until no origin holds the lock. False if the time runs out."""
-        deadline_s = time.monotonic() + timeout_s
+        deadline_s = clock.running_s() + timeout_s
         while True:
             with contextlib.suppress(BlockingIOError):
                 fcntl.flock(self._region.descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
-            if time.monotonic() > deadline_s:
+            if clock.running_s() > deadline_s:
                 return False
             time.sleep(_POLL_S)
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import copy
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
@@ -10,6 +9,7 @@ from typing import Any
 
 from hcomm._streams.runner import Holds
 from hcomm._streams.work import running_future
+from hcomm_proto import clock
 from hcomm_proto.errors import ClosedError, CommTimeoutError
 
 
@@ -54,7 +54,9 @@ class Waits(Holds):
         self.raise_failure()
         limit_s = timeout_s or self._timeout_s
         either: list[Future[Any]] = [event, self._aborted]
-        concurrent.futures.wait(either, min(limit_s, threading.TIMEOUT_MAX), concurrent.futures.FIRST_COMPLETED)
+        deadline_s = clock.running_s() + limit_s
+        while not any(map(Future.done, either)) and (left_s := deadline_s - clock.running_s()) > 0:
+            concurrent.futures.wait(either, min(left_s, clock.TICK_S), concurrent.futures.FIRST_COMPLETED)
         if event.done():
             self.failure = event.exception()
         elif self._aborted.done():
