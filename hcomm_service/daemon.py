@@ -13,13 +13,14 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
 from typing import NamedTuple
 
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import (
+    CommTimeoutError,
     ConnectError,
     HcommError,
     InvalidArgumentError,
@@ -32,6 +33,7 @@ from hcomm_proto.ipc.cores import CpuShare, describe_cores
 from hcomm_proto.limits import check_place
 from hcomm_proto.net import auth, monitors
 from hcomm_proto.net.address import LINK_SOCKET_SUFFIX, Address
+from hcomm_proto.resources import current_shortage, reporting_shortage, resource_error, shortage_behind
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Past, TableClaim
 from hcomm_service.bootstrap.client import RendezvousClient
@@ -94,19 +96,19 @@ class Daemon:
 
     async def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
         """Opens a rendezvous, and returns the root info that ranks join it with."""
-        settings = placement.with_interface(settings, Address(root_host) if root_host else None)
         secret = secrets.token_bytes(auth.SECRET_BYTES)
-        endpoint = await placement.listen_as_root(
-            self.endpoints, Address(root_host or routes.loopback(settings)), secret, settings
-        )
-        try:
+        async with AsyncExitStack() as held:
+            held.enter_context(_explaining_shortage(None))
+            settings = placement.with_interface(settings, Address(root_host) if root_host else None)
+            endpoint = await placement.listen_as_root(
+                self.endpoints, Address(root_host or routes.loopback(settings)), secret, settings
+            )
+            held.push_async_callback(self.endpoints.release, endpoint)
             host = endpoint.address.host
             if endpoint.address.is_wildcard:
                 host = routes.default_address(settings) if settings.listen else root_host
             root = Root(placement.advertised(endpoint, host, settings), secrets.token_hex(16), secret)
             self._open_rendezvous(endpoint, root, settings)
-        finally:
-            await self.endpoints.release(endpoint)
         return root
 
     async def join(
@@ -117,9 +119,10 @@ class Daemon:
         if root.members:
             raise InvalidArgumentError("this root info is a running communicator's; pass it to hcomm.join")
         placement.check_secret(root.address, root.secret)
-        settings = placement.with_interface(settings, root.address)
         retries = Retries(settings.connect_timeout)
         async with AsyncExitStack() as held:
+            held.enter_context(_explaining_shortage(rank))
+            settings = placement.with_interface(settings, root.address)
             hosting = next((e for e in self.endpoints if not root.fixed and root.rendezvous_id in e.hosted), None)
             if hosting:
                 hosting.users += 1
@@ -139,7 +142,8 @@ class Daemon:
             info = self._info(endpoint, placement.advertised(endpoint, host, settings), client)
             local = LocalRank(endpoint, info, Participant(root.secret, settings, RendezvousClient()))
             partial_request = JoinRequest(size=size, root_ip=root_address.host, info=MemberInfo(rank=rank, past=past))
-            return await self._first_join(root, root_address, local, partial_request, retries)
+            with _explaining_shortage(rank):
+                return await self._first_join(root, root_address, local, partial_request, retries)
 
     async def join_running(self, root: Root, settings: Settings, client: Client) -> Member:
         """Joins a running communicator as a newcomer, and returns when its members have admitted this rank."""
@@ -149,8 +153,10 @@ class Daemon:
             )
         for address in root.members:
             placement.check_secret(address, root.secret)
-        nearest, ip = await _find_member(root, settings)
-        settings = placement.with_interface(settings, nearest.address)
+        with _explaining_shortage(None):
+            nearest, ip = await _find_member(root, settings)
+            settings = placement.with_interface(settings, nearest.address)
+            endpoint, host = await placement.listen_as_joiner(self.endpoints, nearest, ip, settings)
         participant = Participant(root.secret, settings, RendezvousClient())
         members = [Callee(address, root.rendezvous_id, root.secret, settings) for address in root.members]
 
@@ -160,11 +166,11 @@ class Daemon:
             hosts = [info.host or membership.root_ip for info in membership.members]
             return Peers(rank, membership, hosts, root.secret, settings)
 
-        endpoint, host = await placement.listen_as_joiner(self.endpoints, nearest, ip, settings)
         try:
-            address = placement.advertised(endpoint, host or nearest.address.host, settings)
-            local = LocalRank(endpoint, self._info(endpoint, address, client), participant)
-            return await self.epochs.enter(local, agree, settings.connect_timeout)
+            with _explaining_shortage(None):
+                address = placement.advertised(endpoint, host or nearest.address.host, settings)
+                local = LocalRank(endpoint, self._info(endpoint, address, client), participant)
+                return await self.epochs.enter(local, agree, settings.connect_timeout)
         finally:
             await self.endpoints.release(endpoint)
 
@@ -221,7 +227,8 @@ class Daemon:
                 raise PeerLostError(
                     f"{name_ranks(gone)} of {peers.membership.name} went before joining the group", gone
                 )
-            member = joining.result()
+            with _explaining_shortage(peers.rank), _quoting_shortages(parent, ranks):
+                member = joining.result()
         local.groups_made[group] = max(local.groups_made[group], number + 1)
         return member
 
@@ -264,8 +271,11 @@ class Daemon:
 
     def _note_joining(self, member: Member) -> None:
         if not self._monitor:
-            listening = listen_unix(monitors.new_socket_name(), socket.SOCK_STREAM)
-            self._monitor = Listener(listening, functools.partial(monitor.answer, self.registry))
+            try:
+                listening = listen_unix(monitors.new_socket_name(), socket.SOCK_STREAM)
+                self._monitor = Listener(listening, functools.partial(monitor.answer, self.registry))
+            except OSError as error:  # The job can do without, and the next join tries again.
+                logger.warning("`hcomm status` cannot see this process: %s", reason_of(error))
         logger.info("rank %d of %d joined %s", member.peers.rank, member.peers.size, member.peers.membership.name)
 
     def _note_failure(self, error: HcommError) -> None:
@@ -316,6 +326,35 @@ class Daemon:
             host_keys=routes.host_keys(self._socket_path and os.path.dirname(self._socket_path)),
             cores=describe_cores(has_local_client=client.is_local),
         )
+
+
+@contextmanager
+def _explaining_shortage(rank: int | None) -> Iterator[None]:
+    """Turns a failure to join into a ResourceError, if this process has run out of something.
+
+    gRPC does not say that it found no descriptor free, so this looks. It must come before any clean-up that frees some.
+    """
+    with reporting_shortage(rank):
+        try:
+            yield
+        except (ConnectError, CommTimeoutError) as error:
+            if shortage := shortage_behind(error.__context__) or current_shortage():
+                raise resource_error(shortage, rank) from None
+            raise
+
+
+@contextmanager
+def _quoting_shortages(parent: Member, ranks: Sequence[int]) -> Iterator[None]:
+    """If the group of `ranks` fails to form, puts first any shortage that a missing member has reported."""
+    try:
+        yield
+    except (ConnectError, CommTimeoutError) as error:
+        shortages = parent.liveness.view.shortages
+        for index, rank in enumerate(ranks):
+            if index in error.ranks and rank in shortages:
+                who = f"{parent.peers.name(rank)} of {parent.peers.membership.name}"
+                raise error.with_message(f"{who} has said that it has {printable(shortages[rank])}\n{error}") from None
+        raise
 
 
 async def _find_root(root: Root, settings: Settings, retries: Retries) -> Address:

@@ -3,12 +3,14 @@
 import asyncio
 import threading
 from collections.abc import Callable, Coroutine, Sequence
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from hcomm_proto.collective.call import Call
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError
+from hcomm_proto.resources import check_descriptors, reporting_shortage
 from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
@@ -23,15 +25,21 @@ T = TypeVar("T")
 # An abort waits only this long for running calls to end: from a signal handler, the interrupted call never would.
 _ABORT_WAIT_S = 1.5
 _STOP_WAIT_S = 3.0
+# gRPC ends the process if it runs out of descriptors as it starts. No join needs fewer than this.
+_STARTING_DESCRIPTORS = 16
 
 
 class EmbeddedDaemon:
     """The `Backend` of hcomm_proto.session for an embedded daemon. Its methods block until the control loop is done."""
 
     def __init__(self) -> None:
-        self.loop = ControlLoop()
-        self.daemon = Daemon()
-        threading.Thread(target=self.loop.run_forever, name="hcomm-control", daemon=True).start()
+        with reporting_shortage(None), ExitStack() as cleanup:
+            check_descriptors(_STARTING_DESCRIPTORS)
+            self.loop = ControlLoop()
+            cleanup.callback(self.loop.close)
+            self.daemon = Daemon()
+            threading.Thread(target=self.loop.run_forever, name="hcomm-control", daemon=True).start()
+            cleanup.pop_all()
 
     def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
         return self.call(self.daemon.get_root_info(settings, root_host))
@@ -106,7 +114,8 @@ class EmbeddedSession:
         self._host.call(self._member.clean())
 
     def regroup(self, regrouping: Regrouping, timeout_s: float) -> Session:
-        return self._host.open(self._host.daemon.epochs.regroup(self._member, regrouping, timeout_s))
+        with reporting_shortage(self.rank):
+            return self._host.open(self._host.daemon.epochs.regroup(self._member, regrouping, timeout_s))
 
     def standing(self) -> Standing:
         return self._on_loop(lambda: self._host.daemon.epochs.standing(self._member))
@@ -119,6 +128,11 @@ class EmbeddedSession:
 
     def lasting_workspace(self, tag: str, size_bytes: int) -> tuple[Array, bool] | None:
         return None
+
+    def end_transfers(self) -> None:
+        """Tells peers that this rank will start no more sends or receives, while its collectives may go on."""
+        if mailbox := self._engine.started_mailbox:
+            mailbox.leave()
 
     def _on_loop(self, function: Callable[[], T]) -> T:
         async def run() -> T:

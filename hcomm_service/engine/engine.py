@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from hcomm_proto.collective.call import Call
 from hcomm_proto.errors import HcommError, InvalidArgumentError
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.limits import PIECE_BYTES, STREAMS_MAX
+from hcomm_proto.resources import reporting_shortage
 from hcomm_proto.session import Explanation
 from hcomm_service.engine.compiler import Compiler, frame_bytes_max
 from hcomm_service.engine.context import Context
@@ -20,7 +22,8 @@ from hcomm_service.links.group import LinkGroup
 class Engine:
     """Owns one rank's lanes and their links, and fails or closes them together.
 
-    Any thread may use it. Each lane is made on first use, by this rank or because a peer has dialled it.
+    Any thread may use it. Each lane is made on first use, by this rank or because a peer has dialled it. If
+    that raises ResourceError, it can be tried again.
     """
 
     def __init__(self, context: Context, dial: Callable[[LinkGroup, int], None], *, share: CpuShare) -> None:
@@ -52,7 +55,8 @@ class Engine:
         lane_id = lane_id_of(stream)
         with self._lock:
             if lane_id not in self._lanes:
-                lane = self._lanes[lane_id] = Lane(stream, self.context, self.group(lane_id))
+                with self._reporting_shortage():
+                    lane = self._lanes[lane_id] = Lane(stream, self.context, self.group(lane_id))
                 if self.failure:
                     lane.fail(self.failure)
             if (other := self._lanes[lane_id].stream) != stream:
@@ -72,18 +76,14 @@ class Engine:
             if lane_id != TRANSFER_LANE_ID and len(self._groups.keys() - {TRANSFER_LANE_ID}) >= STREAMS_MAX:
                 raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
             frame_bytes = PIECE_BYTES if lane_id == TRANSFER_LANE_ID else frame_bytes_max(self.context.geometry)
-            group = LinkGroup(
-                self.context.epoch, lane_id, self.context.layout.size, frame_bytes, share=self.share, dial=self._dial
-            )
+            with self._reporting_shortage():
+                epoch, size = self.context.epoch, self.context.layout.size
+                group = LinkGroup(epoch, lane_id, size, frame_bytes, share=self.share, dial=self._dial)
+                if self.is_closed:
+                    group.close()
+                if lane_id == TRANSFER_LANE_ID:
+                    self._start_mailbox(group)
             self._groups[lane_id] = group
-            if self.is_closed:
-                group.close()
-            if lane_id == TRANSFER_LANE_ID:
-                self._mailbox = Mailbox(self.context, group)
-                for peer in self._departed:
-                    self._mailbox.peer_left(peer)
-                if self.failure:
-                    self._mailbox.fail(self.failure)
             return group
 
     def explain(self, call: Call) -> Explanation:
@@ -123,3 +123,18 @@ class Engine:
                 lane.free_buffers()
             if self._mailbox:
                 self._mailbox.free_buffers()
+
+    def _start_mailbox(self, group: LinkGroup) -> None:
+        try:
+            self._mailbox = Mailbox(self.context, group)
+        except BaseException:
+            group.close()
+            raise
+        for peer in self._departed:
+            self._mailbox.peer_left(peer)
+        if self.failure:
+            self._mailbox.fail(self.failure)
+
+    def _reporting_shortage(self) -> AbstractContextManager[None]:
+        rank = self.context.geometry.rank
+        return reporting_shortage(rank, self.context.name_rank(rank))

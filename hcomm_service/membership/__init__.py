@@ -1,6 +1,7 @@
 """The ranks that this daemon runs. A member is one rank of one communicator in one epoch.
 
 `member` ties a rank's engine to its failure detection, and handles leaving, suspending and aborting. `broker` opens the
-links that the engine asks for. `registry` finds the member that an incoming call or link is for. It may import
+links that the engine asks for, and `shortages` decides what happens if that takes more than the process has left.
+`registry` finds the member that an incoming call or link is for. It may import
 `reconfiguration`, `health`, `bootstrap`, `net`, `tasks` and the data path.
 """

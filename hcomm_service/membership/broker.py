@@ -3,28 +3,35 @@
 import asyncio
 import logging
 import socket
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, suppress
+from functools import partial
+from typing import TypeVar
 
 import grpc
 
 from hcomm_proto.config import routes
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ipc import forks
-from hcomm_proto.ipc.regions import Region
+from hcomm_proto.ipc.regions import Region, mapped_only
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address, socket_address
 from hcomm_proto.ops import LINKS
+from hcomm_proto.resources import check_descriptors, shortage_behind
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.grpc_link import EMPTY_CHUNK, GrpcLink
+from hcomm_service.links.link import Link
 from hcomm_service.links.shm import ShmLink
 from hcomm_service.links.tcp import TcpLink
+from hcomm_service.membership.shortages import AbandonedError, Shortages
 from hcomm_service.net import handshake, interceptor
 from hcomm_service.net.dialing import CALL_FAILURES, reason_of
 from hcomm_service.tasks import Tasks
+
+T = TypeVar("T")
 
 STREAM_METHOD = "/hcomm.v1.Link/Stream"
 RANK_KEY, LANE_KEY, STAMP_KEY = "hcomm-rank", "hcomm-lane", "hcomm-stamp"
@@ -46,6 +53,9 @@ class Broker:
     """Dials and accepts one member's links, and adds each to the `LinkGroup` of its lane.
 
     Either rank of a pair may dial. If both do at once, the lower rank's attempt wins.
+
+    Each step that takes a descriptor, a thread or memory can be repeated, so that a brief shortage only delays a link.
+    A shortage is never a reason to use a slower kind of link.
     """
 
     def __init__(
@@ -58,7 +68,7 @@ class Broker:
         self._peers = peers
         self._find_group = find_group
         self._is_gone = is_gone
-        self._break_everywhere = break_everywhere
+        self._shortages = Shortages(peers, break_everywhere)
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._dialling: set[tuple[int, int]] = set()
@@ -74,25 +84,43 @@ class Broker:
         for group in self._declined.pop(peer, []):
             group.give_up(peer, "it has gone")
 
-    def accept_socket(self, connection: socket.socket, hello: handshake.Hello) -> bool:
+    async def accept_socket(self, connection: socket.socket, hello: handshake.Hello) -> bool:
         """Accepts or declines a shm or tcp link whose dialler has proved the secret. Returns True if it is accepted."""
-        group = self._group_if_acceptable(hello.lane_id, hello.rank, hello.stamp)
-        if not group:
-            handshake.decline(connection)
-            return False
-        ring = handshake.accept(connection, create_ring() if connection.family == socket.AF_UNIX else None)
-        self._add_socket_link(group, hello.rank, connection, ring, dialled=False)
-        return True
+
+        async def answer() -> bool:
+            group = self._group_if_acceptable(hello.lane_id, hello.rank, hello.stamp)
+            if not group:
+                handshake.decline(connection)
+                return False
+            ring = create_ring() if connection.family == socket.AF_UNIX else None
+            link = self._socket_link(group, hello.rank, connection, ring and mapped_only(ring), dialled=False)
+            check_descriptors(1)  # The connection may have taken the listener's spare one, which it must get back.
+            handshake.accept(connection, ring)
+            group.add(link)
+            return True
+
+        with suppress(AbandonedError):
+            return await self._retry(answer, hello.rank)
+        handshake.decline(connection)  # If this rank only hung up, the dialler would try a slower link.
+        return False
 
     async def accept_stream(self, context: interceptor.RpcContext) -> None:
         """Accepts or declines a grpc link, and carries its data until it closes."""
         numbers = [rpc.metadata_value(context.invocation_metadata(), key) for key in (LANE_KEY, RANK_KEY)]
         numbers.append(rpc.metadata_value(context.invocation_metadata(), STAMP_KEY) or "0")
-        group = self._group_if_acceptable(*map(int, numbers)) if all(map(str.isdecimal, numbers)) else None
-        if not group:
+
+        async def add_link() -> GrpcLink | None:
+            if not (group := self._group_if_acceptable(*map(int, numbers))):
+                return None
+            group.add(link := GrpcLink(int(numbers[1]), group))
+            return link
+
+        link = None
+        if all(map(str.isdecimal, numbers)):
+            with suppress(AbandonedError):
+                link = await self._retry(add_link, int(numbers[1]))
+        if not link:
             await context.abort(grpc.StatusCode.ALREADY_EXISTS, "this rank's own attempt at the link stands")
-        link = GrpcLink(int(numbers[1]), group)
-        group.add(link)
         await link.pump.run(context, greeting=EMPTY_CHUNK)
 
     def stop_accepting(self) -> None:
@@ -101,6 +129,12 @@ class Broker:
     async def close(self) -> None:
         self.stop_accepting()
         await self._tasks.cancel()
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]], peer: int, group: LinkGroup | None = None) -> T:
+        """Repeats a step through a shortage, unless `peer` goes, or its own attempt gives `group` the link."""
+        return await self._shortages.retry(
+            attempt, lambda: not (self._closed or self._is_gone(peer) or (group and peer in group.links))
+        )
 
     def _group_if_acceptable(self, lane_id: int, peer: int, stamp: int) -> LinkGroup | None:
         """The group that an incoming link belongs in, or None if the link must be declined."""
@@ -136,7 +170,11 @@ class Broker:
                 if kind == "grpc" and failures and not self._peers.settings.tls:
                     logger.warning("using grpc, the slowest link, to %s: %s", self._peers.name(peer), failures[-1])
                 try:
-                    await attempts[kind](group, peer)
+                    await self._retry(partial(attempts[kind], group, peer), peer, group)
+                except AbandonedError:
+                    if self._is_gone(peer) and peer not in group.links:
+                        break
+                    return
                 except (*CALL_FAILURES, HcommError) as failure:
                     failures.append(f"{kind} {self._where(kind, peer)} failed ({reason_of(failure)})")
                 else:
@@ -161,6 +199,8 @@ class Broker:
                 with socket_address(path) as address:
                     return await self._dial_socket(group, peer, socket.AF_UNIX, socket.SOCK_SEQPACKET, address)
             except OSError as error:
+                if shortage_behind(error):
+                    raise
                 failure = error
         raise failure
 
@@ -204,25 +244,33 @@ class Broker:
             await self._loop.sock_connect(connection, address)
             if kind == socket.SOCK_STREAM:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
-            accepted, ring = await handshake.introduce(connection, hello, self._peers.secret)
-            if accepted and family == socket.AF_UNIX and not ring:
-                raise ConnectionError("no descriptor is free (see `ulimit -n`)")
-            if accepted:
-                self._add_socket_link(group, peer, connection, ring, dialled=True)
+            if await handshake.introduce(connection, hello, self._peers.secret):
+                # The peer has its end of the link and would decline another, so only this step may be repeated.
+                await self._retry(partial(self._add_dialled_link, group, peer, connection), peer)
                 cleanup.pop_all()
 
-    def _add_socket_link(
+    async def _add_dialled_link(self, group: LinkGroup, peer: int, connection: socket.socket) -> None:
+        ring = handshake.offered_ring(connection) if connection.family == socket.AF_UNIX else None
+        link = self._socket_link(group, peer, connection, ring, dialled=True)
+        handshake.finish(connection)
+        group.add(link)
+
+    def _socket_link(
         self, group: LinkGroup, peer: int, connection: socket.socket, ring: Region | None, *, dialled: bool
-    ) -> None:
+    ) -> Link:
         if ring:
-            group.add(ShmLink(peer, group, RingEnd(connection, ring.as_array(), is_first=dialled)))
-        else:
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            group.add(TcpLink(peer, group, connection))
+            importer = self._shortages.importer(connection)
+            return ShmLink(peer, group, RingEnd(connection, ring.as_array(), is_first=dialled, importer=importer))
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        return TcpLink(peer, group, connection)
 
     async def _dial_grpc(self, group: LinkGroup, peer: int) -> None:
         opened = self._loop.create_future()
+
+        async def add_link() -> GrpcLink:
+            group.add(link := GrpcLink(peer, group))
+            return link
 
         async def carry() -> None:
             try:
@@ -233,11 +281,10 @@ class Broker:
                     stream = open_stream(metadata=metadata)
                     if await stream.read() != EMPTY_CHUNK:
                         raise ConnectionError("it ended the stream")
-                    link = GrpcLink(peer, group)
-                    group.add(link)
+                    link = await self._retry(add_link, peer)
                     opened.set_result(None)
                     await link.pump.run(stream)
-            except CALL_FAILURES as failure:
+            except (*CALL_FAILURES, AbandonedError) as failure:
                 with suppress(asyncio.InvalidStateError):
                     opened.set_exception(failure)
 

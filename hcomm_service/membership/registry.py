@@ -77,7 +77,7 @@ class Registry:
         async with asyncio.timeout(HANDSHAKE_S):
             hello = await handshake.read_hello(connection)
             await handshake.verify(connection, hello, self.secret_of(hello.member_id))
-        return (await self.member(hello.member_id)).broker.accept_socket(connection, hello)
+        return await (await self.member(hello.member_id)).broker.accept_socket(connection, hello)
 
     def _find(self, member_id: str) -> Registration:
         if member_id not in self._registrations:

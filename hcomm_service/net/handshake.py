@@ -13,8 +13,9 @@ import socket
 import struct
 from typing import NamedTuple, Self
 
-from hcomm_proto.ipc.regions import Region, mapped_only
+from hcomm_proto.ipc.regions import Region
 from hcomm_proto.net import auth
+from hcomm_service.links.descriptors import peek_descriptor
 
 _MAGIC = b"hcomm\x00\x00\x01"
 _NONCE_BYTES = 16
@@ -51,19 +52,32 @@ class Hello(NamedTuple):
         return auth.sign(secret, role + self.pack() + acceptor_nonce)
 
 
-async def introduce(connection: socket.socket, hello: Hello, secret: bytes) -> tuple[bool, Region | None]:
-    """Runs the dialler's side. Returns whether the link was accepted, and a shm link's ring. Raises OSError."""
+async def introduce(connection: socket.socket, hello: Hello, secret: bytes) -> bool:
+    """Runs the dialler's side, and returns whether the link was accepted. Raises OSError.
+
+    The acceptor's answer stays in the socket until `finish`.
+    """
     connection.send(hello.pack(), socket.MSG_NOSIGNAL)
     answer = await _read(connection, _NONCE_BYTES + _PROOF_BYTES)
     nonce = answer[:_NONCE_BYTES]
     _check(answer[_NONCE_BYTES:], hello.proof(secret, b"accept", nonce))
     connection.send(hello.proof(secret, b"dial", nonce), socket.MSG_NOSIGNAL)
     await readable(connection)
-    decision, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
-    ring = Region(descriptors[0], writable=True, lendable=False) if descriptors else None
-    if not decision:
+    if not (decision := connection.recv(1, socket.MSG_PEEK)):
         raise ConnectionResetError("it closed the connection")
-    return decision == _ACCEPTED, ring
+    return decision == _ACCEPTED
+
+
+def offered_ring(connection: socket.socket) -> Region:
+    """Maps the ring of a shm link that has been accepted. After an OSError, the dialler can try again."""
+    if (descriptor := peek_descriptor(connection)) is None:
+        raise ConnectionError("it sent no ring")
+    return Region(descriptor, writable=True, lendable=False)
+
+
+def finish(connection: socket.socket) -> None:
+    """The dialler's last step, after which the socket carries only the link's own traffic."""
+    connection.recv(1)
 
 
 async def read_hello(connection: socket.socket) -> Hello:
@@ -78,13 +92,12 @@ async def verify(connection: socket.socket, hello: Hello, secret: bytes) -> None
     _check(await _read(connection, _PROOF_BYTES), hello.proof(secret, b"dial", nonce))
 
 
-def accept(connection: socket.socket, ring: Region | None) -> Region | None:
-    """Accepts the link, and sends `ring` if there is one. Returns it mapped again, without holding a descriptor."""
-    if not ring:
+def accept(connection: socket.socket, ring: Region | None) -> None:
+    """Accepts the link, and sends `ring` if there is one."""
+    if ring:
+        socket.send_fds(connection, [_ACCEPTED], [ring.descriptor])
+    else:
         connection.send(_ACCEPTED, socket.MSG_NOSIGNAL)
-        return None
-    socket.send_fds(connection, [_ACCEPTED], [ring.descriptor])
-    return mapped_only(ring)
 
 
 def decline(connection: socket.socket) -> None:

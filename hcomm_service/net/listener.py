@@ -1,6 +1,7 @@
 """Listening on plain sockets: those for links, for local clients and for `hcomm status`."""
 
 import asyncio
+import errno
 import os
 import socket
 import stat
@@ -22,7 +23,11 @@ _OUT_OF_DESCRIPTORS_PAUSE_S = 0.1
 
 
 class Listener:
-    """Accepts connections and hands each to a callback, with a limit on how many may be undecided at once."""
+    """Accepts connections and hands each to a callback, with a limit on how many may be undecided at once.
+
+    It keeps a spare descriptor, with which to accept when the process has run out. Only then can the callback tell a
+    peer, which must not be left waiting, from a stray caller, which must not end the job.
+    """
 
     def __init__(self, listening: socket.socket, adopt: Callable[[socket.socket], Awaitable[bool]]) -> None:
         """`adopt` serves a new connection, and returns whether it has kept it. If not, the connection is closed."""
@@ -32,23 +37,48 @@ class Listener:
         self._serves_clients = str(listening.getsockname()).endswith(CLIENT_SOCKET_SUFFIX)
         self._tasks = Tasks()
         self._loop = asyncio.get_running_loop()
+        self._spare: int | None = None
+        self._take_spare()
         self._resume()
 
     async def close(self) -> None:
         self._loop.remove_reader(self._listening)
         self._listening.close()
+        self._free_spare()
         await self._tasks.cancel()
 
     def _resume(self) -> None:
         if self._listening.fileno() >= 0:
             self._loop.add_reader(self._listening, self._accept)
 
+    def _take_spare(self) -> None:
+        if self._listening.fileno() >= 0:
+            try:
+                self._spare = os.eventfd(0)
+            except OSError:
+                self._loop.call_later(_OUT_OF_DESCRIPTORS_PAUSE_S, self._take_spare)
+
+    def _free_spare(self) -> None:
+        spare, self._spare = self._spare, None
+        if spare is not None:
+            os.close(spare)
+
+    def _next_connection(self) -> socket.socket:
+        try:
+            return self._listening.accept()[0]
+        except OSError as error:
+            if error.errno not in (errno.EMFILE, errno.ENFILE) or self._spare is None:
+                raise
+        self._free_spare()
+        self._loop.call_soon(self._take_spare)
+        return self._listening.accept()[0]
+
     def _accept(self) -> None:
         try:
-            connection, _ = self._listening.accept()
+            connection = self._next_connection()
         except (BlockingIOError, ConnectionError):
             return
-        except OSError:
+        except (OSError, MemoryError):
             self._loop.remove_reader(self._listening)
             self._loop.call_later(_OUT_OF_DESCRIPTORS_PAUSE_S, self._resume)
             return
@@ -96,8 +126,10 @@ def claimed_socket_path(path: str, kind: socket.SocketKind) -> Iterator[None]:
         if not stat.S_ISSOCK(os.lstat(path).st_mode):
             raise ConnectError(f"{path} exists and is not a socket; choose another path")
         with socket.socket(socket.AF_UNIX, kind) as probe, socket_address(path) as address:
+            probe.setblocking(False)
             try:
-                probe.connect(address)
+                with suppress(BlockingIOError):  # Something listens, and its backlog is full.
+                    probe.connect(address)
             except ConnectionRefusedError:
                 os.unlink(path)
             else:

@@ -4,6 +4,7 @@ import concurrent.futures
 import functools
 import itertools
 import os
+import threading
 
 from hcomm._communicator import Communicator, handle_of, state_of
 from hcomm._init import launchers
@@ -14,8 +15,9 @@ from hcomm._state.origin import Origin
 from hcomm._streams.stream import Stream
 from hcomm_proto import root_info as roots
 from hcomm_proto.config.settings import Config, Settings
-from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.errors import InvalidArgumentError, ResourceError
 from hcomm_proto.limits import check_place
+from hcomm_proto.resources import reporting_shortage
 from hcomm_proto.root_info import Root, RootInfo
 from hcomm_proto.topology.graph import CUSTOM
 from hcomm_proto.topology.table import RankTable
@@ -155,12 +157,25 @@ def comm_init_all(n_ranks: int, config: Config | None = None) -> list[Communicat
     for rank in range(size):
         process.check_name_is_free(settings.name, rank)
     root = process.backend(settings).get_root_info(settings)
-    with concurrent.futures.ThreadPoolExecutor(size) as pool:
-        joins = [pool.submit(join, root, rank, size, settings) for rank in range(size)]
+    all_started = threading.Barrier(size)
+
+    def join_as(rank: int) -> Communicator:
+        all_started.wait()  # If a thread cannot be started, no rank must be left waiting for it at the rendezvous.
+        return join(root, rank, size, settings)
+
+    with reporting_shortage(None), concurrent.futures.ThreadPoolExecutor(size) as pool:
+        try:
+            joins = [pool.submit(join_as, rank) for rank in range(size)]
+        except BaseException:
+            all_started.abort()
+            raise
     if any(each.exception() for each in joins):
         for each in joins:
             if not each.exception():
                 each.result().abort("another rank could not join")
+        for each in joins:
+            if isinstance(error := each.exception(), ResourceError):  # The other ranks' errors follow from it.
+                raise error
     return [each.result() for each in joins]
 
 

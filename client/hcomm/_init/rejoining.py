@@ -18,6 +18,7 @@ from hcomm_proto import root_info as roots
 from hcomm_proto.config.settings import Config, Settings, checked_name, config_from_proto
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.limits import RANKS_MAX
+from hcomm_proto.resources import reporting_shortage
 from hcomm_proto.root_info import RootInfo
 from hcomm_proto.topology.changes import changed
 from hcomm_proto.topology.table import RankTable
@@ -122,7 +123,8 @@ def recover(
     # One that some member had destroyed already is over for all.
     subs = [saved for saved in body.subs if all(_digest(saved) in pasts[rank].subs for rank in saved.world_ranks)]
     try:
-        _recover_subs(world, subs, body)
+        with reporting_shortage(world.rank):
+            _recover_subs(world, subs, body)
     except BaseException as error:
         for state in process.of_same_world(state_of(world)):
             state.abort(f"it could not recover a sub-communicator: {error!r}", cause=error)

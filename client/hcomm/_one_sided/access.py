@@ -32,15 +32,17 @@ from hcomm_proto.errors import (
     MismatchError,
     NotFoundError,
     PeerLostError,
+    ResourceError,
     SuspendedError,
 )
 from hcomm_proto.ipc.regions import locate
 from hcomm_proto.limits import NOTIFY_MAX
+from hcomm_proto.resources import reporting_shortage
 
 # A longer batch is run in pieces, or it could pass the limit on unfinished transfers, here or on its target.
 _ACCESSES_AT_ONCE_MAX = 256
 # Errors that leave no target waiting, and so need no abort.
-_ENDINGS = (ClosedError, ConnectError, DaemonLostError, MismatchError, PeerLostError, SuspendedError)
+_ENDINGS = (ClosedError, ConnectError, DaemonLostError, MismatchError, PeerLostError, ResourceError, SuspendedError)
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,8 +104,10 @@ class OneSidedState:
         dtype, data = as_bytes(viewed)
         if not isinstance(data, np.ndarray):
             raise InvalidArgumentError("only a C-contiguous array can be registered; pass np.ascontiguousarray(...)")
-        gate = Gate() if self._may_map and data.size and locate(data) else None
-        key, place = self.target.register(data, bool(read_only), gate), SharedPlace.of(data, gate) if gate else None
+        with reporting_shortage(self.place.rank):
+            gate = Gate() if self._may_map and data.size and locate(data) else None
+            place = SharedPlace.of(data, gate) if gate else None
+            key = self.target.register(data, bool(read_only), gate)
         return Window(
             self.place.rank, viewed.shape, dtype, bool(read_only), WindowState(self, key, len(data), place, data)
         )

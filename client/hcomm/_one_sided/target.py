@@ -24,9 +24,14 @@ class Target:
         self._lock = threading.RLock()
         self._listening = False
 
+    @property
+    def has_arrays(self) -> bool:
+        return bool(self._registered)
+
     def register(self, data: Array, read_only: bool, gate: Gate | None) -> int:
         """Gives the random key by which requests name the array."""
         key = secrets.randbits(63)
+        self._session.mailbox()  # Starting it may fail, and then nothing must have been registered.
         with self._lock:
             if len(self._registered) == REGISTRATIONS_MAX:
                 raise InvalidArgumentError(f"{REGISTRATIONS_MAX} arrays are registered already; deregister some")

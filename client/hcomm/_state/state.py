@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -25,9 +25,10 @@ from hcomm._streams.queue import CallQueue, is_on_stack
 from hcomm._streams.stream import Stream, queue_of
 from hcomm_proto.config.settings import Settings, checked_name
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.errors import InvalidArgumentError, ResourceError
 from hcomm_proto.ipc.regions import Region
 from hcomm_proto.limits import STREAMS_MAX
+from hcomm_proto.resources import reporting_shortage
 from hcomm_proto.session import Session
 from hcomm_proto.topology.table import RankTable
 
@@ -35,6 +36,13 @@ DEFAULT_STREAM = "default"
 
 # Makes a new `hcomm.Communicator`, and gives its state. It is passed to code that lies below that class.
 StateFactory: TypeAlias = Callable[[Session, Settings, Origin], "CommunicatorState"]
+
+
+@runtime_checkable
+class _EndsTransfers(Protocol):
+    """A session that can end its sends and receives before it leaves. Only an embedded daemon's can."""
+
+    def end_transfers(self) -> None: ...
 
 
 class CommunicatorState:
@@ -65,7 +73,11 @@ class CommunicatorState:
         self.settings = settings
         self.origin = origin
         self.place = Place(session.rank, session.size)
-        self.queue = CallQueue(session, DEFAULT_STREAM, self.abort, settings.timeout)
+        try:
+            self.queue = CallQueue(session, DEFAULT_STREAM, self.abort, settings.timeout)
+        except ResourceError as error:  # The rank has joined, and its caller gets nothing to leave with.
+            session.abort(f"it aborted: {error}", error=error)
+            raise
         self.one_sided = OneSidedState(self.queue, settings)
         self.workspaces: dict[str, Array] = {}
         self.lock = threading.RLock()
@@ -121,7 +133,8 @@ class CommunicatorState:
         self.queue.check_open()
         element, lengths = checked_dtype(dtype), checked_shape(shape)
         size_bytes = math.prod(lengths) * element.itemsize
-        return np.ndarray(lengths, element, Region.create(size_bytes, discard=True).as_array())
+        with reporting_shortage(self.place.rank):
+            return np.ndarray(lengths, element, Region.create(size_bytes, discard=True).as_array())
 
     def plan(self, tag: str, scratch: Any, streams: Iterable[Stream]) -> Plan:
         self.queue.check_open()
@@ -171,16 +184,35 @@ class CommunicatorState:
             self.abort("a signal handler destroyed it in the middle of a call")
             return
         try:
-            for queue in self.queues():
-                queue.drain()  # Before any is closed, since a queued plan has yet to use its helper streams.
-            for queue in self.close_queues(f"communicator {self.name} was destroyed"):
-                queue.join()
+            self._drain_for_leaving()  # Before any is closed, since a queued plan has yet to use its helper streams.
+            queues = self.close_queues(f"communicator {self.name} was destroyed")
+            for queue in queues:
+                queue.drain_calls()
+                if not queue.waits.holding:
+                    queue.join()
             self.one_sided.target.deregister_all()
             self.session.destroy()
+            for queue in queues:  # Only waits for events are left, and leaving has ended this communicator's events.
+                queue.join()
         except BaseException as error:
             abort_interrupted(self.abort, error, "while leaving")
             raise
         self.release()
+
+    def _drain_for_leaving(self) -> None:
+        """Lets queued calls finish, without waiting for an event that cannot happen.
+
+        An event may follow a receive that only this rank could match, or a peer that is itself held up in `destroy`.
+        Such a receive fails once the rank says that it will send no more, so it says that as soon as it is true.
+        """
+        for queue in self.queues():
+            queue.await_held_transfers()
+        is_waiting = any(queue.waits.holding for queue in self.queues())
+        # Peers may access registered arrays until this rank's last collective, and that takes sends and receives.
+        if is_waiting and isinstance(self.session, _EndsTransfers) and not self.one_sided.target.has_arrays:
+            self.session.end_transfers()
+        for queue in self.queues():
+            queue.drain_calls()
 
     def abort(self, reason: str, *, cause: BaseException | None = None, may_return: bool = False) -> None:
         """Leaves at once, and ends the calls in flight on every rank.

@@ -19,8 +19,9 @@ from hcomm._streams.events import Waits, event_after, when_all_end
 from hcomm._streams.interrupts import Abort, abort_interrupted
 from hcomm._streams.runner import Entry, Runner
 from hcomm._streams.work import running_future
-from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotSupportedError
+from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotSupportedError, ResourceError
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX, QUEUED_CALLS_MAX
+from hcomm_proto.resources import reporting_shortage
 from hcomm_proto.session import Lane, Session
 
 T = TypeVar("T")
@@ -39,7 +40,8 @@ class CallQueue(Runner):
     waits: Waits
 
     def __init__(self, session: Session, name: str, abort: Abort, timeout_s: float) -> None:
-        super().__init__(session.lane(name), Waits(name, timeout_s))
+        with reporting_shortage(session.rank):
+            super().__init__(session.lane(name), Waits(name, timeout_s))
         self.session = session
         self._name = name
         self.abort = abort
@@ -48,6 +50,9 @@ class CallQueue(Runner):
         self._threads: list[threading.Thread] = []
         self._is_worker_done = False
         self._transferring: set[Future[Any]] = set()
+        # The queued waits for events, oldest first, and the last of them that holds back a send or receive.
+        self._event_waits: dict[Future[Any], None] = {}
+        self._last_hold: Future[Any] | None = None
         # The first error since the last `synchronize`, so that dropping a Work cannot hide one.
         self._unseen_error: BaseException | None = None
 
@@ -83,7 +88,7 @@ class CallQueue(Runner):
             )
             self.refuse("a collective in a signal handler", error)
             raise error
-        return self._enqueue(unless_a_wait_failed, job if isinstance(job, DirectJob) else None)
+        return self._enqueue_collective(unless_a_wait_failed, job if isinstance(job, DirectJob) else None)
 
     def _result(self, future: Future[T]) -> T:
         """Waits for a queued call on behalf of a blocking caller."""
@@ -96,6 +101,13 @@ class CallQueue(Runner):
                 concurrent.futures.wait([future])
             raise
 
+    def _enqueue_collective(self, job: Job[T], direct: DirectJob[T] | None = None) -> Future[T]:
+        try:
+            return self._enqueue(job, direct)
+        except ResourceError as error:  # With no worker, the call cannot even take its place in the order.
+            self.abort(str(error), cause=error)
+            raise
+
     def _enqueue(self, job: Job[T], direct: DirectJob[T] | None = None) -> Future[T]:
         """`direct` is the same job, in the form that the worker can run without the GIL."""
         entry = Entry(job, running_future())
@@ -104,7 +116,9 @@ class CallQueue(Runner):
             if direct:
                 entry.prepare(self._lane, direct.call, direct.parts, direct.timeout_s, direct.result)
             for name, target in (("notifier", self._settle_for_worker), ("stream", self._work))[len(self._threads) :]:
-                (thread := threading.Thread(target=target, name=f"hcomm-{name}-{self._name}", daemon=True)).start()
+                thread = threading.Thread(target=target, name=f"hcomm-{name}-{self._name}", daemon=True)
+                with reporting_shortage(self.session.rank):
+                    thread.start()
                 self._threads.append(thread)
             self.push(entry)
         return entry.future
@@ -128,7 +142,7 @@ class CallQueue(Runner):
         if self.closed:
             raise ClosedError(self.closed) from None
         if self._queued or self.waits.failure or self.is_in_use:
-            self._enqueue(lambda lane: lane.refuse(description))
+            self._enqueue_collective(lambda lane: lane.refuse(description))
         else:
             self.run(lambda lane: lane.refuse(description))
 
@@ -162,6 +176,7 @@ class CallQueue(Runner):
                 )
             if self.waits.holding:
                 self.waits.holding[-1].append(post_held)  # Not as a job: it must not wait for collectives queued since.
+                self._last_hold = next(reversed(self._event_waits))
             elif self.waits.failure:
                 post_held()
             else:
@@ -194,15 +209,35 @@ class CallQueue(Runner):
         with self._submitting:
             self.waits.holding.append([])
             try:
-                return self._enqueue(wait_in_turn)
+                future = self._enqueue(wait_in_turn)
             except Exception:
                 self.waits.holding.pop()
                 raise
+            self._event_waits[future] = None
+            future.add_done_callback(self._forget_wait)
+            return future
+
+    def _forget_wait(self, future: Future[None]) -> None:
+        with self._submitting:
+            del self._event_waits[future]
 
     def drain(self, timeout_s: float | None = None) -> None:
         """Waits for the queued collectives, and ignores their errors."""
+        self._await(self._queued.copy(), timeout_s)
+
+    def drain_calls(self) -> None:
+        """Like `drain`, but not for waits for events that have no collective behind them."""
+        with self._submitting:
+            collectives = self._queued.copy().difference(self._event_waits)
+        self._await(collectives)
+
+    def await_held_transfers(self) -> None:
+        """Waits until no event holds back a send or receive."""
+        self._await({self._last_hold} if self._last_hold else set())
+
+    def _await(self, futures: set[Future[Any]], timeout_s: float | None = None) -> None:
         if threading.current_thread() not in self._threads:
-            concurrent.futures.wait(self._queued.copy(), timeout_s)
+            concurrent.futures.wait(futures, timeout_s)
 
     def synchronize(self) -> None:
         concurrent.futures.wait(self._queued.copy() | self._transferring.copy())
@@ -232,6 +267,8 @@ class CallQueue(Runner):
         with self._submitting:
             self.closed = self.closed or reason
             self.stop_worker()
+            if len(self._threads) == 1:  # The worker could not be started, so it cannot stop the notifier.
+                self._stop_notifier()
             self.forget_shortcuts()
 
     def join(self) -> None:
@@ -243,6 +280,9 @@ class CallQueue(Runner):
     def _work(self) -> None:
         while self._work_once():
             pass
+        self._stop_notifier()
+
+    def _stop_notifier(self) -> None:
         self._is_worker_done = True
         self.wake_notifier()
 
