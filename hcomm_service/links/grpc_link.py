@@ -24,7 +24,9 @@ from hcomm_service.links.shm import ShmLink
 
 T = TypeVar("T")
 
-EMPTY_CHUNK = b""  # Accepts the link, and later ends it.
+# Accepts the link, and later ends it. To show that it has read all, the acceptor then ends the call, and the dialler
+# sends one back: if it just hung up, that would look like a cut.
+EMPTY_CHUNK = b""
 _HEADER_FIELD = bytes([0x0A, HEADER_BYTES])
 _HEADER = slice(len(_HEADER_FIELD), len(_HEADER_FIELD) + HEADER_BYTES)
 _PAYLOAD_OFFSET = _HEADER.stop + 6
@@ -57,6 +59,12 @@ class GrpcLink(ShmLink):
     def finish(self) -> bool:
         return self.pump.finish()
 
+    def has_lost_frames(self) -> bool:
+        return self.pump.has_lost_frames
+
+    def cut_reason(self) -> str:
+        return "" if self.pump.is_end_agreed else self.cause
+
 
 class Pump:
     """Copies frames between a `GrpcLink`'s ring and its gRPC stream, in both directions, on the control loop."""
@@ -72,12 +80,19 @@ class Pump:
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
         self._stopped = asyncio.Event()
-        self._is_finishing = self._has_ended = False
+        self._is_finishing = self._has_ended = self._is_writing = self._has_written = self._has_sent_end = False
+        self.is_end_agreed = False
+
+    @property
+    def has_lost_frames(self) -> bool:
+        """A stream acknowledges nothing but its end, so after a cut any frame may be missing."""
+        return self._has_written and not self.is_end_agreed
 
     async def run(self, stream: ChunkStream, greeting: bytes | None = None) -> None:
         """Moves frames until the link ends."""
         self._loop.add_reader(self._connection, self._notice)
-        tasks = asyncio.create_task(self._read(stream)), asyncio.create_task(self._write(stream, greeting))
+        reading = self._read(stream, is_dialler=greeting is None)
+        tasks = asyncio.create_task(reading), asyncio.create_task(self._write(stream, greeting))
         try:
             await self._stopped.wait()
         finally:
@@ -85,6 +100,8 @@ class Pump:
                 task.cancel()
             self._loop.remove_reader(self._connection)
             self._engine_end.cause = self._engine_end.cause or "its stream was closed"
+            if self._is_writing and self.is_end_agreed:  # The peer may have read it before the write's end is seen.
+                self._link.try_release()
             self._has_ended = True
             self._group.close()
             del self._engine_end  # It refers to us, and its memory should not have to wait for the collector.
@@ -112,7 +129,7 @@ class Pump:
         self._changed.set()  # The attempt may have read the socket, and so taken the other task's wake-up.
         return result or None
 
-    async def _read(self, stream: ChunkStream) -> None:
+    async def _read(self, stream: ChunkStream, *, is_dialler: bool) -> None:
         try:
             while isinstance(chunk := await stream.read(), bytes) and len(chunk) >= _PAYLOAD_OFFSET:
                 header, payload = chunk[_HEADER], memoryview(chunk)[_PAYLOAD_OFFSET:]
@@ -120,6 +137,10 @@ class Pump:
                     self._engine_end.cause = complaint
                     return
                 await self._until(partial(self._link.try_send, header, payload, Mode.CAPTURE))
+            self.is_end_agreed = chunk == EMPTY_CHUNK or (is_dialler and self._has_sent_end and chunk is grpc.aio.EOF)
+            if is_dialler and chunk == EMPTY_CHUNK:
+                self.finish()
+                await stream.read()
         except grpc.aio.AioRpcError as error:
             self._engine_end.cause = error.details() or ""
         except LinkClosedError:
@@ -143,6 +164,9 @@ class Pump:
             if greeting is not None:
                 await stream.write(greeting)
             while chunk := await self._until(partial(self._link.try_view, encode_chunk)):
+                self._is_writing = self._has_written = True
                 await stream.write(chunk)
+                self._is_writing = False
                 self._link.try_release()  # Only now, since the engine takes this to mean that the frame has gone.
+            self._has_sent_end = True
             await stream.write(EMPTY_CHUNK)

@@ -42,7 +42,11 @@ cdef class Link:
         return False
 
     cdef Status flush(self) noexcept nogil:
-        """Moves sent frames along. READY once they need nothing more from us, or are lost: it leaves the backlog."""
+        """Moves sent frames along. READY once they need nothing more from us: it leaves the backlog.
+
+        CLOSED if the link has ended with frames that never left. It then stays in the backlog, so that whoever flushes
+        next learns of it too.
+        """
 
     cdef Status peek(self, size_t expected_payload_bytes) noexcept nogil:
         """Puts the next frame's header in `header`. Of its fields, only `payload_bytes` has been checked."""
@@ -78,8 +82,16 @@ cdef class Link:
         """Ends the link at once, and withdraws lent payloads. Any thread may call this."""
 
     def finish(self):
-        """Says that no more will be sent. True once closing would lose nothing; call again until then."""
+        """Says that no more will be sent. True once closing would lose nothing more; call again until then."""
         return True
+
+    def has_lost_frames(self):
+        """After `finish`, returns whether frames that were sent may not have reached the peer."""
+        return False
+
+    def cut_reason(self):
+        """Once `peek` has given CLOSED, returns why the link broke, or "" if the peer seems to have ended it."""
+        return ""
 
     def close(self):
         """Frees the link's resources. No thread may be using it."""
@@ -117,7 +129,7 @@ cdef class Link:
         return self._is_ready(self.send(&fields, _address_of(memory, fields.payload_bytes), mode))
 
     def try_flush(self):
-        return self.flush() == READY
+        return self._is_ready(self.flush())
 
     def try_peek(self):
         return PyBytes_FromStringAndSize(<char*>&self.header, sizeof(Header)) if self._is_ready(self.peek(0)) else None

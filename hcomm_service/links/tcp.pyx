@@ -1,6 +1,6 @@
 """The tcp link: frames end to end on a non-blocking socket. Large payloads go from and to the caller's arrays."""
 
-from libc.errno cimport EAGAIN, EINTR, errno
+from libc.errno cimport EAGAIN, EINTR, EPIPE, errno
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memmove, memset, strerror
 from posix.uio cimport iovec
@@ -13,6 +13,7 @@ from hcomm_proto.ipc.system cimport send as socket_send
 from hcomm_service.links.link cimport LEND, PENDING, READY, Mode
 
 import fcntl
+import os
 import socket
 import struct
 import termios
@@ -25,6 +26,8 @@ cdef enum:
     # The buffer is filled from here, so that a payload is as a rule aligned to a cache line.
     FIRST_BYTE = 8
     HEADER_BYTES = 56
+
+cdef const char* CONNECTION_CLOSED = "its connection was closed"
 
 JOINED_BYTES_MAX = (JOINED_SEND_BYTES_MAX, JOINED_RECEIVE_BYTES_MAX)
 
@@ -79,6 +82,8 @@ cdef class TcpLink(Link):
                 return PENDING
             self._first_unsent = (self._first_unsent + 1) % UNSENT_FRAMES_MAX
             store(&self._unsent_count, load(&self._unsent_count) - 1)
+        if self.send_failure:
+            return self.fail_sending(self.send_failure)
         self.set_backlogged(False)
         return READY
 
@@ -125,7 +130,8 @@ cdef class TcpLink(Link):
         return READY
 
     cdef short arm(self, uint32_t wants) noexcept nogil:
-        return (POLLIN if wants & WANTS_CELLS and not self.has_ended else 0) | (POLLOUT if self.is_backlogged else 0)
+        cdef bint needs_room = self.is_backlogged and not self.send_failure
+        return (POLLIN if wants & WANTS_CELLS and not self.has_ended else 0) | (POLLOUT if needs_room else 0)
 
     def poison(self):
         with suppress(OSError):
@@ -136,12 +142,25 @@ cdef class TcpLink(Link):
         if load(&self._unsent_count) and not self._is_poisoned:  # The lane's own thread is seeing to them.
             return False
         try:
-            # Our FIN hurries the peer's delayed acknowledgement, and counts as one byte.
-            self._connection.shutdown(socket.SHUT_WR)
-            (unacknowledged_bytes,) = struct.unpack("i", fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4)))
+            self._connection.shutdown(socket.SHUT_WR)  # Our FIN hurries the peer's delayed acknowledgement.
         except OSError:
             return True
-        return unacknowledged_bytes <= 1
+        return self._is_all_acknowledged()
+
+    def has_lost_frames(self):
+        return bool(self.send_failure != NULL or load(&self._unsent_count) or not self._is_all_acknowledged())
+
+    def cut_reason(self):
+        if self.last_failure and self.last_failure != CONNECTION_CLOSED:
+            return self.last_failure.decode()
+        # A reset is reported only once, perhaps to a write. After the peer's own close, a write meets a broken pipe.
+        if self.send_failure and self.send_failure.decode() != os.strerror(EPIPE):
+            return self.send_failure.decode()
+        return "its connection was closed in the middle of a frame" if self._stop > self._start else ""
+
+    def _is_all_acknowledged(self):
+        """The kernel's count outlasts a reset. Our FIN counts as one byte."""
+        return struct.unpack("i", fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4)))[0] <= 1
 
     def close(self):
         self.descriptor = -1
@@ -195,4 +214,4 @@ cdef class TcpLink(Link):
         if read_bytes < 0 and (errno == EAGAIN or errno == EINTR):
             return PENDING
         self.has_ended = True
-        return self.fail(strerror(errno)) if read_bytes else self.fail("its connection was closed")
+        return self.fail(strerror(errno)) if read_bytes else self.fail(CONNECTION_CLOSED)

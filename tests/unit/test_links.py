@@ -1,5 +1,7 @@
 """One contract for all three links. Each pair is made as the engine makes it: by two daemons, over real sockets."""
 
+import socket
+import struct
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -7,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from harness import wait_until
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import BYTE
 from hcomm_proto.ipc.regions import Region
@@ -208,8 +211,9 @@ def test_withdrawn_memory_is_never_taken_for_the_payload(ends, in_place):
     assert outcome in ({1}, "closed")
 
 
-def test_what_was_sent_outlives_its_sender(ends):
-    sender, receiver = ends
+@pytest.mark.parametrize("direction", [1, -1])
+def test_what_was_sent_outlives_its_sender(ends, direction):
+    sender, receiver = ends[::direction]
     receiver.send(0, payload_of(0, 8))  # Unread data makes a closing socket reset the connection.
     frames = [(1, payload_of(1, 8)), (2, payload_of(2, 30_000))]
     for number, payload in frames:
@@ -217,12 +221,14 @@ def test_what_was_sent_outlives_its_sender(ends):
     while not sender.link.finish():
         sender.check()
         time.sleep(0.001)
+    assert not sender.link.has_lost_frames()
     sender.link.close()
     time.sleep(0.05)
     assert [receiver.receive() for _ in frames] == [(number, payload.tobytes()) for number, payload in frames]
     with pytest.raises(LinkClosedError) as raised:
         receiver.receive()
-    assert raised.value.peer == 0
+    assert raised.value.peer == receiver.link.peer
+    assert receiver.link.cut_reason() == ""
 
 
 def test_a_blocked_sender_learns_that_the_reader_has_gone(ends, pool):
@@ -236,6 +242,40 @@ def test_a_blocked_sender_learns_that_the_reader_has_gone(ends, pool):
     time.sleep(0.2)
     receiver.link.close()
     assert isinstance(sending.exception(), LinkClosedError)
+
+
+def fill(sender):
+    """Sends until the link holds frames that it cannot pass on, since nobody is reading."""
+    payload, quiet_since_s = payload_of(0, FRAME_BYTES_MAX), time.monotonic()
+    while time.monotonic() - quiet_since_s < 0.3:
+        if sender.link.try_send(header_of(0, payload), payload, Mode.CAPTURE):
+            quiet_since_s = time.monotonic()
+        time.sleep(0.001)
+
+
+@pytest.mark.parametrize("ends", ["tcp", "grpc"], indirect=True)
+def test_frames_that_never_left_are_known_to_be_lost(ends):
+    sender, receiver = ends
+    fill(sender)
+    receiver.link.close()
+    if sender.link.kind == "tcp":
+        for _ in range(2):  # The first may have been made in passing, by a caller that ignores its result.
+            with pytest.raises(LinkClosedError):
+                sender.flush()
+    wait_until(sender.link.finish)
+    assert sender.link.has_lost_frames()
+
+
+@pytest.mark.parametrize("ends", ["tcp"], indirect=True)
+def test_a_reset_is_told_from_the_end_that_a_leaving_peer_makes(ends):
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as near:
+        far, _ = server.accept()
+        link = tcp.TcpLink(1, ends[0].group, near)
+        far.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        far.close()
+        with pytest.raises(LinkClosedError):
+            wait_until(link.try_peek)
+        assert "reset" in link.cut_reason()
 
 
 @pytest.mark.parametrize("size_bytes", [0, 1, 127, 128, 20_000, FRAME_BYTES_MAX])
