@@ -25,5 +25,6 @@ class Joining(Generic[_C]):
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if comm := self._work.wait():
+        comm: AbstractAsyncContextManager[Any] | None = self._work.wait()
+        if comm:
             await comm.__aexit__(kind, error, traceback)
