@@ -45,9 +45,9 @@ docs: $(VENV)/.hcomm-dev-installed ## Builds the manual in build/site, and fails
 test-compose: $(VENV)/.hcomm-dev ## Runs only the tests in containers
 	$(BIN)/python -m pytest tests/integration $(ARGS)
 
-# It needs root. ARGS="--seconds 60" shortens it from 30 minutes.
-chaos: $(VENV)/.hcomm ## Kills, freezes and cuts off the ranks of a running job; needs root
-	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m chaos $(ARGS)
+# It needs root. ARGS="--seconds 60" shortens it from 30 minutes, and ARGS="--help" lists the other options.
+chaos: $(VENV)/.hcomm ## Strikes a running job with faults and harmless events; needs root
+	OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m chaos $(ARGS)
 
 # The compiled modules tell the fuzzer what they have covered, and run under the sanitizers. Atheris brings a library
 # that holds the runtimes of both. ARGS="scribbles --seconds 60" runs one target for longer.

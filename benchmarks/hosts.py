@@ -1,12 +1,15 @@
 """Hosts on this machine: network namespaces, joined to one another and to nothing else. It needs root."""
 
 import contextlib
+import ctypes
+import os
 import secrets
 import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 INTERFACE = "eth0"
+_CLONE_NEWNET = 0x40000000
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,12 @@ class Host:
 
     def run(self, command: str) -> None:
         subprocess.run([*self.prefix, *command.split()], check=True)
+
+    def enter(self) -> None:
+        """Moves the calling thread here, and so all threads that it starts later."""
+        with open(f"/run/netns/{self.namespace}") as namespace:
+            if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), namespace.name)
 
     def job_variables(self, size: int) -> dict[str, str]:
         """For hcomm and Gloo, in a job whose rank 0 is here."""

@@ -1,32 +1,47 @@
-"""The processes of the chaos run, and what they have reported."""
+"""The processes of one job, and what they have reported."""
 
+import asyncio
 import collections
 import contextlib
 import json
 import os
-import select
-import subprocess
-import sys
+import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from benchmarks.hosts import Host, Switch
-from benchmarks.job import CHECKOUT
-from hcomm.cli.launcher import HCOMM_COMMAND
+from chaos import ChaosError, blame
+from chaos.processes import DUMP_STACKS, Child
+from chaos.rank import Rank
+from hcomm.cli.daemon import daemon
 
-SLOTS = 8
-SLOTS_WITH_DAEMONS = (1, 6)
-LINKS = {3: "grpc", 4: "tcp"}
-LIVENESS_TIMEOUT_S = 1.0
-# Nothing in a healthy run comes near it.
-HANG_S = 60.0
-_REJOIN_PAUSE_S = 0.1
+HOSTS = 4
+# Slots 0 and 4 share a host, and so use shm. Other pairs use tcp, unless one of them asks for grpc.
+RANKS_MIN = 5
+UNIX_DAEMON_SLOT, TCP_DAEMON_SLOT = 1, 2
+# The first client of this slot asks for grpc, and so does this share of the later ones. That link costs most to make.
+GRPC_SLOT, _GRPC_SHARE = 3, 0.4
+# Never killed, so that a leak has the whole run to show in. No daemon is killed either.
+LASTING_SLOTS = (0, 1)
+_DAEMON_PORT = 7800
+# With `liveness_timeout` added ten times. Nothing in a healthy run comes near it.
+_HANG_S = 40.0
+# How often the ranks do a round while the run waits for them to notice something.
+_ROUND_PAUSE_S = 0.4
+# Time for newcomers to come, so that one `grow` admits them all.
+_JOIN_PAUSE_S = 0.7
 
 
-class ChaosError(Exception):
-    """hcomm broke a promise."""
+@dataclass(frozen=True)
+class Shape:
+    """What a job is like."""
+
+    ranks: int
+    liveness_timeout_s: float
 
 
 @dataclass(eq=False)
@@ -35,127 +50,237 @@ class Slot:
 
     number: int
     host: Host
-    daemon: subprocess.Popen | None = None
-    client: subprocess.Popen | None = None
+    variables: dict[str, str]
+    daemon: Child | None = None
+    client: Child = field(init=False)
+    # Whether the client waits to be told to join.
+    is_out: bool = True
+    # Whether it has been told, and has yet to be admitted.
+    is_joining: bool = False
+    # An epoch, and how many rounds the client has done in it.
+    progress: tuple[int, int] = -1, 0
+    # How often the client has reported each action as done.
+    did: collections.Counter[str] = field(default_factory=collections.Counter)
     unread: bytes = b""
-    out_since_s: float | None = None
-    is_held_back: bool = False
-    working_in: tuple[int, float] = -1, 0.0  # An epoch, and when it last said so.
 
     @property
-    def on_the_network(self) -> subprocess.Popen:
-        return self.daemon or self.client
+    def processes(self) -> list[Child]:
+        return [self.client, self.daemon] if self.daemon else [self.client]
+
+    def order(self, *words: object) -> None:
+        with contextlib.suppress(ConnectionError):  # The reader of its reports finds that it has crashed.
+            self.client.connection.sendall(json.dumps(words).encode() + b"\n")
 
 
 class Job:
-    def __init__(self, switch: Switch, directory: Path, running: contextlib.ExitStack) -> None:
-        self.slots = [Slot(number, switch.hosts[number % len(switch.hosts)]) for number in range(SLOTS)]
-        self.memberships: dict[int, list[int]] = {}
-        self.counts: collections.Counter[str] = collections.Counter()
-        self._root_info = "first"
-        self._directory = directory
-        self._log = running.enter_context((directory / "log").open("ab", buffering=0))
-        self._environment = {name: value for name, value in os.environ.items() if not name.startswith("HCOMM_")} | {
-            **switch.hosts[0].job_variables(SLOTS),
-            "HCOMM_LIVENESS_TIMEOUT": str(LIVENESS_TIMEOUT_S),
-            "OMP_NUM_THREADS": "1",
+    def __init__(
+        self, shape: Shape, switch: Switch, directory: Path, dice: random.Random, counts: collections.Counter[str]
+    ) -> None:
+        self.liveness_timeout_s, self.switch, self.dice, self.counts = shape.liveness_timeout_s, switch, dice, counts
+        variables = switch.hosts[0].job_variables(shape.ranks) | {
+            "HCOMM_LIVENESS_TIMEOUT": str(self.liveness_timeout_s)
         }
-        running.callback(self._stop)
+        self.slots = [Slot(number, switch.hosts[number % HOSTS], dict(variables)) for number in range(shape.ranks)]
+        self.epoch = -1
+        # Both since the job last settled.
+        self.strikes: list[blame.Strike] = []
+        self.complaints: list[blame.Complaint] = []
+        self._memberships: dict[int, list[int]] = {}
+        self._goal = -1, 0
+        self._next_round_s = 0.0
+        self._root_info: str | None = None
+        self._directory = directory
+        self._log = os.open(directory / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        self._children: set[Child] = set()
+        self._failure: ChaosError | None = None
+        self._changed = asyncio.Event()
+
+    async def start(self) -> None:
         for slot in self.slots:
-            if slot.number in SLOTS_WITH_DAEMONS:
-                slot.daemon = self._spawn(slot, [*HCOMM_COMMAND, "daemon", "--socket", self._socket_path(slot)], {})
-                slot.daemon.stdout.readline()
-            self.start(slot)
+            if slot.number == UNIX_DAEMON_SLOT:
+                self._start_daemon(slot, "--socket", f"unix:{self._directory / 'daemon.sock'}")
+            if slot.number == TCP_DAEMON_SLOT:
+                self._start_daemon(slot, "--listen", f"{slot.host.address}:{_DAEMON_PORT}")
+            slot.variables["HCOMM_RANK"] = str(slot.number)
+            self._start_client(slot)
+        await self.settle()
+
+    def close(self) -> None:
+        for child in list(self._children):
+            self._end(child)
+        os.close(self._log)
 
     @property
     def members(self) -> list[Slot]:
         """Those of the latest epoch that are still running, in rank order."""
-        by_pid = {slot.client.pid: slot for slot in self.slots if slot.client}
-        return [by_pid[pid] for pid in self.memberships[max(self.memberships)] if pid in by_pid]
+        by_pid = {slot.client.pid: slot for slot in self.slots}
+        return [by_pid[pid] for pid in self._memberships.get(self.epoch, []) if pid in by_pid]
 
-    def start(self, slot: Slot) -> None:
-        variables = {"HCOMM_RANK": str(slot.number), "HCOMM_LINK": LINKS.get(slot.number, "auto")}
-        if slot.daemon:
-            variables["HCOMM_DAEMON"] = f"unix:{self._socket_path(slot)}"
-        slot.client = self._spawn(slot, [sys.executable, "-m", "chaos.rank"], variables)
+    def is_member(self, pid: int) -> bool:
+        return pid in self._memberships[self.epoch]
 
-    def kill(self, slot: Slot) -> None:
-        slot.client.kill()
-        rest, _ = slot.client.communicate()
-        self._take(slot, rest)
-        slot.client, slot.unread, slot.out_since_s, slot.is_held_back = None, b"", None, False
+    def cpu_s(self) -> float:
+        """What this process and all that it has started have used."""
+        return sum(os.times()[:4]) + sum(sum(child.process.cpu_times()[:4]) for child in self._children)
 
     def note(self, text: str) -> None:
-        self._log.write(f"{time.monotonic():.3f} {text}\n".encode())
+        os.write(self._log, f"{time.monotonic():.3f} {text}\n".encode())
 
-    def is_settled(self, since_s: float) -> bool:
-        """Whether every process that may is in the latest epoch, and has lately got right results there."""
-        epoch, taking_part = (
-            max(self.memberships, default=0),
-            [s for s in self.slots if s.client and not s.is_held_back],
-        )
-        if not all(slot.working_in[0] == epoch and slot.working_in[1] > since_s for slot in taking_part):
-            return False
-        return sorted(self.memberships[epoch]) == sorted(slot.client.pid for slot in taking_part)
+    def count(self, group: str, kind: str, slots: list[Slot]) -> None:
+        """Records an event that is about to happen."""
+        self.note(f"{kind}: {', '.join(f'slot {slot.number}, pid {slot.client.pid}' for slot in slots)}")
+        self.counts.update([group, f"{group}: {kind}"])
+        self.counts[f"also: {group} in mid-round"] += any(slot.progress < self._goal for slot in self.members)
 
-    def follow_for(self, duration_s: float) -> None:
-        end_s = time.monotonic() + duration_s
-        self.follow_until(lambda: time.monotonic() >= end_s)
+    def replace(self, slot: Slot) -> None:
+        """Kills the client, and starts another, which waits to be let in."""
+        self._end(slot.client)
+        self._start_client(slot)
 
-    def follow_until(self, condition: Callable[[], bool]) -> None:
-        deadline_s = time.monotonic() + HANG_S
-        while not condition():
+    def let_in(self, slot: Slot) -> None:
+        if slot.is_out:
+            slot.is_out, slot.is_joining = False, True
+            self._next_round_s = time.monotonic() + _JOIN_PAUSE_S
+            slot.order("join", self._root_info)
+
+    def work(self) -> None:
+        """Has the ranks do one round more than the furthest of them has done."""
+        goal = self.epoch, 1 + max((s.progress[1] for s in self.slots if s.progress[0] == self.epoch), default=0)
+        if goal > self._goal:
+            self._goal = goal
+            for slot in self.slots:
+                slot.order("work", *goal)
+
+    async def until(self, condition: Callable[[], bool], meanwhile: Callable[[], None] = lambda: None) -> None:
+        """Waits for reports to make `condition` true, and calls `meanwhile` after each pause."""
+        hang_s = _HANG_S + 10 * self.liveness_timeout_s
+        deadline_s, next_s = time.monotonic() + hang_s, time.monotonic() + _ROUND_PAUSE_S
+        while not self._failure and not condition():
             if time.monotonic() > deadline_s:
-                raise ChaosError(f"the job made no headway for {HANG_S:g} s")
-            pipes = {slot.client.stdout: slot for slot in self.slots if slot.client}
-            for pipe in select.select(list(pipes), [], [], 0.01)[0]:
-                if not (data := os.read(pipe.fileno(), 1 << 16)):
-                    raise ChaosError(f"the rank in slot {pipes[pipe].number} crashed")
-                self._take(pipes[pipe], data)
-            for slot in pipes.values():
-                if slot.out_since_s and time.monotonic() > slot.out_since_s + _REJOIN_PAUSE_S and not slot.is_held_back:
-                    slot.out_since_s = None
-                    slot.client.stdin.write(f"{self._root_info}\n".encode())
+                await self._dump_stacks()
+                blame.check(self.complaints, self.strikes)
+                raise ChaosError(f"the job made no headway for {hang_s:g} s")
+            if time.monotonic() >= next_s:
+                meanwhile()
+                next_s = time.monotonic() + _ROUND_PAUSE_S
+            self._changed.clear()
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(next_s - time.monotonic()):
+                    await self._changed.wait()
+        if self._failure:
+            raise self._failure
+
+    async def settle(self) -> None:
+        """Waits until every slot is in one epoch and has done a new round there, and then judges the errors so far."""
+        earlier_goal = self._goal
+
+        def is_whole() -> bool:
+            return len(self.members) == len(self.slots) and not any(slot.is_out for slot in self.slots)
+
+        def is_settled() -> bool:
+            if all(slot.is_out or slot.is_joining or slot in self.members for slot in self.slots):
+                for slot in self.slots:
+                    self.let_in(slot)
+            # These cannot wait, or a rank that is unable to join would try for ever.
+            blame.check([each for each in self.complaints if each.call == "join"], self.strikes)
+            if not is_whole():
+                return False
+            if self._goal == earlier_goal or self._goal[0] < self.epoch:
+                self.work()
+            return self._goal > earlier_goal and all(slot.progress >= self._goal for slot in self.slots)
+
+        def admit() -> None:
+            if not is_whole() and time.monotonic() >= self._next_round_s:
+                self.work()
+
+        await self.until(is_settled, admit)
+        blame.check(self.complaints, self.strikes)
+        self.counts["also: errors checked"] += len(self.complaints)
+        self.strikes, self.complaints = [], []
+
+    def _start_daemon(self, slot: Slot, flag: str, address: str) -> None:
+        slot.daemon = self._fork(partial(daemon.main, [flag, address]), slot)
+        if not slot.daemon.connection.recv(1000):
+            raise ChaosError(f"the daemon of slot {slot.number} did not start")
+        slot.variables["HCOMM_DAEMON"] = address
+
+    def _start_client(self, slot: Slot) -> None:
+        uses_grpc = slot.number == GRPC_SLOT and (self.epoch < 0 or self.dice.random() < _GRPC_SHARE)
+        slot.variables["HCOMM_LINK"] = "grpc" if uses_grpc else "auto"
+        slot.client = self._fork(lambda: Rank().run(), slot)
+        slot.is_out, slot.progress, slot.unread = True, (-1, 0), b""
+        slot.order("work", *self._goal)
+        asyncio.get_running_loop().add_reader(slot.client.connection, self._read, slot)
+
+    def _fork(self, main: Callable[[], None], slot: Slot) -> Child:
+        self._children.add(child := Child(main, slot.host, slot.variables, self._log))
+        return child
+
+    def _end(self, child: Child) -> None:
+        child.kill()
+        self._children.remove(child)
+        for slot in self.slots:
+            while getattr(slot, "client", None) is child and (data := _receive(child)):
+                self._take(slot, data)
+        asyncio.get_running_loop().remove_reader(child.connection)
+        child.connection.close()
+
+    def _read(self, slot: Slot) -> None:
+        if data := _receive(slot.client):
+            self._take(slot, data)
+        else:
+            asyncio.get_running_loop().remove_reader(slot.client.connection)
+            self._fail(f"the rank in slot {slot.number} crashed")
 
     def _take(self, slot: Slot, data: bytes) -> None:
         *lines, slot.unread = (slot.unread + data).split(b"\n")
-        for report in map(json.loads, lines):
-            event, root_info = report.pop("event"), report.pop("root_info", None)
-            if event == "working":
-                slot.working_in = report["epoch"], time.monotonic()
-            elif event == "checked":
-                self.counts["results checked"] += report["count"]
-            else:
-                self.note(f"slot {slot.number}, pid {slot.client.pid}: {event} {report}")
-            if event == "wrong":
-                raise ChaosError(f"slot {slot.number} got a wrong result: {report}")
-            if event == "out":
-                slot.out_since_s = time.monotonic()
-            if event == "member":
+        for line in lines:
+            self._take_report(slot, **json.loads(line))
+        self._changed.set()
+
+    def _take_report(self, slot: Slot, event: str, root_info: str = "", **report: Any) -> None:
+        if event != "worked":
+            self.note(f"slot {slot.number}, pid {slot.client.pid}: {event} {report}")
+        match event:
+            case "worked":
+                slot.progress = report["epoch"], report["rounds"]
+                self.counts["right results"] += sum(report["checked"].values())
+                self.counts.update({f"right results: {name}": count for name, count in report["checked"].items()})
+                self.counts.update(f"links seen: {kind}" for kind in report["links"])
+            case "member":
+                slot.is_joining = False
                 self._note_membership(report["epoch"], report["pids"], root_info)
+            case "error":
+                self.complaints.append(blame.Complaint(**report))
+            case "did":
+                slot.did[report["what"]] += 1
+            case "out":
+                slot.is_out = True
+            case "wrong":
+                self._fail(f"slot {slot.number} got a wrong result: {report}")
 
     def _note_membership(self, epoch: int, pids: list[int], root_info: str) -> None:
-        if epoch > max(self.memberships, default=-1):
-            self.counts["ranks added"] += len(set(pids) - set(self.memberships.get(epoch - 1, pids)))
-            self._root_info = root_info
-        if self.memberships.setdefault(epoch, pids) != pids:
-            raise ChaosError(f"epoch {epoch} has two memberships: {self.memberships[epoch]} and {pids}")
+        if epoch > self.epoch:
+            self.counts["epochs"] += epoch - self.epoch
+            self.counts["also: ranks added"] += len(set(pids) - set(self._memberships.get(self.epoch, pids)))
+            self.epoch, self._root_info = epoch, root_info
+        if self._memberships.setdefault(epoch, pids) != pids:
+            self._fail(f"epoch {epoch} has two memberships: {self._memberships[epoch]} and {pids}")
 
-    def _socket_path(self, slot: Slot) -> str:
-        return str(self._directory / f"{slot.number}.sock")
+    def _fail(self, reason: str) -> None:
+        self._failure = self._failure or ChaosError(reason)
+        self._changed.set()
 
-    def _spawn(self, slot: Slot, command: list[str], variables: dict[str, str]) -> subprocess.Popen:
-        return subprocess.Popen(
-            [*slot.host.prefix, *command],
-            env=self._environment | variables,
-            cwd=CHECKOUT,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            bufsize=0,
-        )
+    async def _dump_stacks(self) -> None:
+        for slot in self.slots:
+            for child in slot.processes:
+                self.note(f"the stacks of pid {child.pid}, in slot {slot.number}, at {slot.progress} of {self._goal}")
+                child.signal(DUMP_STACKS)
+                await asyncio.sleep(0.2)
 
-    def _stop(self) -> None:
-        for process in [process for slot in self.slots for process in (slot.client, slot.daemon) if process]:
-            process.kill()
-            process.communicate()
+
+def _receive(child: Child) -> bytes:
+    try:
+        return child.connection.recv(1 << 16)
+    except ConnectionResetError:  # It ended with orders unread.
+        return b""
