@@ -171,6 +171,9 @@ class Diagnosis:
         reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
         if self._mismatch(trouble, reports):
             return self._mismatch(trouble, reports | await self._survey_answers(trouble))
+        if reports[peer].finished > trouble.sequence and trouble.symptom is Symptom.LINK_CLOSED:
+            complaint = f"{self._peers.name(peer)} finished {_place(trouble)} and left, but its link to rank"
+            return ConnectError(f"{complaint} {self._peers.rank} lost its data: {trouble.detail}", [peer])
         return peer_left_error(
             f"{self._peers.name(peer)} left before call {reports[peer].finished} of stream {trouble.stream!r}, "
             f"but rank {self._peers.rank} needs it for {trouble.call}; every rank must make every collective call",

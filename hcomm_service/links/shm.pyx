@@ -99,7 +99,7 @@ cdef class ShmLink(Link):
         if self._lent_count or (self._confirms_every_frame and self.ring.freed != self.ring.written):
             if not self._end.has_ended:
                 return PENDING
-            self.fail_sending(SOCKET_CLOSED)
+            return self.fail_sending(SOCKET_CLOSED)
         self.set_backlogged(False)
         return READY
 

@@ -1,6 +1,7 @@
 """One rank of one communicator in one epoch, from when it has joined until it has left."""
 
 import asyncio
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -39,6 +40,8 @@ LOSS_SETTLE_S = 0.03
 _CATCH_UP_S = 1.0
 _GOODBYE_CALLS = 4
 _SHOWN_LOSSES_MAX = 8
+
+logger = logging.getLogger("hcomm")
 
 
 class Member:
@@ -311,6 +314,7 @@ class Member:
         self._depart(abstains=not is_replaced and self._abstain())
         if not self.engine.failure:
             await at_most(self._deliver(), self.peers.settings.timeout)
+            self._warn_of_lost_frames()
         self._fail(ClosedError(f"communicator {self.peers.membership.name} was destroyed"))
         await self._end(0 if is_replaced else self.peers.settings.liveness_timeout)
 
@@ -331,6 +335,19 @@ class Member:
             return not links or self.engine.failure is not failure
 
         await poll_until(delivered)
+
+    def _warn_of_lost_frames(self) -> None:
+        """Only a receiver can tell whether it needed them, so this breaks nothing."""
+        links = [link for group in self.engine.groups for link in group.links.values()]
+        peers = {link.peer for link in links if not self.liveness.view.is_gone(link.peer) and link.has_lost_frames()}
+        if peers and not self.engine.failure:
+            logger.warning(
+                "rank %d of %s is leaving, but what it sent last may not have reached %s: the link was cut, or was not "
+                "read within `timeout`",
+                self.peers.rank,
+                self.peers.membership.name,
+                name_ranks(peers),
+            )
 
     async def _drop_links(self) -> None:
         async def drop() -> None:

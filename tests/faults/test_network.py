@@ -1,12 +1,15 @@
 """All traffic goes through a relay, which splits, stalls and cuts it."""
 
 import contextlib
+import logging
 import time
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import hcomm
-from harness import Checker, Setup, hear, raises, setups, tell
+from harness import Checker, Setup, hear, raises, setups, tell, wait_until
 from harness.faults import (
     LARGE,
     LIVENESS_S,
@@ -17,6 +20,7 @@ from harness.faults import (
     work_until_stopped,
 )
 from harness.relay import Relay, Touching, start_behind
+from hcomm._communicator import state_of
 
 
 @pytest.fixture
@@ -109,3 +113,53 @@ def test_resume_mends_a_cut_link(cluster, relay):
     relay.cut(lambda ports: False)
     job.tell()
     job.results()
+
+
+def send_and_leave(comm, call):
+    x, member = np.ones(SMALL), state_of(comm).session._member
+
+    def move():
+        stream = comm.stream()
+        return (
+            stream.broadcast(x)
+            if call == "broadcast"
+            else (stream.recv if comm.rank else stream.send)(x, 1 - comm.rank)
+        )
+
+    tell()
+    hear()
+    move().wait()
+    if comm.rank == 1:
+        work = move() if call == "broadcast" else None
+        tell()
+        wait_until(lambda: member.liveness.view.goodbyes)
+        tell()
+        hear()
+        return (work or move()).wait()
+    if call == "broadcast":  # A root needs the header that comes against the flow of data.
+        wait_until(member.engine.lane("default").group.links[1].try_peek)
+    tell()
+    hear()
+    move().wait()
+    with mock.patch.object(logging.getLogger("hcomm"), "warning") as warning:
+        comm.destroy()
+    return "".join(each.args[0] % each.args[1:] for each in warning.call_args_list)
+
+
+@pytest.mark.parametrize("link, call", [("tcp", "broadcast"), ("grpc", "broadcast"), ("grpc", "send")])
+def test_data_that_is_lost_as_its_sender_leaves_is_blamed_on_the_link(cluster, relay, link, call):
+    job = start_behind(relay, cluster, send_and_leave, Setup(2, link), call)
+    job.hear()
+    control = relay.open_connections()
+    job.tell()
+    job.hear()
+    links = relay.open_connections() - control
+    relay.stall(links.__contains__)
+    job.tell(ranks=[0])
+    job.hear([1])
+    relay.cut(links.__contains__)
+    (warnings,) = job.results([0])
+    if call == "send":  # The receiver has yet to miss anything, so only the sender can tell.
+        assert "may not have reached rank 1" in warnings
+    job.tell(ranks=[1])
+    assert_all(job.outcomes([1]), hcomm.ConnectError, "rank 0", "its link", ranks=[0])

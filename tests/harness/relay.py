@@ -41,6 +41,10 @@ class Relay:
         """Closes each such connection."""
         self._call(self._disturb(is_affected, refusing=True))
 
+    def open_connections(self):
+        """The ports of each, as `stall` and `cut` are given them."""
+        return set(self._connections.copy().values())
+
     def heal(self):
         self._loop.call_soon_threadsafe(self._flowing.set)
 

@@ -258,10 +258,9 @@ def test_frames_that_never_left_are_known_to_be_lost(ends):
     sender, receiver = ends
     fill(sender)
     receiver.link.close()
-    if sender.link.kind == "tcp":
-        for _ in range(2):  # The first may have been made in passing, by a caller that ignores its result.
-            with pytest.raises(LinkClosedError):
-                sender.flush()
+    for _ in range(2):  # The first may have been made in passing, by a caller that ignores its result.
+        with pytest.raises(LinkClosedError):
+            sender.flush()
     wait_until(sender.link.finish)
     assert sender.link.has_lost_frames()
 

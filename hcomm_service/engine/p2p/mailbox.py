@@ -7,6 +7,7 @@ from hcomm_proto.collective.parts import Purpose, Transfer
 from hcomm_proto.errors import (
     ClosedError,
     CommTimeoutError,
+    ConnectError,
     HcommError,
     InvalidArgumentError,
     PeerLostError,
@@ -62,6 +63,10 @@ class Mailbox(Exchange):
         """`peer` is the rank that the transfer was matched with, if any."""
         rank, size, name_rank = self._context.geometry.rank, self._context.geometry.size, self._context.name_rank
         peer = peer if transfer.peer is None else transfer.peer
+        link = self.group.links.get(peer)
+        if outcome in (Outcome.SENDER_LEFT, Outcome.PEER_LEFT_MIDWAY) and link and (reason := link.cut_reason()):
+            complaint = f"{name_rank(peer)} has left, and its link was cut before all that it sent had come"
+            return ConnectError(f"{transfer} cannot be done: {complaint}: {reason}", [peer])
         match outcome:
             case Outcome.TOO_MANY:
                 return InvalidArgumentError(
