@@ -16,6 +16,7 @@ from hcomm._ops import uneven
 from hcomm._ops.arrays import checked_integer, checked_rank
 from hcomm._state.state import DEFAULT_STREAM, CommunicatorState, StateFactory
 from hcomm._streams.interrupts import abort_interrupted, hcomm_error_behind
+from hcomm_proto import clock
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE
 from hcomm_proto.errors import (
@@ -77,7 +78,7 @@ def grow(state: CommunicatorState, count: Any, timeout: float | None, new_state:
         state.queue.refuse("grow", error)
         raise
     _drain(state, None)
-    deadline_s = time.monotonic() + (timeout_s or connect_timeout_s)
+    deadline_s = clock.running_s() + (timeout_s or connect_timeout_s)
     is_retry = False
     while _await_newcomers(state, count, deadline_s, is_retry=is_retry):
         with suppress(NotFoundError):  # They went away meanwhile, and every member was told so.
@@ -96,7 +97,7 @@ def _await_newcomers(state: CommunicatorState, count: int | None, deadline_s: fl
     """
     pause_s = _FIRST_PAUSE_S
     while True:
-        own = " ".join(["expired" * (time.monotonic() >= deadline_s), *state.session.standing().newcomers]).encode()
+        own = " ".join(["expired" * (clock.running_s() >= deadline_s), *state.session.standing().newcomers]).encode()
         views = state.queue.run(
             uneven.all_gather_v(state.place, np.frombuffer(own, BYTE), label=f"grow({count or ''})")
         )
@@ -174,6 +175,6 @@ def _drain(state: CommunicatorState, timeout_s: float | None) -> None:
     state.queue.check_open()
     if state.is_in_interrupted_call():
         raise NotSupportedError("a signal handler can suspend, but not meet again: do that once the call has raised")
-    deadline_s = time.monotonic() + (timeout_s or 0)
+    deadline_s = clock.running_s() + (timeout_s or 0)
     for queue in state.queues():
-        queue.drain(timeout_s and max(deadline_s - time.monotonic(), 0))
+        queue.drain(timeout_s and max(deadline_s - clock.running_s(), 0))
