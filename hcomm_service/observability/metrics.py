@@ -1,6 +1,7 @@
 """A separate daemon's Prometheus metrics. They are gathered when scraped, so they add no work to a call."""
 
 import collections
+import io
 import socket
 import sys
 import threading
@@ -25,6 +26,7 @@ from hcomm_service.net.dialing import reason_of
 
 # How many scrapes may be open at once. Beyond that, the oldest is closed.
 SCRAPES_MAX = 16
+REQUEST_BYTES_MAX = 16 << 10
 _RANK_LABELS = ["communicator", "rank"]
 _STREAM_LABELS = [*_RANK_LABELS, "stream"]
 
@@ -79,7 +81,18 @@ def _transfer_metrics(members: dict[tuple[str, str], Member]) -> Iterator[Metric
 
 
 class _QuietHandler(WSGIRequestHandler):
-    """Does not log each request."""
+    """Limits the size of a request, and does not log it."""
+
+    def parse_request(self) -> bool:
+        # The standard library would keep up to 100 lines of 64 KiB.
+        headers = b""
+        while (line := self.rfile.readline(REQUEST_BYTES_MAX)).strip() and len(headers) < REQUEST_BYTES_MAX:
+            headers += line
+        if len(self.raw_requestline) + len(headers) >= REQUEST_BYTES_MAX:
+            return False
+        self.rfile.close()
+        self.rfile = io.BytesIO(headers)
+        return super().parse_request()
 
     def log_message(self, format: str, *args: Any) -> None:
         pass

@@ -12,8 +12,8 @@ DATA_PROTOCOL_VERSION = 2
 RANKS_MAX = 4096
 STREAMS_MAX = 64
 CONNECTIONS_MAX = 2 * RANKS_MAX  # To one gRPC port, if `ulimit -n` allows: see `connections_max`.
-# What one gRPC port leaves of `ulimit -n`: about half for unproven callers of other sockets, and half for the program.
-SPARE_DESCRIPTORS = 512
+# What one gRPC port leaves of `ulimit -n`. It is no more, since every rank of a job connects to its rendezvous at once.
+SPARE_DESCRIPTORS = 64
 CALLS_PER_CONNECTION_MAX = 4  # A daemon makes one at a time.
 CALLS_PER_CLIENT_MAX = 2 * STREAMS_MAX  # Instead, on a port that serves clients. They keep one open for each stream.
 REQUEST_METADATA_BYTES_MAX = 8 << 10

@@ -28,7 +28,7 @@ from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
 from hcomm_proto.root_info import find_root
 from hcomm_service.net.listener import UNPROVEN_CONNECTIONS_MAX
-from hcomm_service.observability.metrics import SCRAPES_MAX
+from hcomm_service.observability.metrics import REQUEST_BYTES_MAX, SCRAPES_MAX
 
 NAME = "a-job-with-secrets"
 REFLECTION_METHOD = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
@@ -202,6 +202,8 @@ def test_each_port_holds_a_limited_number_of_unproven_connections_for_a_limited_
             wait_until(lambda: count_open(crowds[-1]) <= limit)  # noqa: B023
             assert time.monotonic() - start_s < HANDSHAKE_S, "they were dropped for their age, not their number"
         assert "hcomm_communicators" in scrape(url)
+        with pytest.raises(OSError):
+            scrape(urllib.request.Request(url, headers={"padding": "x" * REQUEST_BYTES_MAX}))
         wait_until(lambda: not any(map(count_open, crowds)), 2 * HANDSHAKE_S + 4)
     assert daemon.stderr == ""
 

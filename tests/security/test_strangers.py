@@ -108,25 +108,24 @@ async def test_only_a_connection_that_has_proved_the_secret_can_stay(monkeypatch
 
 def host_with_1024_descriptors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
-    config = hcomm.Config(listen=hear(), data_port=hear())
+    config = hcomm.Config(listen=hear())
     root_info = hcomm.get_root_info(config)
-    with raises(hcomm.ResourceError, "600 ranks", "ulimit -n", "1112"):
-        hcomm.comm_init_root_info(600, root_info, 0, config)
+    with raises(hcomm.ResourceError, "1000 ranks", "ulimit -n", "1064"):
+        hcomm.comm_init_root_info(1000, root_info, 0, config)
     tell()
     hear()
     with contextlib.ExitStack() as files:
-        for _ in range(256):
+        for _ in range(24):
             files.enter_context(open(__file__))
 
 
-def test_full_ports_leave_the_process_descriptors_of_its_own(cluster, held):  # noqa: F811
-    control, data = (Address.parse(cluster.free_address()) for _ in range(2))
+def test_a_full_control_port_leaves_the_process_descriptors_of_its_own(cluster, held):  # noqa: F811
+    control = Address.parse(cluster.free_address())
     job = cluster.start_each(host_with_1024_descriptors, [()], fresh=True)
     job.workers[0].reusable = False
     job.tell(str(control))
-    job.tell(data.port)
     job.hear()
-    crowd = [held.enter_context(socket.create_connection(address)) for address in [control] * 900 + [data] * 200]
+    crowd = [held.enter_context(socket.create_connection(control)) for _ in range(1100)]
     wait_until(lambda: count_open(crowd) < 1000)
     job.tell()
     job.results()
