@@ -44,6 +44,8 @@ class Trouble:
     sequence: int = 0
     waited_s: float = 0.0
     detail: str = ""
+    # What this process has run out of, if that is what interrupted the call.
+    shortage: str = ""
 
 
 @dataclass(frozen=True)

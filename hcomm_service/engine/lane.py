@@ -20,6 +20,7 @@ from hcomm_proto.collective.staging import StagedCall
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import HcommError, printable
 from hcomm_proto.limits import PLAN_CALLS_MAX
+from hcomm_proto.resources import shortage_behind
 from hcomm_proto.v1 import peer_pb2
 from hcomm_service.engine.compiler import Compiler, scratch_bytes
 from hcomm_service.engine.context import Context, Symptom, Trouble
@@ -103,8 +104,9 @@ class Lane(Executor):
         self.record_refusal(serial)
 
     def interrupted(self, description: str, error: BaseException) -> None:
-        """Ends this rank, since peers must not be left waiting for the call."""
-        self._context.report(Trouble(Symptom.INTERRUPT, description, None, detail=repr(error)))
+        """Ends this rank, so that no peer is left waiting for the call. A shortage only breaks the communicator."""
+        shortage = shortage_behind(error)
+        self._context.report(Trouble(Symptom.INTERRUPT, description, None, detail=repr(error), shortage=shortage))
 
     def fail(self, error: HcommError) -> None:
         """Ends the running call and every later one with `error`. Any thread may call this."""

@@ -15,6 +15,7 @@ from hcomm_proto.errors import (
     peer_left_error,
     printable,
 )
+from hcomm_proto.resources import current_shortage, resource_error
 from hcomm_proto.v1 import peer_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import CallRecord, InspectRequest, RankReport, StreamReport
 from hcomm_service.bootstrap.peers import Peers
@@ -158,11 +159,14 @@ class Diagnosis:
         assert peer is not None
         self._liveness.watch_awaited(trouble.stream, peer)
         is_gone = partial(self._view.is_gone, peer)
-        if not await self._liveness.until(is_gone, _CLOSED_LINK_GRACE_S) and not await self.inspect(
-            peer, InspectRequest()
-        ):
-            # A network cut can close a link before the watch on the peer times out. Give the watch that long.
-            await self._liveness.until(is_gone, self._peers.settings.liveness_timeout + _ANSWER_S)
+        if not await self._liveness.until(is_gone, _CLOSED_LINK_GRACE_S):
+            if shortage := current_shortage():
+                return resource_error(shortage, self._peers.rank, self._peers.name(self._peers.rank))
+            if not await self.inspect(peer, InspectRequest()):
+                # A network cut can close a link before the watch on the peer times out. Give the watch that long.
+                await self._liveness.until(is_gone, self._peers.settings.liveness_timeout + _ANSWER_S)
+                if not is_gone() and peer in self._view.shortages:  # It answers pings, but takes no new call.
+                    return resource_error(printable(self._view.shortages[peer]), peer, self._peers.name(peer))
         if not is_gone():
             complaint = f"rank {self._peers.rank} has no link to {self._peers.name(peer)}, which is alive"
             return ConnectError(f"{complaint}: {trouble.detail}; {_LINK_ADVICE}", [peer])

@@ -21,7 +21,7 @@ from hcomm_proto.errors import (
     printable,
 )
 from hcomm_proto.limits import REASON_CHARS_MAX
-from hcomm_proto.resources import current_shortage
+from hcomm_proto.resources import current_shortage, resource_error
 from hcomm_proto.v1.peer_pb2 import Departure, InspectRequest, Loss, Notice, RankReport, Shortage
 from hcomm_proto.v1.rendezvous_pb2 import Past
 from hcomm_service.algorithms.choice import Layout
@@ -238,7 +238,10 @@ class Member:
         self._loop.call_soon_threadsafe(self._on_trouble, trouble)
 
     def _on_trouble(self, trouble: Trouble) -> None:
-        if trouble.symptom is Symptom.INTERRUPT:
+        if trouble.shortage:
+            rank, shortage = self.peers.rank, f"{trouble.shortage} ({trouble.detail} in {trouble.call})"
+            self.break_everywhere(resource_error(shortage[:REASON_CHARS_MAX], rank, self.peers.name(rank)))
+        elif trouble.symptom is Symptom.INTERRUPT:
             self.abort(f"it was interrupted in {trouble.call} by {trouble.detail}")
         elif not self.engine.failure:
             self._tasks.spawn(self._diagnose(trouble))

@@ -37,7 +37,7 @@ def fail_before_the_call(comm, how):
                 stream.all_to_all(x, out=x).wait()
         finally:
             resource.setrlimit(limit, before)
-    with pytest.raises((hcomm.MismatchError, hcomm.PeerLostError, hcomm.ClosedError)):
+    with pytest.raises((hcomm.MismatchError, hcomm.PeerLostError, hcomm.ClosedError, hcomm.ResourceError)):
         stream.all_to_all(x, out=x).wait()
 
 

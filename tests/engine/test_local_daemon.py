@@ -252,7 +252,7 @@ def test_an_hcomm_error_from_a_handler_aborts_the_all_reduce_that_it_interrupts(
     job.results()
 
 
-def fail_to_copy(comm, error_type, good_bytes):
+def fail_to_copy(comm, error_type, good_bytes, peers_error_type):
     read, count = StridedPart.read, 4 * LARGE
 
     def read_or_fail(part, offset_bytes, into):
@@ -262,7 +262,7 @@ def fail_to_copy(comm, error_type, good_bytes):
 
     exchange(comm, 1 - comm.rank, 0, SMALL)
     if comm.rank == 1:
-        with raises(hcomm.PeerLostError, "cannot copy", ranks=[0]):
+        with raises(peers_error_type, "cannot copy", ranks=[0]):
             comm.recv(np.zeros(count, np.float32), 0, timeout=15)
         return
     with mock.patch.object(StridedPart, "read", read_or_fail):
@@ -279,7 +279,11 @@ def fail_to_copy(comm, error_type, good_bytes):
 @pytest.mark.parametrize("error_type", [MemoryError, EOFError, KeyboardInterrupt])
 @setups(Setup(2, "shm", "unix"), Setup(2, "shm"))
 def test_an_exception_while_a_queued_send_is_copied_hangs_nothing(cluster, setup, error_type, good_bytes):
-    cluster.run(fail_to_copy, setup, error_type, good_bytes)
+    # The client of a separate daemon can only abort.
+    is_shortage = error_type is MemoryError and setup.hosting == "embedded"
+    cluster.run(
+        fail_to_copy, setup, error_type, good_bytes, hcomm.ResourceError if is_shortage else hcomm.PeerLostError
+    )
 
 
 def destroy_once_the_daemon_has_died(comm):

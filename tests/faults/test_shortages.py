@@ -77,6 +77,7 @@ def need_a_link(comm, need, shortage):
     stream, x = comm.stream("side"), np.ones(LARGE if need == "region" else 1, np.float32)
     if shortage is no_descriptors:
         comm.send(x[:0], comm.rank)  # With the mailbox running, only the link is missing.
+    comm.all_to_all(np.ones(comm.size))  # So that a large call needs no new link.
     settle(comm)
     with shortage() if comm.rank == 1 else contextlib.nullcontext():
         tell()
@@ -106,6 +107,8 @@ def need_a_link(comm, need, shortage):
         ("auto", "dial", no_descriptors, f"`ulimit -n` from {DESCRIPTORS_MAX}"),
         ("grpc", "dial", no_descriptors, "`ulimit -n`"),
         ("tcp", "accept", no_descriptors, "`ulimit -n`"),
+        ("grpc", "accept", no_descriptors, "`ulimit -n`"),
+        ("grpc", "region", no_descriptors, "`ulimit -n`"),
         ("shm", "region", no_descriptors, "`ulimit -n`"),
         ("auto", "accept", no_threads, "pids.max"),
     ],

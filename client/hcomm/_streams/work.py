@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from hcomm_proto.errors import CommTimeoutError, InvalidArgumentError
+from hcomm_proto.resources import reporting_shortage
 
 T = TypeVar("T")
 
@@ -88,5 +89,6 @@ def in_thread(function: Callable[[], T]) -> concurrent.futures.Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="hcomm-background", daemon=True).start()
+    with reporting_shortage(None):
+        threading.Thread(target=run, name="hcomm-background", daemon=True).start()
     return future

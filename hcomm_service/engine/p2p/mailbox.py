@@ -14,6 +14,7 @@ from hcomm_proto.errors import (
     peer_left_error,
 )
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX, RECORDS_MAX
+from hcomm_proto.resources import shortage_behind
 from hcomm_proto.v1.peer_pb2 import TransferReport
 from hcomm_service.engine.context import Context, Symptom, Trouble
 from hcomm_service.engine.p2p.exchange import Exchange
@@ -97,7 +98,8 @@ class Mailbox(Exchange):
         return self.failure.with_message(f"{self.failure}\n(rank {rank} was in {transfer})")
 
     def interrupted(self, description: str, error: BaseException) -> None:
-        self._context.report(Trouble(Symptom.INTERRUPT, description, None, detail=repr(error)))
+        shortage = shortage_behind(error)
+        self._context.report(Trouble(Symptom.INTERRUPT, description, None, detail=repr(error), shortage=shortage))
 
     def report_timeout(self, transfer: Transfer) -> None:
         self._context.report(Trouble(Symptom.TIMEOUT, str(transfer), transfer.peer, waited_s=self._timeout_s(transfer)))

@@ -33,7 +33,7 @@ import threading
 
 import numpy as np
 
-from hcomm_proto.errors import NotSupportedError
+from hcomm_proto.errors import ClosedError, NotSupportedError
 from hcomm_proto.limits import PIECE_BYTES
 from hcomm_service.links.link import LinkClosedError
 
@@ -62,7 +62,12 @@ cdef class TransferLane(Progress):
     def start_threads(self):
         self.thread = threading.Thread(target=self._serve, name="hcomm-mailbox", daemon=True)
         self.thread.start()
-        threading.Thread(target=self._settle_in_background, name="hcomm-notifier", daemon=True).start()
+        try:
+            threading.Thread(target=self._settle_in_background, name="hcomm-notifier", daemon=True).start()
+        except BaseException:
+            self.fail(ClosedError("its threads could not be started"))
+            self.thread.join()
+            raise
 
     def post(self, transfers):
         """Starts sends and receives, and returns without waiting for them."""
