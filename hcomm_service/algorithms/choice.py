@@ -59,7 +59,8 @@ def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool,
     return _mesh_form(op, part_bytes, layout.size)
 
 
-@lru_cache(maxsize=1024)
+# Small, since the schedules of earlier epochs stay in it. Each lane caches its programs too.
+@lru_cache(maxsize=128)
 def build_schedule(op: Op, algorithm: str, rank: int, root: int, layout: Layout) -> Schedule:
     """What `rank` does in one round. Ops without a root ignore `root`."""
     build = BUILDERS[op][algorithm]

@@ -12,12 +12,11 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple, NoReturn
 
-import numpy as np
-
+from hcomm_proto.collective.buffers import private_buffer
 from hcomm_proto.collective.call import SIGNATURE_BYTES, Call
 from hcomm_proto.collective.parts import Part
 from hcomm_proto.collective.staging import StagedCall
-from hcomm_proto.dtypes import BYTE, Array
+from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError, printable
 from hcomm_proto.limits import PLAN_CALLS_MAX
 from hcomm_proto.resources import shortage_behind
@@ -64,7 +63,7 @@ class Lane(Executor):
     """Runs the collectives of one stream, one at a time, on the thread that calls it."""
 
     def __init__(self, stream: str, context: Context, group: LinkGroup) -> None:
-        scratch = np.empty(scratch_bytes(context.geometry), BYTE)
+        scratch = private_buffer(scratch_bytes(context.geometry))
         super().__init__(group, scratch, context.first_sequences.get(stream, 0), context.timeout_s)
         self.stream = stream
         self._context = context
@@ -199,7 +198,7 @@ class Lane(Executor):
 
     @cached_property
     def _staging(self) -> Array:
-        return np.empty(self._context.geometry.staging_bytes, BYTE)
+        return private_buffer(self._context.geometry.staging_bytes)
 
     def _describe(self, what: _Described) -> int:
         if len(self._described) >= len(self._live_programs) + PROGRAMS_MAX:

@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 
 import numpy as np
 
+from hcomm_proto.collective.buffers import private_buffer
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.parts import Part, Purpose, Transfer
 from hcomm_proto.collective.staging import Segment, StagedCall
@@ -47,7 +48,7 @@ class CollectiveServer:
         self._geometry = engine.context.geometry
         self._pipe = pipe
         self._shared = staging is not None
-        self._staging = np.empty(self._geometry.staging_bytes, BYTE) if staging is None else staging
+        self._staging = private_buffer(self._geometry.staging_bytes) if staging is None else staging
         self._known_steps: dict[int, Steps] = {}
         self._stage = lru_cache(PROGRAMS_MAX)(partial(_stage, engine, self._staging))
 

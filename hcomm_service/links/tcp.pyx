@@ -1,8 +1,10 @@
 """The tcp link: frames end to end on a non-blocking socket. Large payloads go from and to the caller's arrays."""
 
 from libc.errno cimport EAGAIN, EINTR, EPIPE, errno
+from libc.stdint cimport uintptr_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memmove, memset, strerror
+from posix.mman cimport MADV_DONTNEED, madvise
 from posix.uio cimport iovec
 
 from hcomm_proto.ipc.copy cimport copy
@@ -31,6 +33,17 @@ cdef const char* CONNECTION_CLOSED = "its connection was closed"
 
 JOINED_BYTES_MAX = (JOINED_SEND_BYTES_MAX, JOINED_RECEIVE_BYTES_MAX)
 
+cdef uintptr_t PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+
+
+cdef void free_with_pages(char* buffer, size_t size_bytes) noexcept nogil:
+    """malloc would keep the pages, and the next epoch's links would touch others."""
+    cdef uintptr_t start = (<uintptr_t>buffer + PAGE_BYTES - 1) & ~(PAGE_BYTES - 1)
+    cdef uintptr_t stop = (<uintptr_t>buffer + size_bytes) & ~(PAGE_BYTES - 1)
+    if buffer and start < stop:
+        madvise(<void*>start, stop - start, MADV_DONTNEED)
+    free(buffer)
+
 
 cdef class TcpLink(Link):
     """A link over a connected TCP socket, which it owns."""
@@ -45,9 +58,9 @@ cdef class TcpLink(Link):
         self._connection, self.descriptor = connection, connection.fileno()
 
     def __dealloc__(self):
-        free(self._received)
+        free_with_pages(self._received, self._capacity_bytes)
         for index in range(UNSENT_FRAMES_MAX):
-            free(self._unsent[index].buffer)
+            free_with_pages(self._unsent[index].buffer, self.frame_bytes_max)
 
     cdef Status send(self, const Header* header, const char* payload, Mode mode) noexcept nogil:
         cdef size_t sent_bytes = 0, skipped_bytes

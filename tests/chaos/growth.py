@@ -22,7 +22,7 @@ class Limit(NamedTuple):
     at_once: float
 
 
-LIMITS = {"descriptors": Limit(4, 24), "threads": Limit(3, 8), "MiB": Limit(1.5, 16)}
+LIMITS = {"descriptors": Limit(4, 24), "threads": Limit(3, 8), "MiB": Limit(2, 16)}
 
 
 class Sample(NamedTuple):

@@ -10,6 +10,7 @@ import numpy as np
 
 from hcomm._remote.connection import Pipe
 from hcomm._remote.interrupts import run_or_abort
+from hcomm_proto.collective.buffers import private_buffer
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.lane import CompiledLane
 from hcomm_proto.collective.parts import Part
@@ -93,7 +94,7 @@ class GrpcLane(CompiledLane):
         except HcommError as error:
             self._abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
             raise
-        self._staging = np.empty(self._geometry.staging_bytes, BYTE)
+        self._staging = private_buffer(self._geometry.staging_bytes)
         return self._pipe
 
     def _run(self, pipe: Pipe, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
