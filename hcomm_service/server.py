@@ -75,7 +75,6 @@ async def _serve_tcp(
         settings,
         client_service=lambda server: _add_client_service(server, service, rendezvous_pb2, peer_pb2, link_pb2),
         client_token=token,
-        client_liveness_s=settings.liveness_timeout,
     )
     held.push_async_callback(daemon.endpoints.release, endpoint)
     service.settings = dataclasses.replace(settings, listen=endpoint.address)

@@ -162,10 +162,11 @@ class TransferServer:
         self._pipe = pipe
         self._staging = staging
         self._sending = threading.Lock()
-        self._answers: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        self._answers: queue.SimpleQueue[bytes | ClientGoneError] = queue.SimpleQueue()
         self._unreported: set[concurrent.futures.Future[None]] = set()
 
     def serve(self) -> None:
+        loss = ClientGoneError()
         try:
             while request := self._pipe.receive(TransferRequest):
                 if request.HasField("answer"):
@@ -178,8 +179,10 @@ class TransferServer:
                     self._start(request.transfer)
                 except HcommError as error:
                     self._reply(TransferReply(id=request.transfer.id, error=error_to_proto(error)))
+        except ClientGoneError as error:
+            loss = error
         finally:
-            self._answers.put(None)
+            self._answers.put(loss)
             concurrent.futures.wait(self._unreported.copy())
 
     def fetch(self, transfer_id: int, offset_bytes: int, into: Array) -> None:
@@ -198,8 +201,8 @@ class TransferServer:
 
     def _ask(self, reply: TransferReply) -> bytes:
         self._reply(reply)
-        if (answer := self._answers.get()) is None:
-            raise ClientGoneError
+        if isinstance(answer := self._answers.get(), ClientGoneError):
+            raise answer
         return answer
 
     def _reply(self, reply: TransferReply) -> None:

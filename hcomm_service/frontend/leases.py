@@ -1,18 +1,22 @@
 """Ties each member of a separate daemon to the client that uses it.
 
-A client holds its lease by keeping its joining call open. If that call ends early, the client has died. The rank is
-then aborted, or, with `reattach_timeout`, its place is kept for a restarted client to take over.
+A client holds its lease by keeping its joining call open. If that call ends early, the client has died. A client on
+TCP is also lost if its host falls silent. The rank is then aborted, or, with `reattach_timeout`, its place is kept for
+a restarted client to take over.
 """
 
 import asyncio
 import secrets
 from dataclasses import asdict, dataclass, field, replace
 
-from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, NotFoundError, name_ranks
+from hcomm_proto.config.settings import Settings
+from hcomm_proto.errors import ClosedError, DaemonLostError, HcommError, InvalidArgumentError, NotFoundError, name_ranks
 from hcomm_proto.ipc.regions import Region
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.v1.daemon_pb2 import ClientState, CommInfo
-from hcomm_service.frontend.pipes import Pipe
+from hcomm_service.frontend.client_hosts import wait_while_host_answers
+from hcomm_service.frontend.errors import ClientSilentError
+from hcomm_service.frontend.pipes import Pipe, StreamPipe
 from hcomm_service.membership.member import Member
 from hcomm_service.net import interceptor
 from hcomm_service.tasks import at_most, poll_until
@@ -66,8 +70,8 @@ class Leases:
         for lease in self._held.values():
             lease.abort(reason, error)
 
-    async def hold(self, lease: Lease, context: interceptor.RpcContext) -> None:
-        """Sends the client its handle, and holds the lease until the member ends or the client's call does."""
+    async def hold(self, lease: Lease, context: interceptor.RpcContext, daemon_settings: Settings) -> None:
+        """Sends the client its handle, and holds the lease until the member ends or the client is lost."""
         member, handle = lease.member, secrets.token_bytes(_HANDLE_BYTES)
         self._held[handle] = lease
         info = CommInfo(
@@ -80,12 +84,22 @@ class Leases:
             **asdict(member.engine.share),
             **member.engine.context.geometry._asdict(),
         )
+        reason, peer, listen = "its client exited or was killed", context.peer(), daemon_settings.listen
         try:
             await context.write(info)
-            await member.ended.wait()
+            if listen and peer.startswith("ipv"):
+                await wait_while_host_answers(member.ended, peer, listen.port, daemon_settings.liveness_timeout)
+            else:
+                await member.ended.wait()
+        except ClientSilentError as silence:
+            reason = f"its client {silence}"
+            for pipe in list(lease.pipes.values()):
+                if isinstance(pipe, StreamPipe):
+                    pipe.abandon(silence)
+            raise DaemonLostError(f"the daemon gave up on this client, which {silence}") from None
         finally:
             del self._held[handle]
-            self.release(lease, "its client exited or was killed")
+            self.release(lease, reason)
         if not lease.ended_well and member.engine.failure:
             raise member.engine.failure
 

@@ -14,6 +14,7 @@ from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ipc.packets import PacketSocket
 from hcomm_proto.v1.daemon_pb2 import Placement
+from hcomm_service.frontend.errors import ClientGoneError
 from hcomm_service.net.interceptor import RpcContext
 
 M = TypeVar("M", bound=Message)
@@ -53,14 +54,18 @@ class StreamPipe:
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._stopped = False
+        self._loss: ClientGoneError | None = None
         self._reading: asyncio.Task[Any] | None = None
+        self._writing: asyncio.Task[Any] | None = None
 
     def receive(self, message_type: type[M]) -> M | None:
         message = self._on_loop(self._read())
+        if self._loss:
+            raise self._loss
         return message if isinstance(message, message_type) else None
 
     def send(self, message: Message) -> None:
-        self._on_loop(self._context.write(message))
+        self._on_loop(self._write(message))
 
     def find(self, placement: Placement, size_bytes: int) -> Array:
         raise InvalidArgumentError("placements need the memory socket; over gRPC, send the data")
@@ -69,6 +74,18 @@ class StreamPipe:
         self._stopped = True
         if self._reading:
             self._reading.cancel()
+
+    def abandon(self, loss: ClientGoneError) -> None:
+        """Gives up on a client whose call is still open: `send` stops waiting for it, and `receive` raises `loss`."""
+        self._loss = loss
+        self.stop_receiving()
+        if self._writing:
+            self._writing.cancel()
+
+    async def _write(self, message: Message) -> None:
+        self._writing = asyncio.current_task()
+        if not self._loss:
+            await self._context.write(message)
 
     async def _read(self) -> Any:
         self._reading = asyncio.current_task()

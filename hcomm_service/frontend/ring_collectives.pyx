@@ -150,7 +150,9 @@ cdef class RingCollectiveServer:
         return self._abandon(program, cell != NULL)
 
     cdef void _reply(self, uint32_t verb, uint64_t note_bytes) noexcept nogil:
-        cdef Cell* cell = self._ring.reserve(&self._gil)
+        cdef Cell* cell = self._ring.reserve(FOR_EVER_NS, &self._gil)
+        while not cell and not self._ring.end.has_ended:
+            cell = self._ring.reserve(FOR_EVER_NS, &self._gil)
         if cell:
             self._ring.send(cell, Message(verb, 0, note_bytes, 0))
 

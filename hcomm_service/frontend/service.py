@@ -61,19 +61,19 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         root, settings, client = self._read_joining(request, context)
         past = request.past if request.HasField("past") else None
         member = await self._daemon.join(root, request.rank, request.n_ranks, settings, client, past)
-        await self._leases.hold(Lease(member), context)
+        await self._leases.hold(Lease(member), context, self.settings)
 
     @interceptor.carrying_errors
     async def CommJoin(self, request: pb.CommInitRootInfoRequest, context: interceptor.RpcContext) -> None:
         member = await self._daemon.join_running(*self._read_joining(request, context))
-        await self._leases.hold(Lease(member), context)
+        await self._leases.hold(Lease(member), context, self.settings)
 
     @interceptor.carrying_errors
     async def CreateSubComm(self, request: pb.CreateSubCommRequest, context: interceptor.RpcContext) -> None:
         parent, past = self._leases[request.handle].member, request.past if request.HasField("past") else None
         settings = dataclasses.replace(parent.peers.settings, name="").updated_from_proto(request.config)
         member = await self._daemon.create_sub(parent, list(request.ranks), settings, past)
-        await self._leases.hold(Lease(member), context)
+        await self._leases.hold(Lease(member), context, self.settings)
 
     @interceptor.carrying_errors
     async def CommRegroup(self, request: pb.CommRegroupRequest, context: interceptor.RpcContext) -> None:
@@ -86,7 +86,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
             old.ended_well = was_well
             raise
         old.stop_pipes()
-        await self._leases.hold(Lease(member, workspaces=old.workspaces), context)
+        await self._leases.hold(Lease(member, workspaces=old.workspaces), context, self.settings)
 
     @interceptor.carrying_errors
     async def CommAttach(self, request: pb.CommAttachRequest, context: interceptor.RpcContext) -> None:
@@ -94,7 +94,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         lease = await self._leases.take_over(request.name, request.rank if request.HasField("rank") else None)
         info = self._daemon.epochs[lease.member].info
         info.host_name, info.pid = request.host_name[:255], request.pid
-        await self._leases.hold(lease, context)
+        await self._leases.hold(lease, context, self.settings)
 
     async def CommDestroy(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Empty:
         if lease := self._leases.get(request.handle):

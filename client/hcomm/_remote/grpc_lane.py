@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from hcomm._remote.connection import Pipe
-from hcomm._remote.interrupts import run_or_abort
+from hcomm._remote.owner import Owner
 from hcomm_proto.collective.buffers import private_buffer
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.lane import CompiledLane
@@ -25,24 +25,20 @@ T = TypeVar("T")
 _STAGED_CALLS_MAX = 256
 
 
+class _CallFailedError(Exception):
+    """Carries an error that the daemon caused, to tell it from an HcommError that a signal handler raised."""
+
+
 class GrpcLane(CompiledLane):
     """A `Lane` that sends each segment's inputs in a gRPC message, and gets its outputs in the reply.
 
-    `attach` opens the pipe, at the first call. `why_ended` gives the error to raise if that closes, and `abort` aborts
-    this rank, given a reason.
+    `attach` opens the pipe, at the first call.
     """
 
-    def __init__(
-        self,
-        geometry: Geometry,
-        attach: Callable[[], Pipe],
-        why_ended: Callable[[], HcommError],
-        abort: Callable[[str], None],
-    ) -> None:
+    def __init__(self, geometry: Geometry, attach: Callable[[], Pipe], owner: Owner) -> None:
         self._geometry = geometry
         self._attach = attach
-        self._why_ended = why_ended
-        self._abort = abort
+        self._owner = owner
         self._pipe: Pipe | None = None
         self._staging = np.empty(0, BYTE)
         self._staged: dict[Call, StagedCall] = {}
@@ -63,13 +59,14 @@ class GrpcLane(CompiledLane):
         self, act: Callable[[Pipe, Call, T, float | None], None], call: Call, data: T, timeout_s: float | None
     ) -> None:
         """Runs `act` with the pipe to itself, and aborts this rank if it is interrupted."""
-
-        def run_alone() -> None:
+        try:
             with self._running:
                 act(self._pipe or self._open(), call, data, timeout_s)
-
-        try:
-            run_or_abort(run_alone, call, self._abort)
+        except _CallFailedError as failed:
+            raise failed.args[0] from None
+        except BaseException as error:
+            self._owner.abort_interrupted(error, call)
+            raise
         finally:
             if self._closed:
                 self.close()
@@ -92,7 +89,7 @@ class GrpcLane(CompiledLane):
         try:
             self._pipe = self._attach()
         except HcommError as error:
-            self._abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
+            self._owner.abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
             raise
         self._staging = private_buffer(self._geometry.staging_bytes)
         return self._pipe
@@ -125,9 +122,9 @@ class GrpcLane(CompiledLane):
         pipe.send(request)
         reply = pipe.receive(CollectiveReply)
         if reply is None:
-            raise self._why_ended()
+            raise _CallFailedError(self._owner.why_ended())
         if reply.HasField("error"):
-            raise error_from_proto(reply.error)
+            raise _CallFailedError(error_from_proto(reply.error))
         return reply
 
 

@@ -4,12 +4,12 @@ import concurrent.futures
 import copy
 import itertools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
 from hcomm._remote.connection import Pipe
-from hcomm._remote.interrupts import run_or_abort
+from hcomm._remote.owner import Owner
 from hcomm._remote.python_mailbox import PythonMailbox
 from hcomm_proto.collective.parts import Transfer, read_part, write_part
 from hcomm_proto.dtypes import BYTE
@@ -28,11 +28,10 @@ class GrpcMailbox(PythonMailbox):
     # Only compiled mailboxes need this flag. An interrupted call of this one can be found on the Python stack.
     is_in_interrupted_call = False
 
-    def __init__(self, pipe: Pipe, why_ended: Callable[[], HcommError], abort: Callable[[str], None]) -> None:
+    def __init__(self, pipe: Pipe, owner: Owner) -> None:
         super().__init__()
         self._pipe = pipe
-        self._abort = abort
-        self._why_ended = why_ended
+        self._owner = owner
         self._ids = itertools.count(1)
         self._pending: dict[int, Transfer] = {}
         self._sending = threading.Lock()
@@ -53,12 +52,14 @@ class GrpcMailbox(PythonMailbox):
                 transfer.outcome.set_exception(copy.copy(failure))
 
     def transfer(self, transfers: Sequence[Transfer]) -> None:
-        def post_and_wait() -> None:
+        if not transfers:
+            return
+        try:
             self.post(transfers)
             concurrent.futures.wait([transfer.outcome for transfer in transfers])
-
-        if transfers:
-            run_or_abort(post_and_wait, transfers[0], self._abort)
+        except BaseException as error:  # A transfer's own error is in its outcome, so this is an interruption.
+            self._owner.abort_interrupted(error, transfers[0])
+            raise
 
     def await_posted(self) -> None:
         """Waits until the daemon has every posted transfer, since the `CommDestroy` RPC could overtake them."""
@@ -68,8 +69,10 @@ class GrpcMailbox(PythonMailbox):
             self._pipe.send(pb.TransferRequest())
         self._caught_up.wait()
 
-    def join(self, timeout_s: float | None) -> None:
+    def join(self, timeout_s: float | None) -> bool:
+        """Waits for the daemon to end the pipe. Returns False if the time runs out."""
         self._reader.join(timeout_s)
+        return not self._reader.is_alive()
 
     def _describe(self, transfer: Transfer) -> pb.Transfer:
         message = pb.Transfer(
@@ -94,7 +97,7 @@ class GrpcMailbox(PythonMailbox):
                 self._handle_reply(reply)
         except HcommError as error:
             failure = error
-        failure = failure or self._why_ended()
+        failure = failure or self._owner.why_ended()
         with self._sending:
             self._failure = failure
             self._pipe.close()

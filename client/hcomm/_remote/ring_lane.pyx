@@ -33,6 +33,7 @@ import itertools
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
 from hcomm_proto.errors import HcommError, error_from_proto, printable
 from hcomm_proto.collective.parts import read_part, write_part
+from hcomm_proto.ipc.regions import region_at
 from hcomm_proto.v1 import common_pb2
 
 cnp.import_array()
@@ -56,8 +57,7 @@ cdef class RingLane(CompiledLane):
 
     cdef object _geometry
     cdef object _attach
-    cdef object _why_ended
-    cdef object _abort
+    cdef object _owner
     cdef object _pipe
     cdef StagingRing _ring
     cdef dict _prepared
@@ -73,13 +73,12 @@ cdef class RingLane(CompiledLane):
     cdef object _error
     cdef object _refusal
     cdef object _stopped_call
+    # The address and size of each part that the daemon was using in place when the call was stopped.
+    cdef list _placed
 
-    def __init__(self, geometry, attach, why_ended, abort):
-        """`attach()` returns the pipe to the daemon, and the `StagingRing` on it.
-
-        `why_ended()` returns the error to raise once the daemon has hung up. `abort(reason)` aborts the communicator.
-        """
-        self._geometry, self._attach, self._why_ended, self._abort = geometry, attach, why_ended, abort
+    def __init__(self, geometry, attach, owner):
+        """`attach()` returns the pipe to the daemon, and the `StagingRing` on it."""
+        self._geometry, self._attach, self._owner = geometry, attach, owner
         self._prepared, self._serials = {}, itertools.count(1)
 
     def prepare(self, call):
@@ -111,13 +110,17 @@ cdef class RingLane(CompiledLane):
         try:
             if self._ring is None:
                 self._open()
-            cell = self._ring.reserve(&gil)
+            cell = self._reserve(&gil)
             restore_gil(&gil)
+            error, self._error = self._error, None
             if cell:  # If the daemon has gone, the next call says so.
                 memcpy(ring_body_to_write(&self._ring.end.ring), <char*>text, len(text))
                 self._ring.send(cell, Message(REFUSE, 0, len(text), 0))
         finally:
             self._release()
+        if error is not None:  # The daemon will never hear of this call.
+            self._owner.abort_interrupted(error, "a refused collective")
+            raise error
 
     def close(self):
         """Closes the pipe, from any thread. If a call is running, the pipe is closed when that call ends."""
@@ -142,15 +145,22 @@ cdef class RingLane(CompiledLane):
         return True
 
     cdef int raise_error(self) except -1:
-        call, error, refusal = self._stopped_call, self._error, self._refusal
-        self._stopped_call = self._error = self._refusal = None
+        call, error, refusal, placed = self._stopped_call, self._error, self._refusal, self._placed
+        self._stopped_call = self._error = self._refusal = self._placed = None
         if error is None and self._ring is not None:
             error = self._ring.end.interruption
         self._release()
-        if error is None:
-            raise refusal or self._why_ended()
-        self._abort(f"it was interrupted in {call} by {error!r}")  # The daemon is still in the call.
-        raise error
+        try:
+            if error is None:
+                raise refusal or self._owner.why_ended()
+            self._owner.abort_interrupted(error, call)  # The daemon is still in the call.
+            raise error
+        finally:
+            # A daemon that wakes would write the outputs, and its peers would read inputs that the caller has changed.
+            if placed and refusal is None and self._owner.is_abandoned:
+                for address, size_bytes in placed:
+                    region, offset_bytes = region_at(address)
+                    region.withdraw(offset_bytes, size_bytes)
 
     cdef void _acquire(self, Gil* gil) noexcept nogil:
         if not try_lock(&self._running):
@@ -166,7 +176,7 @@ cdef class RingLane(CompiledLane):
 
     cdef bint _run(self, DescribedCall prepared, char** parts, int64_t timeout_ns, Gil* gil) noexcept nogil:
         cdef Message request = Message(RUN_STAGED, prepared.serial % KNOWN_CALLS, 0, timeout_ns)
-        cdef Cell* cell = self._ring.reserve(gil)
+        cdef Cell* cell = self._reserve(gil)
         if not cell or self._ring.end.has_ended:
             return False
         if self._known[request.call_slot] != prepared.serial:
@@ -179,14 +189,16 @@ cdef class RingLane(CompiledLane):
         ):
             request.verb = RUN_IN_PLACE
             self._ring.send(cell, request)
-            return self._await_reply(request.call_slot, gil)
+            if not self._await_reply(request.call_slot, gil):
+                return self._note_placed(prepared, parts)
+            return self._collect_placed(prepared, parts)
         if self._ring.end.has_ended:
             return False
         cdef Layout layout = self._ring.lay_out(prepared)
         cdef size_t sent = 0, done
         for done in range(layout.segment_count):
             while sent < min(done + layout.slot_count, layout.segment_count):
-                cell = self._ring.reserve(gil)
+                cell = self._reserve(gil)
                 if not cell or not self._copy(prepared, parts, &layout, sent, False):
                     return False
                 self._ring.send(cell, request)
@@ -195,6 +207,23 @@ cdef class RingLane(CompiledLane):
                 return False
             if done % 16 == 15 and is_main_thread() and not self._run_signal_handlers():
                 return False
+        return True
+
+    cdef Cell* _reserve(self, Gil* gil) noexcept nogil:
+        """Waits for a free cell. NULL if the daemon has gone, or a signal handler has raised."""
+        cdef Cell* cell = self._ring.reserve(0, gil)
+        while not cell and not self._ring.end.has_ended and (not is_main_thread() or self._run_signal_handlers()):
+            cell = self._ring.reserve(sleep_limit_ns(FOR_EVER_NS), gil)
+        return cell
+
+    cdef bint _collect_placed(self, PreparedCall prepared, char** parts) noexcept nogil:
+        """Fetches any output that the daemon wrote in place, but whose region another call has withdrawn meanwhile."""
+        cdef size_t index
+        cdef Place place
+        for index in range(prepared.input_count, prepared.part_count):
+            if prepared.part_bytes[index] and not locate(parts[index], prepared.part_bytes[index], &place):
+                if not self._read_back(parts[index], prepared.part_bytes[index]):
+                    return False
         return True
 
     cdef bint _place(self, PreparedCall prepared, char** parts, Place* places) noexcept nogil:
@@ -254,7 +283,7 @@ cdef class RingLane(CompiledLane):
         try:
             self._pipe, self._ring = self._attach()
         except HcommError as error:
-            self._abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
+            self._owner.abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
             raise
         return 0
 
@@ -290,6 +319,22 @@ cdef class RingLane(CompiledLane):
             self._refusal = error_from_proto(common_pb2.Error.FromString(note))
         except BaseException as error:
             self._error = error
+        return False
+
+    cdef bint _read_back(self, char* part, size_t size_bytes) noexcept with gil:
+        try:
+            region, offset_bytes = region_at(<uintptr_t>part)
+            region.read_back(offset_bytes, size_bytes)
+        except BaseException as error:
+            self._error = error
+        return self._error is None
+
+    cdef bint _note_placed(self, PreparedCall prepared, char** parts) noexcept with gil:
+        self._placed = [
+            (<uintptr_t>parts[index], prepared.part_bytes[index])
+            for index in range(prepared.part_count)
+            if prepared.part_bytes[index]
+        ]
         return False
 
     cdef bint _note_call(self, PreparedCall prepared) noexcept with gil:

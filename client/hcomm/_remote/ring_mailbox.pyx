@@ -4,7 +4,7 @@ hcomm_service/frontend/transfer_frames.pxd has the protocol.
 """
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memset
 
 from hcomm_proto.ipc.copy cimport STREAMED_OUTPUT_BYTES_MIN, copy
@@ -34,6 +34,7 @@ import threading
 
 from hcomm_proto import limits
 from hcomm_proto.errors import HcommError, InvalidArgumentError, error_from_proto
+from hcomm_proto.ipc.regions import region_at
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.link import LinkClosedError
@@ -49,8 +50,7 @@ cdef class RingMailbox(TransferLane):
     """The client's lane of sends and receives: it forwards each to the daemon, and ends it on the daemon's reply."""
 
     cdef object _pipe
-    cdef object _why_ended
-    cdef object _abort
+    cdef object _owner
     # Why we are aborting the communicator.
     cdef object _interruption
     cdef RingEnd _end
@@ -58,20 +58,21 @@ cdef class RingMailbox(TransferLane):
     # Requests by their number, and the numbers that are free again.
     cdef Request** _numbered
     cdef uint32_t* _free_numbers
+    # By number: whether the daemon uses the array in place.
+    cdef uint8_t* _is_placed
     cdef uint32_t _free_count
     cdef uint32_t _used_count
     cdef Node _unsent
     cdef bint _are_options_sent
     cdef Node _outflows
-    # By the address of the request.
-    cdef dict _errors
 
-    def __init__(self, pipe, RingEnd end not None, int size, share, why_ended, abort):
+    def __init__(self, pipe, RingEnd end not None, int size, share, owner):
         TransferLane.__init__(self, LinkGroup(0, 0, 1, limits.PIECE_BYTES, share=share, dial=None), size)
-        self._pipe, self._end, self._why_ended, self._abort, self._errors = pipe, end, why_ended, abort, {}
+        self._pipe, self._end, self._owner = pipe, end, owner
         self._numbered = <Request**>PyMem_Calloc(NUMBERS_MAX, sizeof(Request*))
         self._free_numbers = <uint32_t*>PyMem_Calloc(NUMBERS_MAX, sizeof(uint32_t))
-        if not (self._numbered and self._free_numbers):
+        self._is_placed = <uint8_t*>PyMem_Calloc(NUMBERS_MAX, sizeof(uint8_t))
+        if not (self._numbered and self._free_numbers and self._is_placed):
             raise MemoryError
         self._link = ShmLink(0, self.group, end)
         self.group.add(self._link)
@@ -83,6 +84,7 @@ cdef class RingMailbox(TransferLane):
     def __dealloc__(self):
         PyMem_Free(self._numbered)
         PyMem_Free(self._free_numbers)
+        PyMem_Free(self._is_placed)
 
     def await_posted(self):
         """Blocks until the daemon has every request that was posted.
@@ -94,12 +96,13 @@ cdef class RingMailbox(TransferLane):
         self.run(batch)
 
     def join(self, timeout_s):
-        """Waits for the daemon to close the link."""
+        """Waits for the daemon to close the link. Returns False if the time runs out."""
         if self._interruption is not None:
             self.fail(self._interruption)
-        if threading.current_thread() is not self.thread:
-            self.hurry()
-            self.finished.wait(timeout_s)
+        if threading.current_thread() is self.thread:
+            return True
+        self.hurry()
+        return self.finished.wait(timeout_s)
 
     def explain(self, outcome, transfer, peer):
         if outcome == TOO_MANY:
@@ -110,13 +113,13 @@ cdef class RingMailbox(TransferLane):
 
     def interrupted(self, description, error):
         if isinstance(error, LinkClosedError):
-            self.fail(self._why_ended())
+            self.fail(self._owner.why_ended())
             return
         # Failing closes the link, which the daemon would take for our death. So that waits until it has our reason.
         is_ours = isinstance(error, HcommError)
         self._interruption = error if is_ours else HcommError(f"{description} was interrupted by {error!r}")
         try:
-            self._abort(f"it was interrupted in {description} by {error!r}")
+            self._owner.abort_interrupted(error, description)
         finally:
             self.fail(self._interruption)
 
@@ -126,7 +129,7 @@ cdef class RingMailbox(TransferLane):
 
     cdef error_of(self, Request* request):
         if request.outcome == REFUSED_BY_DAEMON:
-            return self._errors.pop(<size_t>request)
+            return _refusals_of(<Batch?>request.requester).pop(<size_t>request)
         return TransferLane.error_of(self, request)
 
     cdef void start(self, Request* request) noexcept nogil:
@@ -139,6 +142,7 @@ cdef class RingMailbox(TransferLane):
         else:
             self.end(request, TOO_MANY)
             return
+        self._is_placed[request.number] = False
         self.add_pending(request)
         append(&self._unsent, &request.by_stage, request)
         self._send_queued()
@@ -152,6 +156,9 @@ cdef class RingMailbox(TransferLane):
     cdef void arm(self, bint is_alone) noexcept nogil:
         cdef bint needs_room = first(&self._unsent) != NULL or first(&self._outflows) != NULL
         self.group.arm_for(self._link, WANTS_CELLS | (WANTS_ROOM if needs_room else 0))
+
+    cdef void forget_requests(self) noexcept nogil:
+        self._withdraw_placed()
 
     cdef bint _send_queued(self) noexcept nogil:
         """Sends waiting requests and then one piece of data, and returns whether it made progress.
@@ -178,6 +185,7 @@ cdef class RingMailbox(TransferLane):
         if (options.timeout_ns or options.place.region_id) and not self._are_options_sent:
             status = self._send(_header(OPTIONS, 0), <char*>&options, sizeof(Options))
             self._are_options_sent = status == READY
+            self._is_placed[request.number] = options.place.region_id != 0
         if status == READY and size_bytes and request.is_indirect:
             status = (<Requester>request.requester).fetch(request, &payload, &size_bytes)
         if status != READY:
@@ -229,6 +237,8 @@ cdef class RingMailbox(TransferLane):
         elif header.payload_bytes and not self._store(request, payload, header.payload_bytes):
             return CLOSED
         elif header.kind == ENDED:
+            if not request.is_send and self._is_placed[request.number] and not self._collect_placed(request):
+                return CLOSED
             request.matched_peer = header.tag
             self._finish(request, DONE)
         return self._link.release()
@@ -243,6 +253,11 @@ cdef class RingMailbox(TransferLane):
         receive.moved_bytes += size_bytes
         return True
 
+    cdef bint _collect_placed(self, Request* receive) noexcept nogil:
+        """Fetches what the daemon received in place, if another call has withdrawn the region meanwhile."""
+        cdef Place place
+        return locate(receive.data, receive.size_bytes, &place) or self._read_back(receive)
+
     cdef void _finish(self, Request* request, Outcome outcome) noexcept nogil:
         self._numbered[request.number] = NULL
         self._free_numbers[self._free_count] = request.number
@@ -253,7 +268,28 @@ cdef class RingMailbox(TransferLane):
         try:
             raise error_from_proto(common_pb2.Error.FromString(encoded[:size_bytes]))
         except BaseException as error:
-            self._errors[<size_t>request] = error.with_traceback(None)
+            if isinstance(<object>request.requester, Batch):  # No other requester asks for the error.
+                _refusals_of(<Batch>request.requester)[<size_t>request] = error.with_traceback(None)
+
+    cdef bint _read_back(self, Request* receive) noexcept with gil:
+        try:
+            region, offset_bytes = region_at(<uintptr_t>receive.data)
+            region.read_back(offset_bytes, receive.size_bytes)
+        except BaseException as error:
+            self.keep_error(error)
+        return not self._has_error
+
+    cdef void _withdraw_placed(self) noexcept with gil:
+        """Takes the arrays of pending requests back from a daemon that may wake, and would then go on using them."""
+        cdef Node* node = self.pending.next
+        cdef Request* request
+        if not self._owner.is_abandoned:
+            return
+        while node.item:
+            request, node = <Request*>node.item, node.next
+            if self._is_placed[request.number]:
+                region, offset_bytes = region_at(<uintptr_t>request.data)
+                region.withdraw(offset_bytes, request.size_bytes)
 
     cdef void _lose_link(self) noexcept with gil:
         """Stops the lane because the link has closed.
@@ -262,6 +298,16 @@ cdef class RingMailbox(TransferLane):
         """
         if not self._has_error:
             self.keep_error(self._end.interruption or LinkClosedError(0, "the daemon has gone"))
+
+
+cdef dict _refusals_of(Batch batch):
+    """The daemon's errors for a batch, by the address of the request.
+
+    The batch owns them, so those that its caller never asks for are freed with it.
+    """
+    if not batch.owners or type(batch.owners[-1]) is not dict:
+        batch.owners.append({})
+    return batch.owners[-1]
 
 
 cdef Header _header(uint32_t kind, uint64_t number) noexcept nogil:

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import Any
@@ -18,12 +18,14 @@ from hcomm._remote.grpc_mailbox import GrpcMailbox
 from hcomm._remote.ring_lane import RingLane
 from hcomm._remote.ring_mailbox import RingMailbox
 from hcomm._remote.thread_reports import start_reporting_threads
+from hcomm_proto import clock
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import ClosedError, HcommError, MismatchError, error_from_proto, error_to_proto, printable
+from hcomm_proto.interrupts import interruption_reason
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.ipc.packets import PacketSocket
 from hcomm_proto.ipc.regions import Region, mapped_only
@@ -37,6 +39,8 @@ from hcomm_proto.v1.rendezvous_pb2 import Past, Regrouping, TableClaim
 
 # When a pipe closes, how long to wait for the lease to end too. They travel separately, and only the lease says why.
 _LEASE_END_WAIT_S = 1.0
+# An abort, as after Ctrl-C, waits no longer than this for a daemon that answers nothing.
+_ABORT_SILENCE_S_MAX = 2.0
 
 
 class RemoteDaemon:
@@ -74,6 +78,13 @@ class RemoteDaemon:
 
 def _client_identity() -> dict[str, Any]:
     return {"protocol_version": PROTOCOL_VERSION, "host_name": socket.gethostname(), "pid": os.getpid()}
+
+
+def _wait_for_lease_end(wait: Callable[[float], bool]) -> None:
+    """Calls `wait` with short timeouts until it returns True, or `_LEASE_END_WAIT_S` of running time is over."""
+    deadline_s = clock.running_s() + _LEASE_END_WAIT_S
+    while not wait(clock.TICK_S) and clock.running_s() < deadline_s:
+        pass
 
 
 class RemoteSession:
@@ -118,9 +129,9 @@ class RemoteSession:
     def lane(self, stream: str) -> Lane:
         lane: RingLane | GrpcLane
         if self._connection.is_local:
-            lane = RingLane(self._geometry, partial(self._attach_staging_ring, stream), self._why_ended, self.abort)
+            lane = RingLane(self._geometry, partial(self._attach_staging_ring, stream), self)
         else:
-            lane = GrpcLane(self._geometry, partial(self._attach, stream), self._why_ended, self.abort)
+            lane = GrpcLane(self._geometry, partial(self._attach, stream), self)
         self._lanes.append(lane)
         return lane
 
@@ -131,8 +142,8 @@ class RemoteSession:
             if not self._mailbox and self._connection.is_local:
                 pipe = self._open_pipe("")
                 end = self._attach_ring(pipe, "")
-                self._mailbox = RingMailbox(pipe, end, self.size, self._share, self._why_ended, self.abort)
-            self._mailbox = self._mailbox or GrpcMailbox(self._attach(""), self._why_ended, self.abort)
+                self._mailbox = RingMailbox(pipe, end, self.size, self._share, self)
+            self._mailbox = self._mailbox or GrpcMailbox(self._attach(""), self)
             return self._mailbox
 
     def create_sub(self, ranks: Sequence[int], settings: Settings, past: Past | None = None) -> Session:
@@ -153,7 +164,8 @@ class RemoteSession:
     def destroy(self) -> None:
         if self._mailbox:
             self._mailbox.await_posted()
-        self._finish("CommDestroy", pb.CommRequest(handle=self._handle))
+        self._send_last("CommDestroy", pb.CommRequest(handle=self._handle))
+        self._disconnect()
 
     def abort(self, reason: str, *, may_return: bool = False, error: HcommError | None = None) -> None:
         self._failure = self._failure or ClosedError(f"rank {self.rank} of {self.name} is over: {reason}")
@@ -163,7 +175,26 @@ class RemoteSession:
             may_return=may_return,
             error=None if error is None else error_to_proto(error),
         )
-        self._finish("CommAbort", request)
+        self._connection.limit_silence(_ABORT_SILENCE_S_MAX)
+        try:
+            self._send_last("CommAbort", request)
+        except BaseException:  # Such as a second Ctrl-C.
+            self._connection.abandon()
+            raise
+        finally:
+            self._disconnect()
+
+    def abort_interrupted(self, error: BaseException, call: object) -> None:
+        self.abort(interruption_reason(error, f"in {call}"))
+
+    @property
+    def is_abandoned(self) -> bool:
+        return self._connection.is_abandoned
+
+    def why_ended(self) -> HcommError:
+        if not self._failure:
+            _wait_for_lease_end(self._ended.wait)
+        return copy.copy(self._failure or self._connection.unreachable("it closed the connection"))
 
     def suspend(self) -> None:
         self._ask("CommSuspend")
@@ -191,14 +222,14 @@ class RemoteSession:
     def lasting_workspace(self, tag: str, size_bytes: int) -> tuple[Array, bool] | None:
         if not (self.config.reattach_timeout and self._connection.is_local):
             return None
-        self._check_open()
         workspace = pb.Workspace(tag=tag, size_bytes=size_bytes)
-        with closing(self._connection.open_pipe("Collectives")) as pipe:
+        with closing(self._open_pipe("-")) as pipe:
             assert isinstance(pipe, PacketSocket)
-            attachment = pb.Attachment(handle=self._handle, stream="-", workspace=workspace)
-            pipe.send(pb.CollectiveRequest(attachment=attachment))
-            if not (reply := pipe.receive(pb.CollectiveReply)):
-                raise self._why_ended()
+            self._send_attachment(pipe, pb.Attachment(stream="-", workspace=workspace))
+            reply = pipe.receive(pb.CollectiveReply)
+            self._pipes.remove(pipe)
+            if not reply:
+                raise self.why_ended()
             if reply.HasField("error"):
                 raise error_from_proto(reply.error)
             if (memory := pipe.importer.find(reply.workspace.region_id, 0, reply.workspace.size_bytes)) is None:
@@ -213,18 +244,17 @@ class RemoteSession:
             self._check_open()
             raise
 
-    def _finish(self, method: str, request: Message) -> None:
-        """Sends the session's last request, if the daemon can still be reached, and disconnects."""
+    def _send_last(self, method: str, request: Message) -> None:
+        """Sends the session's last request, if the daemon can still be reached."""
         with suppress(HcommError, ValueError):  # The daemon is gone, or another thread has closed the channel.
             if not self._ended.is_set():
                 self._connection.start(method, request)
-        self._disconnect()
 
     def _disconnect(self) -> None:
         self._failure = self._failure or ClosedError(f"communicator {self.name} was destroyed")
         self._ended.set()  # The mailbox may be waiting to learn why its pipe closed.
-        if self._mailbox:
-            self._mailbox.join(_LEASE_END_WAIT_S)  # Its last replies may still be on their way.
+        if self._mailbox and not self.is_abandoned:
+            _wait_for_lease_end(self._mailbox.join)  # Its last replies may still be on their way.
         self._stop_pipes()
         self._connection.close()
         if self._mailbox:
@@ -256,7 +286,7 @@ class RemoteSession:
             )
             reply = pipe.receive(pb.CollectiveReply) if stream else pipe.receive(pb.TransferReply)
             if not reply:
-                raise self._why_ended()
+                raise self.why_ended()
             if reply.HasField("error"):
                 raise error_from_proto(reply.error)
             end = pipe.switch_to_ring(mapped_only(ring).as_array(), is_first=True)
@@ -281,18 +311,10 @@ class RemoteSession:
         if self._failure:
             raise copy.copy(self._failure)
 
-    def _why_ended(self) -> HcommError:
-        """The error to raise for a pipe that has closed."""
-        if not self._failure:
-            self._ended.wait(_LEASE_END_WAIT_S)
-        return copy.copy(self._failure or self._connection.unreachable("it closed the connection"))
-
     def _lease_ended(self, lease: Any) -> None:
         failed = lease.cancelled() or lease.exception()
         if failed and not self._failure:
-            self._failure = rpc.carried_error(lease) or self._connection.unreachable(
-                rpc.failure_reason(lease), rpc.classify(lease)
-            )
+            self._failure = rpc.carried_error(lease) or self._connection.unreachable(rpc.failure_reason(lease))
         if failed:
             self._stop_pipes()
 

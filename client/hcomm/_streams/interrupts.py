@@ -8,6 +8,7 @@ exception, passes it to `abort_interrupted`, and raises it again.
 from typing import Protocol
 
 from hcomm_proto.errors import HcommError
+from hcomm_proto.interrupts import interruption_reason
 
 
 class Abort(Protocol):
@@ -28,7 +29,7 @@ def abort_interrupted(
         unless: The kind of exception that leaves no rank waiting at this place, and so needs no abort.
     """
     if unless is None or not isinstance(error, unless):
-        abort(f"it was interrupted {during + ' ' if during else ''}by {error!r}", cause=error)
+        abort(interruption_reason(error, during), cause=error)
 
 
 def hcomm_error_behind(error: BaseException | None) -> HcommError | None:

@@ -51,6 +51,6 @@ cdef class StagingRing:
 
     cdef Layout lay_out(self, PreparedCall prepared) noexcept nogil
     cdef char* address(self, const Layout* layout, size_t segment, size_t part) noexcept nogil
-    cdef Cell* reserve(self, Gil* gil) noexcept nogil
+    cdef Cell* reserve(self, int64_t limit_ns, Gil* gil) noexcept nogil
     cdef void send(self, Cell* cell, Message message) noexcept nogil
     cdef const Cell* receive(self, Message* message, Wait* wait, int64_t limit_ns, Gil* gil) noexcept nogil

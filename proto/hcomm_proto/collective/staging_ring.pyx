@@ -22,7 +22,7 @@ from hcomm_proto.ipc.ring cimport (
     ring_shares_core,
     snapshot,
 )
-from hcomm_proto.ipc.sync cimport FOR_EVER_NS, drop_gil
+from hcomm_proto.ipc.sync cimport drop_gil
 
 from hcomm_proto.limits import FRAME_BYTES_MAX
 from hcomm_proto.collective.staging import floor_power_of_two
@@ -65,14 +65,14 @@ cdef class StagingRing:
         cdef size_t slot = segment % layout.slot_count if segment else 0
         return self._staging + slot * layout.slot_bytes + part * layout.stride_bytes
 
-    cdef Cell* reserve(self, Gil* gil) noexcept nogil:
-        """Waits for a free cell. NULL if the other end has gone."""
+    cdef Cell* reserve(self, int64_t limit_ns, Gil* gil) noexcept nogil:
+        """Waits for a free cell. NULL after one sleep, or if the other end has gone."""
         cdef Cell* cell = ring_reserve(&self.end.ring)
-        while not cell and not self.end.has_ended:
+        if not cell and not self.end.has_ended:
             drop_gil(gil)
             ring_arm(&self.end.ring, WANTS_ROOM)
             if not ring_reserve(&self.end.ring):
-                self.end.sleep(WANTS_ROOM, FOR_EVER_NS)
+                self.end.sleep(WANTS_ROOM, limit_ns)
             ring_disarm(&self.end.ring)
             cell = ring_reserve(&self.end.ring)
         return cell

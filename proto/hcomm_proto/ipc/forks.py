@@ -9,9 +9,10 @@ import contextlib
 import gc
 import os
 import socket
-import stat
 import weakref
 from collections.abc import Iterator
+
+from hcomm_proto.ipc.descriptors import find_sockets
 
 # gRPC's own fork handlers crash one child in twenty, and we use none of gRPC in a child. It reads this when imported.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
@@ -45,26 +46,20 @@ def parent_only_grpc(port_or_socket_name: int | str) -> Iterator[None]:
             del _grpc_ends[port_or_socket_name]
 
 
-def _is_grpc_socket(descriptor: int) -> bool:
-    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-        return False
-    connection = socket.socket(fileno=descriptor)
-    try:
-        if connection.family == socket.AF_UNIX:
-            return os.path.basename(connection.getpeername()) in _grpc_ends
-        is_tcp = connection.type == socket.SOCK_STREAM and connection.family in (socket.AF_INET, socket.AF_INET6)
-        return is_tcp and (connection.getsockname()[1] in _grpc_ends or connection.getpeername()[1] in _grpc_ends)
-    finally:
-        connection.detach()
+def _is_grpc_socket(connection: socket.socket) -> bool:
+    if connection.family == socket.AF_UNIX:
+        return os.path.basename(connection.getpeername()) in _grpc_ends
+    return (
+        connection.family in (socket.AF_INET, socket.AF_INET6)
+        and connection.getsockopt(socket.SOL_SOCKET, socket.SO_TYPE) == socket.SOCK_STREAM
+        and (connection.getsockname()[1] in _grpc_ends or connection.getpeername()[1] in _grpc_ends)
+    )
 
 
 def _close_inherited() -> None:
     inherited = {connection.fileno() for connection in _sockets} - {-1}
     if _grpc_ends:
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            with contextlib.suppress(OSError):
-                if _is_grpc_socket(descriptor):
-                    inherited.add(descriptor)
+        inherited.update(find_sockets(_is_grpc_socket))
     if inherited:
         # Replaced, not closed: objects in the child still hold the numbers, and would close whatever reused them.
         placeholder = os.open(os.devnull, os.O_RDONLY)

@@ -4,11 +4,14 @@ import collections
 import ctypes
 import fcntl
 import itertools
+import logging
 import mmap
 import os
+import re
 import socket
 import struct
 import termios
+import threading
 import weakref
 from contextlib import suppress
 from functools import partial
@@ -27,6 +30,7 @@ _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+_MAP_FIXED = 0x10
 # conda-forge's Python is built without `os.memfd_create` and its constants.
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_GET_SEALS = 1033, 1034
@@ -34,6 +38,7 @@ _F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
 
 _region_ids = itertools.count(1)
 _lendable: "weakref.WeakValueDictionary[int, Region]" = weakref.WeakValueDictionary()
+_withdrawing = threading.RLock()
 
 
 class Region:
@@ -62,6 +67,7 @@ class Region:
         self.address: int = address
         self.size_bytes = size_bytes
         self.descriptor = descriptor if lendable else -1
+        self._private_pages = bytearray()  # After `withdraw`, a flag for each page.
         self.__array_interface__ = {"data": (address, not writable), "shape": (size_bytes,), "typestr": "|u1"}
         finalizer = weakref.finalize(self, _unmap, address, size_bytes, self.descriptor, discard * os.getpid())
         finalizer.atexit = False
@@ -88,6 +94,37 @@ class Region:
     def as_array(self) -> Array:
         return np.asarray(self)
 
+    def withdraw(self, offset_bytes: int, size_bytes: int) -> None:
+        """Makes these bytes private, with the same address and values. Other processes keep the old pages.
+
+        The region is no longer lent after this, so `locate` does not find it.
+        """
+        first, stop = offset_bytes // mmap.PAGESIZE, (offset_bytes + size_bytes - 1) // mmap.PAGESIZE + 1
+        with _withdrawing:
+            region_table.lendable.discard(self.address)
+            self._private_pages = self._private_pages.ljust(stop, b"\0")
+            # Mapping a private page again would lose what has been written to it.
+            for shared in re.compile(b"\0+").finditer(self._private_pages, first, stop):
+                # Populating makes the kernel copy each page, and no write by another thread is lost meanwhile.
+                if not self._map_again(*shared.span(), mmap.MAP_PRIVATE | mmap.MAP_POPULATE):
+                    logging.getLogger("hcomm").warning("cannot take an array back from its daemon: %s", _libc_error())
+                    self._map_again(*shared.span(), mmap.MAP_SHARED)  # The failure may have unmapped them.
+            self._private_pages[first:stop] = b"\1" * (stop - first)
+
+    def read_back(self, offset_bytes: int, size_bytes: int) -> None:
+        """Copies in what another process has written to these bytes, if they share a page with withdrawn ones."""
+        rest = self.as_array()[offset_bytes : offset_bytes + size_bytes]
+        with _withdrawing:
+            while len(rest):
+                read_bytes = os.preadv(self.descriptor, [rest.data], offset_bytes + size_bytes - len(rest))
+                rest = rest[read_bytes:]
+
+    def _map_again(self, first_page: int, stop_page: int, flags: int) -> bool:
+        offset_bytes, size_bytes = first_page * mmap.PAGESIZE, (stop_page - first_page) * mmap.PAGESIZE
+        address, protection = self.address + offset_bytes, mmap.PROT_READ | mmap.PROT_WRITE
+        mapped: int = _libc.mmap(address, size_bytes, protection, flags | _MAP_FIXED, self.descriptor, offset_bytes)
+        return mapped == address
+
 
 def _libc_error() -> OSError:
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
@@ -109,6 +146,12 @@ def mapped_only(region: Region) -> Region:
 
 def lendable_region(region_id: int) -> Region:
     return _lendable[region_id]
+
+
+def region_at(address: int) -> tuple[Region, int]:
+    """The region that is or once was lendable and holds `address`, and the offset in it. It looks at every region."""
+    regions = filter(None, (reference() for reference in _lendable.valuerefs()))
+    return next((each, address - each.address) for each in regions if 0 <= address - each.address < each.size_bytes)
 
 
 def locate(array: Array) -> tuple[Region, int] | None:

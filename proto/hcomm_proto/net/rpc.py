@@ -1,5 +1,6 @@
 """How hcomm uses gRPC at both ends: options, proofs and errors."""
 
+import math
 import re
 from collections.abc import Iterable
 from enum import Enum, auto
@@ -71,6 +72,14 @@ _COMMON_OPTIONS = [
     ("grpc.max_send_message_length", GRPC_MESSAGE_BYTES_MAX),
     ("grpc.http2.max_pings_without_data", 0),
 ]
+# With these, gRPC sets no TCP_USER_TIMEOUT, and waits for ever for answers to its own frames. Each of its timers would
+# end the calls of a process that is only paused.
+_NO_TIMERS_OPTIONS = [
+    ("grpc.keepalive_time_ms", _MILLISECONDS_MAX),
+    ("grpc.keepalive_timeout_ms", _MILLISECONDS_MAX),
+    ("grpc.http2.ping_timeout_ms", _MILLISECONDS_MAX),
+    ("grpc.http2.settings_timeout", _MILLISECONDS_MAX),
+]
 
 
 def _milliseconds(duration_s: float) -> int:
@@ -109,11 +118,16 @@ def channel_options(liveness_timeout_s: float, *, ping_timeout_s: float | None =
     ]
 
 
+def untimed_channel_options() -> list[tuple[str, Any]]:
+    """gRPC's options for a caller that judges the callee's silence by itself, even while connecting."""
+    return list((dict(channel_options(math.inf)) | dict(_NO_TIMERS_OPTIONS)).items())
+
+
 def server_options(client_liveness_timeout_s: float | None, *, serves_clients: bool = True) -> list[tuple[str, Any]]:
     """gRPC's options for a server. With `client_liveness_timeout_s`, it pings its callers too."""
     return [
         *_COMMON_OPTIONS,
-        *(_keepalive_options(client_liveness_timeout_s) if client_liveness_timeout_s else []),
+        *(_keepalive_options(client_liveness_timeout_s) if client_liveness_timeout_s else _NO_TIMERS_OPTIONS),
         ("grpc.so_reuseport", 0),  # Or two jobs on one port would each get half of the other's ranks.
         ("grpc.server_handshake_timeout_ms", _milliseconds(HANDSHAKE_S)),
         ("grpc.max_connection_idle_ms", _milliseconds(HANDSHAKE_S)),  # hcomm's own are never idle.

@@ -144,7 +144,8 @@ class DaemonServicer:
 
     def CommInitRootInfo(self, request, context):
         """Joins a communicator, and replies when all ranks have. The call then stays open as the client's lease: if it ends
-        before `CommDestroy`, the other ranks are told that this one is lost.
+        before `CommDestroy`, the other ranks are told that this one is lost. So they are if a client's host stops
+        acknowledging TCP's data and keepalive probes. The daemon sends no HTTP/2 pings to test a client.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
