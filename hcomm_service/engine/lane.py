@@ -94,7 +94,10 @@ class Lane(Executor):
         return program
 
     def run_indirect(self, call: Call, parts: Sequence[Part], timeout_s: float | None) -> None:
-        staged = StagedCall(call, self._context.geometry, self._staging)
+        try:
+            staged = StagedCall(call, self._context.geometry, self._staging)
+        except MemoryError as error:  # Peers must not be left waiting for the call.
+            self.stop(call, error, False)
         self.run_segments(call, (segment.span for segment in staged.segments_of(parts)), timeout_s)
 
     def refuse(self, description: str) -> None:
@@ -190,7 +193,7 @@ class Lane(Executor):
             if has_started:
                 self.stop_calls()  # A second Ctrl-C may have come before the verdict.
                 self.group.poison()
-        if error is not None and not isinstance(error, LinkClosedError | _StoppedError):
+        if error is not None and not isinstance(error, LinkClosedError | _StoppedError) and not shortage_behind(error):
             raise error
         assert self._failure is not None
         where = f"rank {self._context.geometry.rank} was in {call}, call {self.sequence} of stream {self.stream!r}"

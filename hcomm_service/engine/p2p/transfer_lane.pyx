@@ -33,8 +33,9 @@ import threading
 
 import numpy as np
 
-from hcomm_proto.errors import ClosedError, NotSupportedError
+from hcomm_proto.errors import ClosedError, NotSupportedError, ResourceError
 from hcomm_proto.limits import PIECE_BYTES
+from hcomm_proto.resources import shortage_behind
 from hcomm_service.links.link import LinkClosedError
 
 cnp.import_array()
@@ -122,8 +123,8 @@ cdef class TransferLane(Progress):
         error = self.take_error()
         self.interrupted(str(describe(batch.requests)) if batch.owners else "a wait for the daemon", error)
         self.finished.wait()
-        if isinstance(error, LinkClosedError):  # The requests have failed, and their error says why.
-            return 0
+        if isinstance(error, LinkClosedError) or (shortage_behind(error) and isinstance(self.failure, ResourceError)):
+            return 0  # The requests have failed, and their error says why.
         raise error
 
     cdef error_of(self, Request* request):
