@@ -110,15 +110,9 @@ lint-python: $(VENV)/.hcomm-dev-installed
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-lint-cython: $(VENV)/.hcomm-dev-installed $(PYX:%.pyx=build/lint/%.checked)
+lint-cython: $(VENV)/.hcomm-dev-installed
+	$(BIN)/python setup.py --quiet lint_cython
 	PATH="$(abspath $(BIN)):$$PATH" cython-lint $(PYX) $(CYTHON_SHARED)
-
-# Any output fails the check. -Werror would let hints pass, such as that a call takes the GIL to look for an exception.
-build/lint/%.checked: %.pyx $(CYTHON_SHARED) | $(VENV)/.hcomm-dev-installed
-	@mkdir -p $(@D)
-	$(BIN)/cython -3 -Wextra -Werror -Iproto -I. -Iclient -o $(@:.checked=.c) $< > $@.log 2>&1 || echo failed >> $@.log
-	@! grep '' $@.log
-	@touch $@
 
 # Each header is compiled by itself, so it must include all that it uses. The exception is a template, whose comment
 # says "Included once for each": it is checked as part of the headers that include it.

@@ -2,9 +2,11 @@
 
 Every .pyx file in the packages becomes a module. `python setup.py build_ext --inplace` builds those that are out of
 date. Flags in the variable HCOMM_CFLAGS are given last to the compiler and the linker, so they override ours.
+`python setup.py lint_cython` fails if Cython has anything to say of any module.
 """
 
 import fcntl
+import hashlib
 import os
 import shlex
 import shutil
@@ -12,10 +14,13 @@ import subprocess
 import sys
 import sysconfig
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
+import Cython
 import numpy as np
-from setuptools import Extension, setup
+from setuptools import Command, Extension, setup
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError, PlatformError
 
@@ -27,6 +32,8 @@ C_FLAGS = ["-O2", "-g0", "-ffp-contract=off"]
 EXTRA_FLAGS = shlex.split(os.environ.get("HCOMM_CFLAGS", ""))
 # Cython and the C compiler each list here the files that they read for a module.
 INPUT_LISTS = Path("build/inputs")
+# Cython's output takes nearly half of a build's time, and is the same whatever the compiler and its flags. It is kept.
+TRANSLATIONS = Path(os.environ.get("HCOMM_TRANSLATIONS") or "build/translations")
 
 
 def find(*patterns):
@@ -65,14 +72,57 @@ def inputs(ext):
     return [Path("setup.py"), source, *shared]
 
 
+@contextmanager
+def build_lock():
+    """`make test` and `make bench` may start together."""
+    INPUT_LISTS.mkdir(parents=True, exist_ok=True)
+    with (INPUT_LISTS / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def translate(ext):
+    """Returns a module's C file and Cython's remarks on it. Cython runs unless it has translated the same sources."""
+    [source] = ext.sources
+    c_file, key_file, log_file = (TRANSLATIONS / f"{ext.name}.{suffix}" for suffix in ("c", "key", "log"))
+    options = ["--depfile", "--module-name", ext.name, "-X", DIRECTIVES, "-Wextra", *(f"-I{root}" for root in PACKAGES)]
+    texts = {str(path): path.read_bytes() for path in [Path(source), *find("*.pxd", "*.pxi")]}
+    key = hashlib.sha256(repr([Cython.__version__, np.__version__, options, texts]).encode()).hexdigest()
+    if not (key_file.exists() and key_file.read_text() == key):
+        TRANSLATIONS.mkdir(parents=True, exist_ok=True)
+        key_file.unlink(missing_ok=True)
+        command = [sys.executable, "-m", "cython", *options, "-o", c_file, source]
+        with log_file.open("w") as log:
+            if subprocess.run(command, stdout=log, stderr=log).returncode:
+                raise CompileError(f"Cython could not translate {source}:\n{log_file.read_text()}")
+        if all(Path(name).read_bytes() == text for name, text in texts.items()):  # Unless one was saved meanwhile.
+            key_file.write_text(key)
+    return c_file, log_file.read_text()
+
+
+class LintCython(Command):
+    """Any remark fails it. -Werror would let hints pass, such as that a call takes the GIL to look for an exception."""
+
+    user_options = []  # noqa: RUF012
+
+    def initialize_options(self):
+        pass
+
+    def finalize_options(self):
+        pass
+
+    def run(self):
+        with build_lock(), ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+            if remarks := "".join(text for _, text in threads.map(translate, self.distribution.ext_modules)):
+                raise CompileError(f"Cython has remarks:\n{remarks}")
+
+
 class BuildExt(build_ext):
     """Translates and compiles the modules that are out of date, one on each core."""
 
     def run(self):
         self.parallel = self.parallel or len(os.sched_getaffinity(0))
-        INPUT_LISTS.mkdir(parents=True, exist_ok=True)
-        with (INPUT_LISTS / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # `make test` and `make bench` may start together.
+        with build_lock():
             # We skip setuptools' own run(). It builds elsewhere and copies the modules into place, and for an
             # editable install it starts from an empty folder each time.
             super(build_ext, self).run()
@@ -94,13 +144,11 @@ class BuildExt(build_ext):
         [source] = ext.sources
         sys.stderr.write(f"Compiling {source}\n")
         cython_list, cc_list = input_lists(ext)
-        c_file = Path(self.build_temp, f"{ext.name}.c")
-        c_file.parent.mkdir(parents=True, exist_ok=True)
-        options = ["--depfile", "--module-name", ext.name, "-X", DIRECTIVES, *(f"-I{root}" for root in PACKAGES)]
-        if subprocess.run([sys.executable, "-m", "cython", *options, "-o", c_file, source]).returncode:
-            raise CompileError(f"Cython could not translate {source}")
-        shutil.move(f"{c_file}.dep", cython_list)
-        ext.sources = [str(c_file)]
+        c_file, remarks = translate(ext)
+        sys.stderr.write(remarks)
+        shutil.copyfile(f"{c_file}.dep", cython_list)
+        Path(self.build_temp).mkdir(parents=True, exist_ok=True)
+        ext.sources = [shutil.copy(c_file, self.build_temp)]
         ext.extra_compile_args += ["-MMD", "-MF", str(cc_list)]
         super().build_extension(ext)
         ext.sources = [source]
@@ -145,5 +193,5 @@ setup(
         for root, package in PACKAGES.items()
         for source in sorted(Path(root, package).rglob("*.pyx"))
     ],
-    cmdclass={"build_ext": BuildExt},
+    cmdclass={"build_ext": BuildExt, "lint_cython": LintCython},
 )

@@ -21,5 +21,5 @@ def image():
         if os.environ.get("CI") == "true":
             pytest.fail(f"CI must run the container tests, but {reason}")
         pytest.skip(reason)
-    with built_image() as image:
+    with built_image(quickly=True) as image:
         yield image

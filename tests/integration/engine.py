@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,20 +72,34 @@ def obstacle():
 
 
 @contextlib.contextmanager
-def built_image():
-    """Builds the Dockerfile, with no registry if mmdebstrap works here."""
+def built_image(*, quickly=False):
+    """Builds the Dockerfile, with no registry if mmdebstrap works here. `quickly` gives slower code, sooner."""
     arguments = dict(_bases())
     if arguments:
         _gather_wheels(arguments["HCOMM_BASE"])
         arguments["HCOMM_WHEELS"] = WHEELS
-    flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]
     tag = f"hcomm-test:{secrets.token_hex(4)}"
     with contextlib.ExitStack() as cleanup:
+        if quickly and arguments:
+            arguments["HCOMM_BUILD_BASE"] = _quick_build_base(arguments["HCOMM_BUILD_BASE"], f"{tag}-base")
+            cleanup.callback(docker, "rmi", arguments["HCOMM_BUILD_BASE"])
+        flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]
         # The first stage gets a tag too, or it could not be removed.
         for name, target in ((f"{tag}-build", ["--target=build"]), (tag, [])):
             docker("build", "--force-rm", *flags, *target, "--tag", name, CHECKOUT, timeout_s=BUILD_DEADLINE_S)
             cleanup.callback(docker, "rmi", name)
         yield Image(tag, arguments)
+
+
+def _quick_build_base(base, tag):
+    """In it, the compiler does not optimise, and Cython skips what it has translated here from the same sources."""
+    with tempfile.TemporaryDirectory() as folder:
+        if (translations := CHECKOUT / "build/translations").exists():
+            shutil.copytree(translations, folder, dirs_exist_ok=True)
+        lines = f"FROM {base}", "COPY . /translations", "ENV HCOMM_CFLAGS=-O0 HCOMM_TRANSLATIONS=/translations"
+        Path(folder, "Dockerfile").write_text("\n".join(lines))
+        docker("build", "--force-rm", "--tag", tag, folder, timeout_s=BUILD_DEADLINE_S)
+    return tag
 
 
 @functools.cache
@@ -96,10 +111,10 @@ def _bases():
             _pull(image)
         return bases
     try:
-        return {
-            "HCOMM_BASE": _local_image("hcomm-base", []),
-            "HCOMM_BUILD_BASE": _local_image("hcomm-build-base", ["gcc", "libc6-dev", "python3-dev"]),
-        }
+        with ThreadPoolExecutor() as threads:
+            base = threads.submit(_local_image, "hcomm-base", [])
+            build_base = threads.submit(_local_image, "hcomm-build-base", ["gcc", "libc6-dev", "python3-dev"])
+        return {"HCOMM_BASE": base.result(), "HCOMM_BUILD_BASE": build_base.result()}
     except NoBaseImageError as error:
         local_failure = error
     try:

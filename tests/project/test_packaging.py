@@ -80,10 +80,15 @@ def repository(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def wheel(repository):
+def wheel(repository, tmp_path_factory):
     """What `make wheel` gives. It builds from the sdist, so this tests the sdist too."""
+    # A translation is used only if the sdist holds exactly the sources that it was made from.
+    translations = tmp_path_factory.mktemp("translations")
+    if (made := CHECKOUT / "build/translations").exists():
+        shutil.copytree(made, translations, dirs_exist_ok=True)
     # --old-file keeps make from installing the copy into our own environment.
-    run("make", "wheel", f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.hcomm-dev-installed", cwd=repository)
+    options = f"VENV={sys.prefix}", f"--old-file={sys.prefix}/.hcomm-dev-installed"
+    run("make", "wheel", *options, cwd=repository, HCOMM_TRANSLATIONS=str(translations))
     [path] = repository.glob("dist/*.whl")
     return path
 
@@ -194,6 +199,16 @@ def test_an_edit_rebuilds_the_modules_that_it_affects_and_no_others(miniature):
     (miniature / "client/hcomm/bystander.pyx").unlink()
     assert build_in_place(miniature) == set()
     assert [module.name for module in miniature.rglob("*.so")] == [f"user{MODULE_SUFFIX}"]
+
+
+def test_lint_fails_on_cythons_remarks_even_if_the_build_has_already_shown_them(miniature):
+    lint = sys.executable, "setup.py", "lint_cython"
+    run(*lint, cwd=miniature)
+    (miniature / "client/hcomm/bystander.pyx").write_text("def f():\n    cdef int idle\n")
+    build_in_place(miniature)
+    result = attempt(*lint, cwd=miniature)
+    assert result.returncode
+    assert "Unused entry 'idle'" in result.stderr
 
 
 def test_an_editable_install_uses_the_modules_that_are_already_built(miniature, tmp_path_factory):

@@ -44,7 +44,7 @@ class Frame(NamedTuple):
     round: int
     extent: object  # None in a bare header.
     value: object
-    event: int  # One bit, which stands for the receipt of this frame.
+    event: int  # One bit, which stands for the receipt of this frame if it is lent.
     past: int  # The receipts that happened before it was sent.
     heard: int  # One bit for each rank known to have entered the call.
 
@@ -174,6 +174,7 @@ class _Rank:
         self.inputs = [self._place(INPUT, index) for index in range(inputs)]
         self.outputs = [self._place(OUTPUT, index) for index in range(outputs)]
         self.scratch_extents = range(scratch)
+        self.peers = set(range(run.size)) - {rank}
         self.steps_done = self.past = 0
         self.heard = 1 << rank
 
@@ -181,14 +182,16 @@ class _Rank:
         """Yields the step it is blocked at."""
         links = self.world.links
         fresh = {cell: (extent, Input(self.rank, index)) for index, (cell, extent) in enumerate(self.inputs)}
+        later_steps = without_headers(self.schedule.steps)
         for self.round in range(rounds):
             # Each round has a fresh window, and may not count on what the last left in scratch.
             self.memory, self.loans, self.computed = dict(fresh), defaultdict(int), []
-            for step in without_headers(self.schedule.steps) if self.round else self.schedule.steps:
+            for step in later_steps if self.round else self.schedule.steps:
                 if isinstance(step, Send):
                     # Waiting for room at all peers at once is the harshest reading of a multi-peer send.
-                    while any(len(links[self.rank, peer]) >= LINK_WINDOW_FRAMES for peer in step.peers):
-                        yield step
+                    for peer in step.peers:
+                        while len(links[self.rank, peer]) >= LINK_WINDOW_FRAMES:
+                            yield step
                     self._send(step)
                 elif isinstance(step, RECEIVES):
                     while not links[step.peer, self.rank]:
@@ -212,13 +215,13 @@ class _Rank:
         self.results = results
 
     def _send(self, step):
-        if not step.peers or any(peer == self.rank or not 0 <= peer < self.world.size for peer in step.peers):
+        if not step.peers or not self.peers.issuperset(step.peers):
             raise ScheduleError(f"rank {self.rank} has bad peers in {step}")
         extent, value = (None, None) if step.source is None else self._read(step.source)
         lent = self.schedule.lends and step.source is not None and step.source.space is not SCRATCH
         for peer in step.peers:
-            event = 1 << self.world.events
-            self.world.events += 1
+            event = lent << self.world.events
+            self.world.events += lent
             self.world.links[self.rank, peer].append(Frame(self.round, extent, value, event, self.past, self.heard))
             if lent:
                 self.loans[self._locate(step.source)[0]] |= event

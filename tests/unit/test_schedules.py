@@ -1,5 +1,6 @@
 """Every schedule is proved symbolically, and the checker is shown to reject each kind of mistake."""
 
+import gc
 import random
 from dataclasses import replace
 from itertools import product
@@ -29,6 +30,15 @@ STRICT_FORMS = [(op, algorithm) for op, algorithm in FORMS if op in REDUCING_OPS
 SIZES = range(1, 34)
 PART_BYTES = [0, *(4**power for power in range(1, 16)), 2**62]
 SCRATCH = Block(Space.SCRATCH, 0)
+
+
+@pytest.fixture(autouse=True)
+def rare_collections():
+    """A proof makes millions of tuples, and the collector would look through them again and again."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000)
+    yield
+    gc.set_threshold(*thresholds)
 
 
 def schedules_of(op, algorithm, size, root=0, strict=False):
