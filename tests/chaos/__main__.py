@@ -10,7 +10,7 @@ import time
 import click
 
 from chaos import faults, harmless
-from chaos.job import RANKS_MIN, Shape
+from chaos.job import RANKS_DEFAULT, RANKS_MIN, Shape
 from chaos.run import FAILURES, Goal, Run, cpu_key
 
 _DEFAULT_S = 1800
@@ -71,7 +71,7 @@ def run_jobs(shape: Shape, goal: Goal, seeds: range) -> bool:
 @click.option("--harmless", "harmless_count", type=click.IntRange(1), help="And until this many harmless events.")
 @click.option("--seconds", type=click.FloatRange(1, 86400), help=f"Stop by then.  [with no count: {_DEFAULT_S}]")
 @click.option("--jobs", type=click.IntRange(1, 64), default=1, help="How many independent jobs run at once.")
-@click.option("--ranks", type=click.IntRange(RANKS_MIN, 32), default=RANKS_MIN, help="The size of each job.")
+@click.option("--ranks", type=click.IntRange(RANKS_MIN, 32), default=RANKS_DEFAULT, help="The size of each job.")
 @click.option(
     "--liveness-timeout",
     type=click.FloatRange(1, 60),

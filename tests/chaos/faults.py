@@ -93,7 +93,7 @@ async def burst(job: Job) -> None:
     await asyncio.sleep(job.dice.uniform(0, 0.01))
     if job.dice.random() < _EXODUS_SHARE:
         # They may be a majority, since ranks that have left in good order do not count against one.
-        slots = job.dice.sample(job.slots, job.dice.randint(2, len(job.slots) - 2))
+        slots = job.dice.sample(job.slots, job.dice.randint(2, len(job.slots) - 1))
         _record(job, "several left at once", Fate.LEFT, slots)
         await _leave(job, slots)
     else:

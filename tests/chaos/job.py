@@ -21,10 +21,12 @@ from hcomm.cli.daemon import daemon
 
 HOSTS = 4
 # Slots 0 and 4 share a host, and so use shm. Other pairs use tcp, unless one of them asks for grpc.
-RANKS_MIN = 5
+RANKS_DEFAULT = 5
+# The fewest that have every hosting, and a minority to lose.
+RANKS_MIN = 3
 UNIX_DAEMON_SLOT, TCP_DAEMON_SLOT = 1, 2
-# The first client of this slot asks for grpc, and so does this share of the later ones. That link costs most to make.
-GRPC_SLOT, _GRPC_SHARE = 3, 0.4
+# The first client of this slot, or else of the last, asks for grpc. Only some later ones do, since it costs most.
+_GRPC_SLOT, _GRPC_SHARE = 3, 0.4
 # Never killed, so that a leak has the whole run to show in. No daemon is killed either.
 LASTING_SLOTS = (0, 1)
 _DAEMON_PORT = 7800
@@ -205,7 +207,8 @@ class Job:
         slot.variables["HCOMM_DAEMON"] = address
 
     def _start_client(self, slot: Slot) -> None:
-        uses_grpc = slot.number == GRPC_SLOT and (self.epoch < 0 or self.dice.random() < _GRPC_SHARE)
+        may_use_grpc = slot is self.slots[: _GRPC_SLOT + 1][-1]
+        uses_grpc = may_use_grpc and (self.epoch < 0 or self.dice.random() < _GRPC_SHARE)
         slot.variables["HCOMM_LINK"] = "grpc" if uses_grpc else "auto"
         slot.client = self._fork(lambda: Rank().run(), slot)
         slot.is_out, slot.progress, slot.unread = True, (-1, 0), b""
