@@ -23,7 +23,7 @@ from hcomm_service.health.view import LivenessView
 from hcomm_service.health.watch import PROBE_S, Absence, Finding, Watch
 from hcomm_service.net import interceptor
 from hcomm_service.net.dialing import CALL_FAILURES, is_absence
-from hcomm_service.tasks import Tasks, at_most
+from hcomm_service.tasks import Tasks, at_most, cancel_all
 
 # A rank that does not answer may have left in good order. This is how long its goodbye has to reach us by itself.
 NEWS_GRACE_S = 0.1
@@ -53,6 +53,7 @@ class Liveness:
         self._not_yet_watching = self.view.first_watchers()
         self._watchers: list[int] = []
         self._changed = asyncio.Event()
+        self._is_growing = False
         self._closing = False
 
     async def start(self, timeout_s: float) -> bool:
@@ -82,6 +83,11 @@ class Liveness:
         """Also watches `peer`, which `stream` is stalled on. All the ranks that watched it may have left."""
         self.view.awaited[stream] = peer
         self._rewatch()
+
+    def note_growing(self, is_growing: bool) -> None:
+        """During a grow, a rank that is not there may be in the next epoch already. The coordinator finds the dead."""
+        self._is_growing = is_growing
+        self._announce_change()
 
     async def until(self, condition: Callable[[], bool], timeout_s: float | None = None) -> bool:
         """Waits until `condition`, which depends on the notices, holds or time is up. Returns its last value."""
@@ -124,14 +130,12 @@ class Liveness:
 
     async def hand_over(self, timeout_s: float) -> None:
         """Gives this rank's notices, which must include its departure, to a rank that is staying."""
-        handing = asyncio.create_task(self._exchange_after(self._peers.rank))
+        ways = [self._exchange_after(self._peers.rank), *map(self._tell_watcher, self._watchers)]
+        attempts = [asyncio.create_task(way) for way in ways]
         try:
-            await asyncio.wait([handing], timeout=min(timeout_s, LAST_NEWS_S_MAX))
-            # A watcher that is too busy to answer will find the notices waiting on its own call.
-            if not any(map(self.view.carries_news, self._watchers)):
-                await at_most(handing, timeout_s - LAST_NEWS_S_MAX)
+            await asyncio.wait(attempts, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            handing.cancel()
+            await cancel_all(attempts)
 
     async def close(self) -> None:
         """Stops watching, and gives this rank's watchers a moment to get its last notices."""
@@ -174,6 +178,20 @@ class Liveness:
             for attempt in attempts:
                 attempt.cancel()
 
+    async def _tell_watcher(self, watcher: int) -> None:
+        """Returns once a watcher that is staying has the notices, or is only too busy to answer.
+
+        A busy one will find them waiting on its own call. One that is paused or cut off may not: its call can time out.
+        """
+        while True:
+            await asyncio.sleep(PROBE_S)
+            with suppress(*CALL_FAILURES):
+                async with asyncio.timeout(PROBE_S):
+                    await self._client.probe(watcher)
+                await at_most(self._exchange_with(watcher), PROBE_S)
+                if watcher in self._watchers and self.view.carries_news(watcher):
+                    return
+
     async def _exchange_with(self, peer: int) -> bool:
         """Returns whether the peer answered."""
         for _ in range(_EXCHANGE_TRIES):
@@ -212,6 +230,7 @@ class Liveness:
             await asyncio.sleep(NEWS_GRACE_S)
         is_needed = watch.has_opened or is_first or peer in view.awaited.values()
         if is_needed and finding.absence is Absence.ENDED and not view.is_gone(peer):
+            await self.until(lambda: not self._is_growing)
             await self.inquire([peer], _BRIEF_INQUIRY_S if watch.was_hung_up_on else HANDSHAKE_S)
         if self._watches.get(peer) is not asyncio.current_task():
             return

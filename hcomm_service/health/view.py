@@ -62,7 +62,8 @@ class LivenessView:
                     self.abstainers.add(rank)
             case "shortage" if rank not in self.shortages:
                 self.shortages[rank] = notice.shortage.description
-            case "confirmation" if not self.is_confirmed:
+            # Whoever has heard that a rank left must have heard of its confirmation too, so none may come after.
+            case "confirmation" if not self.is_confirmed and notice.confirmation not in self.departures:
                 self.is_confirmed = True
             case "failure" | "suspension" if not self.heard_failure:
                 self.heard_failure = True

@@ -20,6 +20,7 @@ from hcomm_proto.v1.rendezvous_pb2 import (
 from hcomm_service.bootstrap.client import AbsentError, RendezvousClient, seal
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.health.liveness import Liveness
+from hcomm_service.health.view import LivenessView
 from hcomm_service.net.dialing import Callee
 from hcomm_service.reconfiguration.admission import AdmissionQueue
 from hcomm_service.reconfiguration.coordinator import SUSPECT_GRACE_S, Coordinator
@@ -85,7 +86,7 @@ class Participant:
             return VoteReply(decided=self._sealed)
         if self.peers.membership.stamp != request.stamp:
             raise NotFoundError("that rank went on with others")
-        if self._abstains:
+        if self._abstains and request.ballot:  # It answers probes, or it would seem dead before its news is out.
             raise NotFoundError("that rank has left")
         reply = self._voter.vote(request)
         if self._coordinator_rank is not None:
@@ -103,6 +104,8 @@ class Participant:
             return await self.admissions.wait(peers, request)
         if (state := self.vote(VoteRequest(epoch=regrouping.epoch, stamp=regrouping.stamp))).HasField("decided"):
             return state.decided
+        if self._abstains:
+            raise NotFoundError("that rank has left")
         if state.coordinator > peers.rank:
             raise NotFoundError(f"the others meet at rank {state.coordinator}")
         if request.info.past.rank >= peers.size or regrouping.purpose not in Regrouping.Purpose.values():
@@ -118,9 +121,16 @@ class Participant:
 
         Raises NotFoundError if a grow found nobody to admit, in which case the current epoch goes on.
         """
-        old = self.peers
-        assert old and self._liveness
-        view = self._liveness.view
+        old, liveness = self.peers, self._liveness
+        assert old and liveness
+        liveness.note_growing(request.regrouping.purpose == Regrouping.GROW)
+        try:
+            return await self._regroup(old, liveness.view, request, timeout_s)
+        except BaseException:
+            liveness.note_growing(False)
+            raise
+
+    async def _regroup(self, old: Peers, view: LivenessView, request: JoinRequest, timeout_s: float) -> Peers:
         request.regrouping.suspects[:], request.regrouping.abstainers[:] = view.losses, view.abstainers
         request.regrouping.is_confirmed = view.is_confirmed
         request.info.member_id, request.info.participant_id = self.next_member_id, self.id
@@ -157,7 +167,7 @@ class Participant:
         """Tries the members in rank order, round after round, until one of them coordinates to an outcome."""
         loop, regrouping = asyncio.get_running_loop(), request.regrouping
         deadline_s, suspects = loop.time() + timeout_s, set(regrouping.suspects)
-        candidates = sorted(set(range(peers.size)).difference(regrouping.exclude, regrouping.abstainers))
+        candidates = sorted({peers.rank} | set(range(peers.size)).difference(regrouping.exclude, regrouping.abstainers))
         for candidate in itertools.cycle(candidates):
             self._coordinator_rank, request.timeout = candidate, max(deadline_s - loop.time(), 0)
             try:
