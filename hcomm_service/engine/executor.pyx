@@ -313,7 +313,7 @@ cdef class Executor(CompiledLane):
             return True
         self.awaited_peer = link.peer
         if self.group.backlog.socket_count:
-            self.group.flush()
+            self.group.push()
         if self.group.spins and self.group.spinner.spin(wait, link.ring and ring_shares_core(link.ring), self._gil):
             return True
         wait.attempts += 1

@@ -9,7 +9,6 @@ order, and only then reports it lost.
 """
 
 import asyncio
-import logging
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -34,16 +33,22 @@ LAST_NEWS_S_MAX = 0.5
 _NOTICES_PER_MESSAGE = 256
 _EXCHANGE_TRIES = 3
 
-logger = logging.getLogger("hcomm")
-
 
 class Liveness:
-    """One member's watches on other ranks, and its service to those that watch it. `heard` gets each new notice."""
+    """One member's watches on other ranks, and its service to those that watch it."""
 
-    def __init__(self, peers: Peers, heard: Callable[[Notice], None], client: PeerClient | None = None) -> None:
+    def __init__(
+        self,
+        peers: Peers,
+        heard: Callable[[Notice], None],
+        client: PeerClient | None = None,
+        reopened: Callable[[int, str, bool], None] = lambda peer, reason, was_reset: None,
+    ) -> None:
+        """`heard` gets each new notice. `reopened` is told of each watch that has needed a new connection."""
         self.view = LivenessView(peers.rank, peers.size)
         self._peers = peers
         self._heard = heard
+        self._reopened = reopened
         self._client = client or PeerClient(peers)
         self._watches: dict[int, asyncio.Task[None]] = {}
         self._tasks = Tasks()
@@ -220,7 +225,7 @@ class Liveness:
         """
         view, watch = self.view, Watch(self._client, peer, self._peers.settings.liveness_timeout)
         while True:
-            finding = await watch.run(partial(self._on_news, peer), partial(self._note_reopening, peer))
+            finding = await watch.run(partial(self._on_news, peer), partial(self._reopened, peer))
             is_first = peer in self._not_yet_watched
             # With a shortage at either end, a new call fails between healthy ranks. Those that are open still judge.
             is_short = finding.absence is Absence.UNKNOWN or peer in view.shortages
@@ -243,9 +248,6 @@ class Liveness:
     def _on_news(self, peer: int, news: News) -> None:
         self._note_neighbour(self._not_yet_watched, peer)
         self.publish(*news.notices)
-
-    def _note_reopening(self, peer: int, reason: str) -> None:
-        logger.info("rank %d watches %s again, after: %s", self._peers.rank, self._peers.name(peer), reason)
 
     def _report(self, peer: int, finding: Finding, *, is_joining: bool) -> Notice:
         """The notice about a peer that this rank needs, and cannot reach."""

@@ -60,8 +60,11 @@ class Watch:
         self._liveness_timeout_s = liveness_timeout_s
         self._loop = asyncio.get_running_loop()
 
-    async def run(self, heard: Callable[[News], None], reopened: Callable[[str], None]) -> Finding:
-        """Passes news to `heard` until the peer cannot be reached. `reopened` is told why each new call was needed."""
+    async def run(self, heard: Callable[[News], None], reopened: Callable[[str, bool], None]) -> Finding:
+        """Passes news to `heard` until the peer cannot be reached.
+
+        `reopened` is told why each new call was needed, and whether the last one was reset.
+        """
         silence_s, quick_failures, reason = ping_timeout_s(self._liveness_timeout_s), 0, ""
         while True:
             start_s, is_open, kind = self._loop.time(), False, TransportFailure.HUNG_UP
@@ -69,7 +72,7 @@ class Watch:
                 async with aclosing(self._client.follow(self._peer, silence_s)) as stream:
                     async for news in stream:
                         if self.has_opened and not is_open:
-                            reopened(reason)
+                            reopened(reason, self.was_hung_up_on)
                         self.has_opened = is_open = True
                         heard(news)
                 reason = "it stopped reporting"

@@ -13,6 +13,8 @@ cdef class LinkGroup:
     cdef readonly uint32_t epoch
     cdef readonly uint32_t lane_id
     cdef readonly size_t frame_bytes_max
+    # What a tcp or grpc link keeps of the frames that its peer has not consumed. All ranks must set the same.
+    cdef public size_t window_bytes
     cdef readonly dict links
     cdef readonly dict unreachable
     cdef readonly Backlog backlog
@@ -31,6 +33,7 @@ cdef class LinkGroup:
 
     # A sleep in poll() watches the wake descriptor, and then these links.
     cdef pollfd* _descriptors
+    cdef int _descriptor_count
     cdef PyObject** _watched
     cdef int _watched_count
     # Or else it is on the futex of the one watched link, for these reasons.
@@ -40,7 +43,7 @@ cdef class LinkGroup:
     cdef Ring* _sleeping_ring
     cdef int _wake_descriptor
 
-    cdef bint flush(self) noexcept nogil
+    cdef void push(self) noexcept nogil
     cdef bint is_armed(self) noexcept nogil
     cdef void arm_for(self, Link link, uint32_t wants) noexcept nogil
     cdef void watch(self, Link link, uint32_t wants) noexcept nogil

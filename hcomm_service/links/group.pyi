@@ -11,6 +11,7 @@ _T = TypeVar("_T")
 
 @disjoint_base
 class LinkGroup:
+    window_bytes: int
     def __init__(
         self,
         epoch: int,

@@ -7,15 +7,20 @@ needs just one ring, it sleeps on that ring's futex. Otherwise it sleeps in poll
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport uint64_t
 from posix.time cimport timespec
+from posix.unistd cimport close
 
 from hcomm_proto.ipc.ring cimport IN_POLL, WANTS_CELLS, WANTS_ROOM, ring_disarm, ring_interrupt
 from hcomm_proto.ipc.sync cimport Gil, add, fence, load, lock, restore_gil, store, to_ns, unlock
 from hcomm_proto.ipc.system cimport POLLIN, eventfd_read, eventfd_write, ppoll, to_timespec
 from hcomm_proto.ipc.waiting cimport Wait, sleep_limit_ns
+from hcomm_service.links.link cimport STRIPES_MAX
 
 import os
 
 from hcomm_service.links.link import LinkClosedError
+
+# Enough for a fast local network. A schedule needs `LINK_WINDOW_FRAMES`, and acknowledgements come late.
+cdef size_t WINDOW_FRAMES = 8, WINDOW_FRAME_BYTES_MIN = 64 << 10
 
 
 cdef class LinkGroup:
@@ -25,11 +30,12 @@ cdef class LinkGroup:
     """
 
     def __cinit__(self):
-        self._wake_descriptor = -1
+        self._wake_descriptor, self._descriptor_count = -1, 1
 
     def __init__(self, uint32_t epoch, uint32_t lane_id, int size, size_t frame_bytes_max, *, share, dial):
         """`share` is this process's `CpuShare`. `dial` asks the control loop for a link to a peer."""
         self.epoch, self.lane_id, self.size, self.frame_bytes_max = epoch, lane_id, size, frame_bytes_max
+        self.window_bytes = WINDOW_FRAMES * max(frame_bytes_max, WINDOW_FRAME_BYTES_MIN)
         self.links, self.unreachable, self._dialled, self._dial = {}, {}, set(), dial
         self.backlog, self.outbox = Backlog(), Outbox(size, frame_bytes_max)
         self.spinner, self.spins = Spinner(share), True
@@ -37,7 +43,7 @@ cdef class LinkGroup:
         self.added = <PyObject**>PyMem_Calloc(size, sizeof(PyObject*))
         # A sleep may also watch the link to a daemon's client.
         self._watched = <PyObject**>PyMem_Calloc(size + 1, sizeof(PyObject*))
-        self._descriptors = <pollfd*>PyMem_Calloc(size + 2, sizeof(pollfd))
+        self._descriptors = <pollfd*>PyMem_Calloc((size + 1) * STRIPES_MAX + 1, sizeof(pollfd))
         if not (self.by_peer and self.added and self._watched and self._descriptors):
             raise MemoryError
         self._wake_descriptor = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
@@ -47,6 +53,8 @@ cdef class LinkGroup:
         PyMem_Free(self.added)
         PyMem_Free(self._watched)
         PyMem_Free(self._descriptors)
+        if self._wake_descriptor >= 0:
+            close(self._wake_descriptor)
 
     def add(self, Link link not None):
         """Adds a link. If both ranks dialled and there is one to that peer already, the new one is closed."""
@@ -98,7 +106,7 @@ cdef class LinkGroup:
                     with nogil:
                         self.sleep(limit_ns)
                     continue
-                self.flush()
+                self.push()
                 spin = spin and self.spins and self.spinner.spin(&wait, True, &gil)
                 restore_gil(&gil)
                 if not spin:
@@ -127,13 +135,12 @@ cdef class LinkGroup:
         if descriptor >= 0:
             os.close(descriptor)
 
-    cdef bint flush(self) noexcept nogil:
-        """Moves every link's sent frames along, and says whether they are all on their way."""
+    cdef void push(self) noexcept nogil:
+        """Moves every link's sent frames along."""
         cdef uint32_t index
         for index in range(load(&self.added_count) if self.backlog.link_count else 0):
             if (<Link>self.added[index]).is_backlogged:
-                (<Link>self.added[index]).flush()
-        return not self.backlog.link_count
+                (<Link>self.added[index]).push()
 
     cdef bint is_armed(self) noexcept nogil:
         return load(&self._is_armed)
@@ -153,10 +160,9 @@ cdef class LinkGroup:
 
     cdef void watch(self, Link link, uint32_t wants) noexcept nogil:
         """Adds a link to the next sleep. Each is added at most once."""
-        cdef short events = link.arm(wants | IN_POLL)
-        self._watched[self._watched_count], link.is_watched = <PyObject*>link, True
+        self._watched[self._watched_count], link.watched_at = <PyObject*>link, self._descriptor_count
         self._watched_count += 1
-        self._descriptors[self._watched_count] = pollfd(link.descriptor if events else -1, events, 0)
+        self._descriptor_count += link.arm_descriptors(wants | IN_POLL, &self._descriptors[link.watched_at])
 
     cdef void arm(self) noexcept nogil:
         """Prepares to sleep in poll() on the watched links, and on sockets that have frames left to write."""
@@ -164,7 +170,7 @@ cdef class LinkGroup:
         cdef PyObject* link
         for index in range(load(&self.added_count) if self.backlog.socket_count else 0):
             link = self.added[index]
-            if (<Link>link).is_backlogged and not (<Link>link).ring and not (<Link>link).is_watched:
+            if (<Link>link).is_backlogged and not (<Link>link).ring and not (<Link>link).watched_at:
                 self.watch(<Link>link, WANTS_ROOM)
         store(&self._is_armed, True)
         fence()
@@ -178,25 +184,25 @@ cdef class LinkGroup:
             (<Link>self._watched[0]).sleep(self._futex_wants, limit_ns)
         else:
             self._descriptors[0] = pollfd(self._wake_descriptor, POLLIN, 0)
-            if ppoll(self._descriptors, self._watched_count + 1, &limit, NULL) > 0:
+            if ppoll(self._descriptors, self._descriptor_count, &limit, NULL) > 0:
                 if self._descriptors[0].revents:
                     eventfd_read(self._wake_descriptor, &count)
                 for index in range(self._watched_count):
-                    if self._descriptors[index + 1].revents:
+                    if self._descriptors[(<Link>self._watched[index]).watched_at].revents:
                         (<Link>self._watched[index]).woken()
         self.disarm()
 
     cdef void disarm(self) noexcept nogil:
         cdef int index
         for index in range(self._watched_count):
-            (<Link>self._watched[index]).is_watched = False
+            (<Link>self._watched[index]).watched_at = 0
             if (<Link>self._watched[index]).ring:
                 ring_disarm((<Link>self._watched[index]).ring)
         if self._futex_wants:
             lock(&self._wake_lock)
             self._sleeping_ring = NULL
             unlock(&self._wake_lock)
-        self._watched_count = self._futex_wants = 0
+        self._watched_count, self._descriptor_count, self._futex_wants = 0, 1, 0
         store(&self._is_armed, False)
 
     cdef void interrupt(self) noexcept nogil:

@@ -1,6 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from hcomm_proto.ipc.ring cimport Ring
+from hcomm_proto.ipc.system cimport pollfd
 
 
 # frames.py has the same layout for Python.
@@ -25,6 +26,11 @@ cdef enum:
     CREDIT = 6
     LEAVING = 7
     PURPOSE_SHIFT = 8
+
+
+# The most sockets that one link may have. It is `CONNECTIONS_PER_LINK_MAX` in limits.py.
+cdef enum:
+    STRIPES_MAX = 16
 
 
 cdef enum Status:
@@ -56,7 +62,8 @@ cdef class Link:
     # The end of the link has been read, so its descriptor is of no more use for waiting.
     cdef bint has_ended
     cdef bint is_backlogged
-    cdef bint is_watched
+    # Where its descriptors begin among those that the group polls. 0 if it is not watched.
+    cdef int watched_at
     cdef Backlog _backlog
     # Why frames can no longer be sent, or why some were lost.
     cdef const char* send_failure
@@ -65,6 +72,7 @@ cdef class Link:
 
     cdef Status send(self, const Header* header, const char* payload, Mode mode) noexcept nogil
     cdef bint stages(self, const char* payload, size_t size_bytes) noexcept nogil
+    cdef Status push(self) noexcept nogil
     cdef Status flush(self) noexcept nogil
     cdef Status peek(self, size_t expected_payload_bytes) noexcept nogil
     cdef Status view(self, const char** payload) noexcept nogil
@@ -72,6 +80,7 @@ cdef class Link:
     cdef Status read_into(self, char* target, bint streams) noexcept nogil
     cdef Status release(self) noexcept nogil
     cdef short arm(self, uint32_t wants) noexcept nogil
+    cdef int arm_descriptors(self, uint32_t wants, pollfd* descriptors) noexcept nogil
     cdef void sleep(self, uint32_t wants, int64_t limit_ns) noexcept nogil
     cdef void woken(self) noexcept nogil
 

@@ -41,6 +41,10 @@ cdef class Link:
         """Whether it would copy this payload for the peer to copy again, even if it were lent."""
         return False
 
+    cdef Status push(self) noexcept nogil:
+        """Like `flush`, for when there is no hurry to get lent memory back."""
+        return self.flush()
+
     cdef Status flush(self) noexcept nogil:
         """Moves sent frames along. READY once they need nothing more from us: it leaves the backlog.
 
@@ -71,6 +75,12 @@ cdef class Link:
 
     cdef short arm(self, uint32_t wants) noexcept nogil:
         """Announces a sleep, for the reasons in ring.h. Gives the poll events on `descriptor` that would end it."""
+
+    cdef int arm_descriptors(self, uint32_t wants, pollfd* descriptors) noexcept nogil:
+        """Does what `arm` does, and fills in what to poll. Returns how many entries that took, up to STRIPES_MAX."""
+        cdef short events = self.arm(wants)
+        descriptors[0] = pollfd(self.descriptor if events else -1, events, 0)
+        return 1
 
     cdef void sleep(self, uint32_t wants, int64_t limit_ns) noexcept nogil:
         """Sleeps on the ring's futex. The link must be a ring that was armed without IN_POLL."""

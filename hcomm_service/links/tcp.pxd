@@ -1,36 +1,61 @@
-from libc.stdint cimport uint32_t
+from cpython.ref cimport PyObject
 
 from hcomm_proto.ipc.sync cimport Word
-from hcomm_service.links.link cimport Header, Link, Status
-
-
-cdef enum:
-    UNSENT_FRAMES_MAX = 2  # LINK_WINDOW_FRAMES.
-
-
-# A frame that the socket has not yet taken all of.
-cdef struct Unsent:
-    Header header
-    const char* payload
-    size_t sent_bytes
-    # Room for a captured payload, allocated when one is first left over.
-    char* buffer
+from hcomm_service.links.group cimport LinkGroup
+from hcomm_service.links.link cimport Link, Status
+from hcomm_service.links.receive_buffer cimport ReceiveBuffer
+from hcomm_service.links.records cimport Position, Record
+from hcomm_service.links.send_log cimport SendLog
 
 
 cdef class TcpLink(Link):
-    cdef object _connection
-    cdef Unsent _unsent[UNSENT_FRAMES_MAX]
-    cdef uint32_t _first_unsent
-    cdef Word _unsent_count
-    # Bytes from `_start` to `_stop` of `_received` have come and not been used.
-    cdef char* _received
-    cdef size_t _capacity_bytes
-    cdef size_t _start
-    cdef size_t _stop
-    cdef bint _is_peeked
-    cdef bint _is_poisoned
-    cdef size_t _delivered_bytes
+    cdef readonly object connection
+    cdef LinkGroup _group
+    cdef object _interrupted
+    cdef size_t _acknowledged_at_bytes
 
-    cdef Status _write(self, const Header* header, const char* payload, size_t* sent_bytes) noexcept nogil
-    cdef Status _buffer(self, size_t needed_bytes, size_t wanted_bytes) noexcept nogil
-    cdef Status _read(self, char* into, size_t size_bytes, size_t* count_bytes) noexcept nogil
+    # The lock guards all that follows. Nobody waits for the GIL while holding it.
+    cdef Word _lock
+    cdef SendLog _log
+    cdef ReceiveBuffer _buffer
+    # `connection`, borrowed, if it may be read and if it may be written. Otherwise None.
+    cdef PyObject* _reader
+    cdef PyObject* _writer
+    # The link will get no new connection.
+    cdef bint _is_closed
+    # The peer has been told our position, so we must not read on.
+    cdef bint _is_held
+    # Why the connection failed, until the control loop has been told.
+    cdef const char* _interruption
+    # What the peer did wrong, or why the link ended by itself.
+    cdef const char* _ending
+    cdef bint _is_out_of_memory
+    # What the log held when the link was closed.
+    cdef bint _has_unwritten_frames
+    cdef bint _has_unconsumed_frames
+    # An acknowledgement or the end, and how much of it has yet to be written.
+    cdef Record _notice
+    cdef size_t _notice_left_bytes
+    cdef bint _is_finishing
+    cdef bint _has_written_end
+    # What we have consumed since the last record that told the peer.
+    cdef size_t _unacknowledged_bytes
+    # The payload that `send` has found no room for, plus 1.
+    cdef size_t _blocked_bytes
+    # A sleep that was armed before now would miss something.
+    cdef bint _must_wake
+
+    cdef Status _write(self) noexcept nogil
+    cdef bint _has_unwritten(self) noexcept nogil
+    cdef void _read_acknowledgements(self, size_t size_bytes) noexcept nogil
+    cdef bint _is_blocked(self) noexcept nogil
+    cdef Status _after_reading(self, Status status) noexcept nogil
+    cdef void _release(self) noexcept nogil
+    cdef PyObject* _readable(self) noexcept nogil
+    cdef void _interrupt(self, const char* reason) noexcept nogil
+    cdef void _close(self, const char* ending) noexcept nogil
+    cdef Status _unlock(self, Status status) noexcept nogil
+    cdef Status _end_flush(self) noexcept nogil
+    cdef Status _fail_reading(self) noexcept nogil
+    cdef void _report(self, const char* reason) noexcept with gil
+    cdef bint _attach(self, PyObject* connection, Position position) noexcept nogil

@@ -1,230 +1,389 @@
-"""The tcp link: frames end to end on a non-blocking socket. Large payloads go from and to the caller's arrays."""
+"""The tcp link: frames end to end on a connection, which may be replaced without losing or repeating a byte.
 
-from libc.errno cimport EAGAIN, EINTR, EPIPE, errno
-from libc.stdint cimport uintptr_t
-from libc.stdlib cimport free, malloc
-from libc.string cimport memcpy, memmove, memset, strerror
-from posix.mman cimport MADV_DONTNEED, madvise
+Large payloads go from and to the caller's arrays. Each end keeps what it has sent in a `SendLog`, until the other
+says that it has consumed it. When a connection fails, the link's methods give PENDING, and the control loop makes a
+new one. The two ends tell each other their `Position`, and go on from there.
+
+The lane's thread may be elsewhere when frames must be sent again, so the control loop writes those. That is why this
+link, unlike the others, has a lock.
+"""
+
+from libc.stdint cimport SIZE_MAX, uint32_t
+from libc.string cimport memset
 from posix.uio cimport iovec
 
-from hcomm_proto.ipc.copy cimport copy
-from hcomm_proto.ipc.ring cimport WANTS_CELLS
-from hcomm_proto.ipc.sync cimport load, store
-from hcomm_proto.ipc.system cimport MSG_DONTWAIT, MSG_NOSIGNAL, POLLIN, POLLOUT, msghdr, recv, sendmsg
-from hcomm_proto.ipc.system cimport send as socket_send
-from hcomm_service.links.link cimport LEND, PENDING, READY, Mode
+from hcomm_proto.ipc.ring cimport WANTS_CELLS, WANTS_ROOM
+from hcomm_proto.ipc.sync cimport lock, unlock
+from hcomm_proto.ipc.system cimport POLLIN, POLLOUT
+from hcomm_service.links.connection cimport Connection
+from hcomm_service.links.link cimport CLOSED, LEND, PENDING, READY, Backlog, Header, Mode
+from hcomm_service.links.records cimport ACKNOWLEDGEMENT, END, window_cost_bytes
 
 import fcntl
-import os
 import socket
 import struct
 import termios
 from contextlib import suppress
 
-# Up to these sizes, copying a payload next to its header costs less than a second buffer or a second system call.
-cdef enum:
-    JOINED_SEND_BYTES_MAX = 2 << 10
-    JOINED_RECEIVE_BYTES_MAX = 16 << 10
-    # The buffer is filled from here, so that a payload is as a rule aligned to a cache line.
-    FIRST_BYTE = 8
-    HEADER_BYTES = 56
-
-cdef const char* CONNECTION_CLOSED = "its connection was closed"
-
-JOINED_BYTES_MAX = (JOINED_SEND_BYTES_MAX, JOINED_RECEIVE_BYTES_MAX)
-
-cdef uintptr_t PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
-
-
-cdef void free_with_pages(char* buffer, size_t size_bytes) noexcept nogil:
-    """malloc would keep the pages, and the next epoch's links would touch others."""
-    cdef uintptr_t start = (<uintptr_t>buffer + PAGE_BYTES - 1) & ~(PAGE_BYTES - 1)
-    cdef uintptr_t stop = (<uintptr_t>buffer + size_bytes) & ~(PAGE_BYTES - 1)
-    if buffer and start < stop:
-        madvise(<void*>start, stop - start, MADV_DONTNEED)
-    free(buffer)
+# Up to this size, copying a payload next to its header costs less than writing two pieces.
+cdef size_t JOINED_BYTES = 2 << 10
+JOINED_BYTES_MAX = JOINED_BYTES
+# Enough for the acknowledgements that may be waiting, and little to copy if a frame comes first.
+cdef size_t ACKNOWLEDGEMENTS_BYTES = 4 << 10
+cdef size_t ACKNOWLEDGED_AT_BYTES_MIN = 256 << 10
+cdef const char* LINK_CLOSED = "its connection was closed"
+cdef PyObject* NONE = <PyObject*>None
 
 
 cdef class TcpLink(Link):
-    """A link over a connected TCP socket, which it owns."""
+    """A link over one TCP connection at a time. It has none until `attach` is called."""
 
-    def __init__(self, int peer, group, connection):
-        Link.__init__(self, peer, "tcp", group.backlog, group.frame_bytes_max)
-        self._capacity_bytes = FIRST_BYTE + sizeof(Header) + max(self.frame_bytes_max, <size_t>JOINED_RECEIVE_BYTES_MAX)
-        self._received = <char*>malloc(self._capacity_bytes)
-        if not self._received:
-            raise MemoryError
-        self._start = self._stop = FIRST_BYTE
-        self._connection, self.descriptor = connection, connection.fileno()
+    def __init__(self, int peer, LinkGroup group not None, interrupted, size_t window_bytes, Backlog backlog=None):
+        """Any thread may call `interrupted(reason)`. The control loop must then call `attach` or `give_up`.
 
-    def __dealloc__(self):
-        free_with_pages(self._received, self._capacity_bytes)
-        for index in range(UNSENT_FRAMES_MAX):
-            free_with_pages(self._unsent[index].buffer, self.frame_bytes_max)
+        Both ends must have the same `window_bytes`. Up to three quarters of it can be sent and not yet read.
+        """
+        Link.__init__(self, peer, "tcp", backlog or group.backlog, group.frame_bytes_max)
+        self._group, self._interrupted, self.descriptor = group, interrupted, -1
+        self._log, self._buffer = SendLog(window_bytes), ReceiveBuffer(self.frame_bytes_max, window_bytes)
+        self._reader = self._writer = NONE
+        # Ranks that answer each frame with one of their own never need a separate acknowledgement.
+        self._acknowledged_at_bytes = min(
+            max(window_cost_bytes(self.frame_bytes_max), ACKNOWLEDGED_AT_BYTES_MIN) + 1, window_bytes // 4
+        )
+
+    # For the lane's thread.
 
     cdef Status send(self, const Header* header, const char* payload, Mode mode) noexcept nogil:
-        cdef size_t sent_bytes = 0, skipped_bytes
-        cdef Status status = self.flush() if self.is_backlogged else READY
-        cdef uint32_t count = load(&self._unsent_count)
-        if self.send_failure:
-            return self.fail_sending(self.send_failure)
-        if count == UNSENT_FRAMES_MAX:
-            return PENDING
-        if status == READY:
-            status = self._write(header, payload, &sent_bytes)
-            if status != PENDING:
-                return status
-        cdef Unsent* frame = &self._unsent[(self._first_unsent + count) % UNSENT_FRAMES_MAX]
-        frame.header, frame.payload, frame.sent_bytes = header[0], payload, sent_bytes
-        if mode != LEND and header.payload_bytes:
-            frame.buffer = frame.buffer or <char*>malloc(self.frame_bytes_max)
-            if not frame.buffer:
-                return self.fail_sending("this rank is out of memory")
-            skipped_bytes = max(sent_bytes, sizeof(Header)) - sizeof(Header)
-            memcpy(frame.buffer + skipped_bytes, payload + skipped_bytes, header.payload_bytes - skipped_bytes)
-            frame.payload = frame.buffer
-        store(&self._unsent_count, count + 1)
-        self.set_backlogged(True)
-        return READY
+        lock(&self._lock)
+        self._blocked_bytes = header.payload_bytes + 1
+        if self._is_blocked():
+            self._write()
+            self._read_acknowledgements(SIZE_MAX)
+            if self._is_blocked():
+                return self._unlock(PENDING)
+        self._blocked_bytes = 0
+        if not self._is_closed and not self._log.add(header, payload):
+            self._is_out_of_memory = True
+            self._close(NULL)
+        if header.payload_bytes <= JOINED_BYTES:
+            self._log.copy_newest()
+        self._write()
+        if mode != LEND:  # Only now, so that the peer can read while we copy.
+            self._log.copy_newest()
+        if self._is_closed:
+            self._unlock(CLOSED)
+            return self.fail_sending(self._ending or LINK_CLOSED)
+        return self._unlock(READY)
+
+    cdef Status push(self) noexcept nogil:
+        lock(&self._lock)
+        self._write()
+        if self._is_blocked():
+            self._read_acknowledgements(SIZE_MAX)
+        return self._end_flush()
 
     cdef Status flush(self) noexcept nogil:
-        cdef Unsent* frame
-        while load(&self._unsent_count):
-            frame = &self._unsent[self._first_unsent]
-            if not self.send_failure and self._write(&frame.header, frame.payload, &frame.sent_bytes) == PENDING:
-                return PENDING
-            self._first_unsent = (self._first_unsent + 1) % UNSENT_FRAMES_MAX
-            store(&self._unsent_count, load(&self._unsent_count) - 1)
-        if self.send_failure:
-            return self.fail_sending(self.send_failure)
-        self.set_backlogged(False)
-        return READY
+        lock(&self._lock)
+        if self._write() == READY and self._log.lent_bytes:
+            if self._log.lent_bytes >= self._acknowledged_at_bytes:
+                self._read_acknowledgements(ACKNOWLEDGEMENTS_BYTES)
+            self._log.copy_lent()
+        return self._end_flush()
 
     cdef Status peek(self, size_t expected_payload_bytes) noexcept nogil:
-        if self._is_peeked:
-            return READY
-        # Reading ahead saves a system call for a small frame, but would cost a large one a copy.
-        cdef size_t ahead_bytes = JOINED_RECEIVE_BYTES_MAX if expected_payload_bytes <= JOINED_RECEIVE_BYTES_MAX else 0
-        cdef Status status = self._buffer(sizeof(Header), sizeof(Header) + ahead_bytes)
-        if status != READY:
-            return status
-        memcpy(&self.header, self._received + self._start, sizeof(Header))
-        if self.header.payload_bytes > self.frame_bytes_max:
-            return self.fail("it sent a frame that does not belong on this link")
-        self._is_peeked, self._delivered_bytes = True, 0
-        return READY
+        lock(&self._lock)
+        cdef Status status = self._buffer.peek(<Connection>self._readable(), expected_payload_bytes, &self.header)
+        status = self._after_reading(status)
+        if status != READY and self._buffer.has_frame():  # It came just before the connection failed.
+            status = self._buffer.peek(None, expected_payload_bytes, &self.header)
+        return self._unlock(status) if status != CLOSED else self._fail_reading()
 
     cdef Status view(self, const char** payload) noexcept nogil:
-        cdef size_t frame_bytes = sizeof(Header) + self.header.payload_bytes
-        cdef Status status = self._buffer(frame_bytes, frame_bytes)
-        payload[0] = self._received + self._start + sizeof(Header)
-        return status
+        lock(&self._lock)
+        cdef Status status = self._after_reading(self._buffer.view(<Connection>self._readable(), payload))
+        return self._unlock(status) if status != CLOSED else self._fail_reading()
+
+    cdef void unview(self) noexcept nogil:
+        lock(&self._lock)
+        self._buffer.is_viewed = False
+        unlock(&self._lock)
 
     cdef Status read_into(self, char* target, bint streams) noexcept nogil:
-        cdef size_t size_bytes = self.header.payload_bytes
-        cdef size_t buffered_bytes = min(self._stop - self._start - sizeof(Header), size_bytes)
-        cdef Status status
-        if self._delivered_bytes < buffered_bytes:
-            copy(target, self._received + self._start + sizeof(Header), buffered_bytes, False)
-            self._delivered_bytes = buffered_bytes
-        while self._delivered_bytes < size_bytes:
-            status = self._read(
-                target + self._delivered_bytes, size_bytes - self._delivered_bytes, &self._delivered_bytes
-            )
-            if status != READY:
-                return status
-        return self.release()
+        lock(&self._lock)
+        cdef Status status = self._after_reading(self._buffer.read_into(<Connection>self._readable(), target))
+        if status == READY:
+            self._release()
+        return self._unlock(status) if status != CLOSED else self._fail_reading()
 
     cdef Status release(self) noexcept nogil:
-        self._is_peeked = False
-        self._start += sizeof(Header) + self.header.payload_bytes
-        if self._start >= self._stop:  # Beyond it if the rest of the payload went straight to its target.
-            self._start = self._stop = FIRST_BYTE
-        return READY
+        lock(&self._lock)
+        self._release()
+        return self._unlock(READY)
 
     cdef short arm(self, uint32_t wants) noexcept nogil:
-        cdef bint needs_room = self.is_backlogged and not self.send_failure
-        return (POLLIN if wants & WANTS_CELLS and not self.has_ended else 0) | (POLLOUT if needs_room else 0)
+        cdef short events = 0
+        lock(&self._lock)
+        if self._readable() != NONE and (wants & WANTS_CELLS or (wants & WANTS_ROOM and self._is_blocked())):
+            events, self.descriptor = POLLIN, (<Connection>self._reader).descriptor
+        if self._writer != NONE and self._has_unwritten():
+            events, self.descriptor = events | POLLOUT, (<Connection>self._writer).descriptor
+        self._must_wake = False
+        unlock(&self._lock)
+        return events
+
+    cdef Status fail(self, const char* reason) noexcept nogil:
+        # The caller may now give lent memory back to its owner.
+        lock(&self._lock)
+        self._close(NULL)
+        unlock(&self._lock)
+        return Link.fail(self, reason)
+
+    def closed_error(self):
+        if self._is_out_of_memory or self._buffer.is_out_of_memory:
+            return MemoryError()
+        if self.cause and self.last_failure == LINK_CLOSED:
+            self.last_failure = NULL
+        return Link.closed_error(self)
+
+    # For the control loop.
+
+    @property
+    def is_closed(self):
+        return self._is_closed
+
+    @property
+    def is_connected(self):
+        return self._writer != NONE
+
+    def hold(self):
+        """Stops using the connection, and returns this end's position. `attach` or `read_on` must follow."""
+        cdef Position position
+        with nogil:
+            lock(&self._lock)
+            self._is_held, self._writer, position = True, NONE, self._buffer.position()
+            unlock(&self._lock)
+        return position.consumed_count, position.started_count, position.missing_bytes
+
+    def read_on(self):
+        """Goes back to reading the old connection. A peer that has left may have put its last frames there."""
+        with nogil:
+            lock(&self._lock)
+            self._is_held, self._must_wake = False, True
+            unlock(&self._lock)
+        self._group.wake()
+
+    def attach(self, Connection connection not None, position):
+        """Goes on over a new connection, which it then owns. Returns False if `position` is not where the peer can be.
+
+        Call `pump` afterwards.
+        """
+        cdef Position peer_position = Position(position[0], position[1], position[2])
+        cdef bint is_attached
+        with nogil:
+            lock(&self._lock)
+            is_attached = self._attach(<PyObject*>connection, peer_position)
+            unlock(&self._lock)
+        if is_attached:
+            old, self.connection = self.connection, connection
+            if old:
+                old.close()
+            self._group.wake()
+        return is_attached
+
+    def pump(self):
+        """Writes what the connection takes. Returns True once nothing is left, or there is no connection."""
+        cdef const char* interruption
+        cdef bint is_done
+        with nogil:
+            lock(&self._lock)
+            is_done = self._write() != PENDING or self._writer == NONE
+            interruption, self._interruption = self._interruption, NULL
+            unlock(&self._lock)
+        if interruption:
+            self._report(interruption)
+        self._group.wake()
+        return is_done
+
+    def give_up(self, str reason):
+        """Closes the link, because no new connection can be made. What has come can still be read."""
+        self.cause = self.cause or reason
+        with nogil:
+            lock(&self._lock)
+            self._close(NULL)
+            self._is_held, self._must_wake = False, True
+            unlock(&self._lock)
+        self._group.wake()
 
     def poison(self):
-        with suppress(OSError):
-            self._connection.shutdown(socket.SHUT_RDWR)
-        self._is_poisoned = True
+        self.give_up("")
+        if connection := self.connection:
+            with suppress(OSError):
+                connection.socket.shutdown(socket.SHUT_RDWR)
 
     def finish(self):
-        if load(&self._unsent_count) and not self._is_poisoned:  # The lane's own thread is seeing to them.
-            return False
-        try:
-            self._connection.shutdown(socket.SHUT_WR)  # Our FIN hurries the peer's delayed acknowledgement.
-        except OSError:
+        cdef bint is_closed, is_written, is_consumed
+        self._is_finishing = True
+        self.pump()
+        with nogil:
+            lock(&self._lock)
+            is_closed, is_consumed = self._is_closed, self._log.is_empty()
+            is_written = self._writer != NONE and not self._has_unwritten()
+            unlock(&self._lock)
+        if is_closed or not is_written:
+            return is_closed or is_consumed
+        with suppress(OSError):
+            self.connection.socket.shutdown(socket.SHUT_WR)  # Our FIN hurries the peer's delayed acknowledgement.
+        # What the peer's kernel has, the peer can read even after a reset. Our FIN counts as one byte.
+        (unacknowledged_bytes,) = struct.unpack("i", fcntl.ioctl(self.connection.socket, termios.TIOCOUTQ, bytes(4)))
+        if is_consumed or unacknowledged_bytes <= 1:
             return True
-        return self._is_all_acknowledged()
+        if self.connection.socket.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            self.hold()
+            self.read_on()
+            self._report(LINK_CLOSED)
+        return False
 
     def has_lost_frames(self):
-        return bool(self.send_failure != NULL or load(&self._unsent_count) or not self._is_all_acknowledged())
+        if self._is_closed:
+            return self._has_unconsumed_frames and not self._buffer.has_seen_end
+        return not self.finish()
 
     def cut_reason(self):
-        if self.last_failure and self.last_failure != CONNECTION_CLOSED:
-            return self.last_failure.decode()
-        # A reset is reported only once, perhaps to a write. After the peer's own close, a write meets a broken pipe.
-        if self.send_failure and self.send_failure.decode() != os.strerror(EPIPE):
-            return self.send_failure.decode()
-        return "its connection was closed in the middle of a frame" if self._stop > self._start else ""
-
-    def _is_all_acknowledged(self):
-        """The kernel's count outlasts a reset. Our FIN counts as one byte."""
-        return struct.unpack("i", fcntl.ioctl(self._connection, termios.TIOCOUTQ, bytes(4)))[0] <= 1
+        return "" if self._buffer.has_seen_end else str(self.closed_error())
 
     def close(self):
-        self.descriptor = -1
-        self._connection.close()
+        self.give_up("")
+        with nogil:
+            lock(&self._lock)
+            self._reader = NONE
+            unlock(&self._lock)
+        if self.connection:
+            self.connection.close()
+        self._interrupted = None
 
-    cdef Status _write(self, const Header* header, const char* payload, size_t* sent_bytes) noexcept nogil:
-        """Writes as much as the socket takes of a frame, from `sent_bytes` on. READY when that is all of it."""
-        cdef char joined[HEADER_BYTES + JOINED_SEND_BYTES_MAX]
-        cdef size_t header_sent_bytes = min(sent_bytes[0], sizeof(Header))
-        cdef size_t payload_sent_bytes = sent_bytes[0] - header_sent_bytes
-        cdef iovec pieces[2]
-        cdef msghdr message
-        cdef ssize_t count_bytes
-        if not sent_bytes[0] and header.payload_bytes <= JOINED_SEND_BYTES_MAX:
-            memcpy(joined, header, sizeof(Header))
-            copy(joined + sizeof(Header), payload, header.payload_bytes, False)
-            count_bytes = socket_send(
-                self.descriptor, joined, sizeof(Header) + header.payload_bytes, MSG_DONTWAIT | MSG_NOSIGNAL
-            )
-        else:
-            pieces[0].iov_base = <char*>header + header_sent_bytes
-            pieces[0].iov_len = sizeof(Header) - header_sent_bytes
-            pieces[1].iov_base = <void*>(<size_t>payload + payload_sent_bytes)
-            pieces[1].iov_len = header.payload_bytes - payload_sent_bytes
-            memset(&message, 0, sizeof(message))
-            message.msg_iov, message.msg_iovlen = pieces, 2
-            count_bytes = sendmsg(self.descriptor, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
-        if count_bytes < 0:
-            return PENDING if errno == EAGAIN or errno == EINTR else self.fail_sending(strerror(errno))
-        sent_bytes[0] += count_bytes
-        return READY if sent_bytes[0] == sizeof(Header) + header.payload_bytes else PENDING
+    # The rest needs the lock.
 
-    cdef Status _buffer(self, size_t needed_bytes, size_t wanted_bytes) noexcept nogil:
-        """READY once `needed_bytes` from `_start` on have come. It reads no further than `wanted_bytes`."""
+    cdef Status _write(self) noexcept nogil:
+        """Writes what the connection takes: first the frames, and then an acknowledgement or the end, if one is due."""
         cdef Status status = READY
-        if self._stop - self._start >= needed_bytes:
+        cdef size_t count_bytes
+        cdef iovec piece
+        if self._writer == NONE:
+            return PENDING if self._log.unsent else READY
+        while status == READY and self._has_unwritten():
+            if self._notice_left_bytes:
+                piece = iovec(<char*>&self._notice + sizeof(Record) - self._notice_left_bytes, self._notice_left_bytes)
+                count_bytes = 0
+                status = (<Connection>self._writer).write(&piece, 1, &count_bytes)
+                self._notice_left_bytes -= count_bytes
+            elif self._log.unsent:
+                if not self._log.sent_bytes:
+                    self._log.unsent.record.consumed_count, self._unacknowledged_bytes = self._buffer.consumed_count, 0
+                status = self._log.write(<Connection>self._writer)
+            elif (<Connection>self._writer).has_unsent:
+                status = (<Connection>self._writer).drain()
+            else:
+                memset(&self._notice, 0, sizeof(Record))
+                self._notice.kind = END if self._is_finishing else ACKNOWLEDGEMENT
+                self._notice.consumed_count, self._unacknowledged_bytes = self._buffer.consumed_count, 0
+                self._notice_left_bytes, self._has_written_end = sizeof(Record), self._notice.kind == END
+        if status == CLOSED:
+            self._interrupt((<Connection>self._writer).failure)
+        return READY if status == READY else PENDING
+
+    cdef bint _has_unwritten(self) noexcept nogil:
+        if self._log.unsent or self._writer == NONE:
+            return self._log.unsent != NULL
+        if self._notice_left_bytes or (<Connection>self._writer).has_unsent:
+            return True
+        cdef bint is_acknowledgement_due = self._unacknowledged_bytes >= self._acknowledged_at_bytes
+        return not self._has_written_end and (self._is_finishing or is_acknowledgement_due)
+
+    cdef bint _is_blocked(self) noexcept nogil:
+        return self._blocked_bytes and not self._is_closed and not self._log.has_room(self._blocked_bytes - 1)
+
+    cdef void _read_acknowledgements(self, size_t size_bytes) noexcept nogil:
+        """Reads once, and again for as long as a frame waits for room."""
+        while self._after_reading(self._buffer.read_ahead(<Connection>self._readable(), size_bytes)) == READY:
+            self._must_wake |= self._buffer.has_frame()
+            if not self._is_blocked():
+                break
+
+    cdef Status _after_reading(self, Status status) noexcept nogil:
+        """Acts on the acknowledgements that have come, and on the end of the connection."""
+        if not self._is_closed and not self._log.forget(self._buffer.peer_consumed_count):
+            self._buffer.fault, status = "it acknowledged a frame that was never sent", CLOSED
+        if status == CLOSED:
+            if self._buffer.fault:
+                self._close(self._buffer.fault)
+            else:
+                self._interrupt((<Connection>self._reader).failure)
+            self._reader = NONE
+        if status == READY:
             return READY
-        if self._start + wanted_bytes > self._capacity_bytes:
-            memmove(self._received + FIRST_BYTE, self._received + self._start, self._stop - self._start)
-            self._start, self._stop = FIRST_BYTE, FIRST_BYTE + self._stop - self._start
-        while status == READY and self._stop - self._start < needed_bytes:
-            status = self._read(self._received + self._stop, self._start + wanted_bytes - self._stop, &self._stop)
+        return CLOSED if self._is_closed else PENDING
+
+    cdef void _release(self) noexcept nogil:
+        self._unacknowledged_bytes += window_cost_bytes(self._buffer.release())
+        if self._unacknowledged_bytes >= self._acknowledged_at_bytes:
+            self._write()
+
+    cdef PyObject* _readable(self) noexcept nogil:
+        return NONE if self._is_held else self._reader
+
+    cdef void _interrupt(self, const char* reason) noexcept nogil:
+        """Acts on a failure of the connection. What came before it can still be read."""
+        if self._buffer.has_seen_end and not self._log.unsent:
+            self._close(NULL)
+        elif self._writer != NONE:
+            self._writer, self._interruption = NONE, reason
+
+    cdef void _close(self, const char* ending) noexcept nogil:
+        if not self._is_closed:
+            self._has_unwritten_frames = self._log.unsent != NULL
+            self._has_unconsumed_frames = not self._log.is_empty()
+            self._is_closed, self._writer, self._interruption = True, NONE, NULL
+            self._log.clear()
+        self._ending = self._ending or ending
+
+    cdef bint _attach(self, PyObject* connection, Position position) noexcept nogil:
+        if self._is_closed or not self._log.rewind(position):
+            return False
+        self._buffer.drop_partial_record()
+        self._reader = self._writer = connection
+        self._is_held, self._interruption, self._must_wake = False, NULL, True
+        self._notice_left_bytes, self._has_written_end = 0, False
+        return True
+
+    cdef Status _unlock(self, Status status) noexcept nogil:
+        """Ends a method of the lane's thread, and returns `status`."""
+        cdef const char* interruption = self._interruption
+        cdef bint is_backlogged = self._log.lent_bytes or self._has_unwritten() or self._has_unwritten_frames
+        cdef bint wakes = self._must_wake and self._group.is_armed()
+        if is_backlogged != self.is_backlogged:
+            self.set_backlogged(is_backlogged)
+        if self._has_unwritten_frames:
+            self.send_failure = self._ending or LINK_CLOSED
+        self._interruption, self._must_wake = NULL, self._must_wake and not wakes
+        unlock(&self._lock)
+        if wakes:
+            self._group.interrupt()
+        if interruption:
+            self._report(interruption)
         return status
 
-    cdef Status _read(self, char* into, size_t size_bytes, size_t* count_bytes) noexcept nogil:
-        """Adds what it has read to `count_bytes`. READY if that is anything."""
-        cdef ssize_t read_bytes = recv(self.descriptor, into, size_bytes, MSG_DONTWAIT)
-        if read_bytes > 0:
-            count_bytes[0] += read_bytes
-            return READY
-        if read_bytes < 0 and (errno == EAGAIN or errno == EINTR):
-            return PENDING
+    cdef Status _end_flush(self) noexcept nogil:
+        self._unlock(READY)
+        if self.send_failure and self.is_backlogged:
+            return self.fail_sending(self.send_failure)
+        return PENDING if self.is_backlogged else READY
+
+    cdef Status _fail_reading(self) noexcept nogil:
+        self._unlock(CLOSED)
         self.has_ended = True
-        return self.fail(strerror(errno)) if read_bytes else self.fail(CONNECTION_CLOSED)
+        return self.fail(self._ending or LINK_CLOSED)
+
+    cdef void _report(self, const char* reason) noexcept with gil:
+        if interrupted := self._interrupted:
+            interrupted(reason.decode())

@@ -10,35 +10,31 @@ from typing import TypeVar
 
 import grpc
 
-from hcomm_proto.config import routes
 from hcomm_proto.errors import HcommError
-from hcomm_proto.ipc import forks
 from hcomm_proto.ipc.regions import Region, mapped_only
 from hcomm_proto.ipc.ring import RingEnd, create_ring
-from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address, socket_address
 from hcomm_proto.ops import LINKS
 from hcomm_proto.resources import check_descriptors, shortage_behind
 from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.health.view import LivenessView
+from hcomm_service.links.connection import Connection
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.grpc_link import EMPTY_CHUNK, GrpcLink
-from hcomm_service.links.link import Link
 from hcomm_service.links.shm import ShmLink
-from hcomm_service.links.tcp import TcpLink
+from hcomm_service.membership.reconnections import Reconnections
 from hcomm_service.membership.shortages import AbandonedError, Shortages
-from hcomm_service.net import handshake, interceptor
+from hcomm_service.membership.tcp_links import TcpLinks
+from hcomm_service.net import handshake, interceptor, sockets
 from hcomm_service.net.dialing import CALL_FAILURES, reason_of
+from hcomm_service.net.handshake import Decision, Hello, Resumption
 from hcomm_service.tasks import Tasks
 
 T = TypeVar("T")
 
 STREAM_METHOD = "/hcomm.v1.Link/Stream"
 RANK_KEY, LANE_KEY, STAMP_KEY = "hcomm-rank", "hcomm-lane", "hcomm-stamp"
-# A firewall that drops packets shows only as silence. The kernel times it, since our own loop may be the one held up.
-_CONNECT_TIMEOUT_MS = 3000
-_QUICK_REFUSALS_MAX = 5
-_REDIAL_PAUSE_S = 0.02
 
 logger = logging.getLogger("hcomm")
 
@@ -62,13 +58,15 @@ class Broker:
         self,
         peers: Peers,
         find_group: Callable[[int], LinkGroup],
-        is_gone: Callable[[int], bool],
+        view: LivenessView,
         break_everywhere: Callable[[HcommError], None],
     ) -> None:
         self._peers = peers
         self._find_group = find_group
-        self._is_gone = is_gone
+        self._is_gone = view.is_gone
         self._shortages = Shortages(peers, break_everywhere)
+        self.reconnections = Reconnections(peers, view, self._shortages)
+        self._tcp = TcpLinks(peers, self.reconnections)
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._dialling: set[tuple[int, int]] = set()
@@ -84,24 +82,34 @@ class Broker:
         for group in self._declined.pop(peer, []):
             group.give_up(peer, "it has gone")
 
-    async def accept_socket(self, connection: socket.socket, hello: handshake.Hello) -> bool:
-        """Accepts or declines a shm or tcp link whose dialler has proved the secret. Returns True if it is accepted."""
+    def check_links(self) -> None:
+        """Replaces the connections that have failed or stalled. Call it a few times a second."""
+        self._tcp.check(self._is_gone)
+
+    async def accept_socket(self, connection: Connection, hello: Hello, resumption: Resumption | None) -> bool:
+        """Answers a dialler that has proved the secret, and returns whether its connection is kept.
+
+        `resumption` is None for a shm link.
+        """
 
         async def answer() -> bool:
-            group = self._group_if_acceptable(hello.lane_id, hello.rank, hello.stamp)
-            if not group:
-                handshake.decline(connection)
+            if resumption and self._tcp.has_link(hello):  # Even as this rank leaves, since it may have more to deliver.
+                return self._tcp.accept(connection, hello, resumption, None)
+            if not (group := self._group_if_acceptable(hello.lane_id, hello.rank, hello.stamp)):
+                connection.send_message((Decision.CLOSED if self._closed else Decision.DECLINED).value)
                 return False
-            ring = create_ring() if connection.family == socket.AF_UNIX else None
-            link = self._socket_link(group, hello.rank, connection, ring and mapped_only(ring), dialled=False)
+            if resumption:
+                return self._tcp.accept(connection, hello, resumption, group)
+            ring = create_ring()
+            link = self._shm_link(group, hello.rank, connection.socket, mapped_only(ring), dialled=False)
             check_descriptors(1)  # The connection may have taken the listener's spare one, which it must get back.
-            handshake.accept(connection, ring)
+            handshake.offer_ring(connection.socket, ring)
             group.add(link)
             return True
 
         with suppress(AbandonedError):
             return await self._retry(answer, hello.rank)
-        handshake.decline(connection)  # If this rank only hung up, the dialler would try a slower link.
+        connection.send_message(Decision.DECLINED.value)  # After a mere hang-up, the dialler would try a slower link.
         return False
 
     async def accept_stream(self, context: interceptor.RpcContext) -> None:
@@ -129,6 +137,7 @@ class Broker:
     async def close(self) -> None:
         self.stop_accepting()
         await self._tasks.cancel()
+        await self._tcp.close()
 
     async def _retry(self, attempt: Callable[[], Awaitable[T]], peer: int, group: LinkGroup | None = None) -> T:
         """Repeats a step through a shortage, unless `peer` goes, or its own attempt gives `group` the link."""
@@ -159,18 +168,17 @@ class Broker:
     async def _dial(self, group: LinkGroup, peer: int) -> None:
         """Tries each kind of link in turn, and tells `group` why if none works."""
         info = self._peers.membership.members[peer]
-        attempts = {"shm": self._dial_shm, "tcp": self._dial_tcp, "grpc": self._dial_grpc}
+        attempts = {"shm": self._dial_shm, "tcp": self._tcp.dial, "grpc": self._dial_grpc}
         failures: list[str] = []
         try:
             for kind in link_kinds(info.link, self._peers.settings.link):
-                if kind == "tcp" and self._peers.settings.tls:
-                    continue
                 if self._is_gone(peer):
                     break
-                if kind == "grpc" and failures and not self._peers.settings.tls:
+                if kind == "grpc" and failures:
                     logger.warning("using grpc, the slowest link, to %s: %s", self._peers.name(peer), failures[-1])
                 try:
-                    await self._retry(partial(attempts[kind], group, peer), peer, group)
+                    dial = partial(self.reconnections.dial, peer, uses_network=kind != "shm")
+                    await self._retry(partial(dial, partial(attempts[kind], group, peer)), peer, group)
                 except AbandonedError:
                     if self._is_gone(peer) and peer not in group.links:
                         break
@@ -197,73 +205,35 @@ class Broker:
         for path in self._peers.membership.members[peer].shm_sockets:
             try:
                 with socket_address(path) as address:
-                    return await self._dial_socket(group, peer, socket.AF_UNIX, socket.SOCK_SEQPACKET, address)
+                    return await self._dial_shm_at(group, peer, address)
             except OSError as error:
-                if shortage_behind(error):
+                if shortage_behind(error) or isinstance(error, ConnectionResetError | BrokenPipeError):
                     raise
                 failure = error
         raise failure
 
-    async def _dial_tcp(self, group: LinkGroup, peer: int) -> None:
-        port = self._peers.membership.members[peer].data_port
-        if not port:
-            raise ConnectionError("it has no data port")
-        ip = await routes.resolve(self._peers.hosts[peer], self._peers.settings)
-        await self._dial_socket(group, peer, routes.family_of(ip), socket.SOCK_STREAM, (ip, port))
-
-    async def _dial_socket(
-        self, group: LinkGroup, peer: int, family: int, kind: int, address: str | tuple[str, int]
-    ) -> None:
-        """Dials, and retries after a hang-up.
-
-        The acceptor hangs up if it has too many new connections, or if either rank held its GIL through the handshake.
-        """
-        quick_refusals = 0
-        while True:
-            start_s = self._loop.time()
-            try:
-                return await self._dial_socket_once(group, peer, family, kind, address)
-            except (ConnectionResetError, BrokenPipeError):
-                quick_refusals += self._loop.time() - start_s < HANDSHAKE_S
-                if quick_refusals == _QUICK_REFUSALS_MAX or self._is_gone(peer):
-                    raise
-            await asyncio.sleep(_REDIAL_PAUSE_S * quick_refusals)
-
-    async def _dial_socket_once(
-        self, group: LinkGroup, peer: int, family: int, kind: int, address: str | tuple[str, int]
-    ) -> None:
+    async def _dial_shm_at(self, group: LinkGroup, peer: int, address: str) -> None:
         membership = self._peers.membership
-        hello = handshake.Hello.new(
-            membership.members[peer].member_id, self._peers.rank, membership.stamp, group.lane_id
-        )
+        hello = Hello.new(membership.members[peer].member_id, self._peers.rank, membership.stamp, group.lane_id)
         with ExitStack() as cleanup:
-            connection = cleanup.enter_context(forks.parent_only(socket.socket(family, kind)))
-            connection.setblocking(False)
-            if kind == socket.SOCK_STREAM:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _CONNECT_TIMEOUT_MS)
-            await self._loop.sock_connect(connection, address)
-            if kind == socket.SOCK_STREAM:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
-            if await handshake.introduce(connection, hello, self._peers.secret):
+            connection = await sockets.connect(socket.AF_UNIX, socket.SOCK_SEQPACKET, address)
+            cleanup.callback(connection.close)
+            await handshake.introduce(connection, hello, self._peers.secret)
+            if await handshake.is_ring_offered(connection.socket):
                 # The peer has its end of the link and would decline another, so only this step may be repeated.
-                await self._retry(partial(self._add_dialled_link, group, peer, connection), peer)
+                await self._retry(partial(self._add_dialled_shm, group, peer, connection.socket), peer)
                 cleanup.pop_all()
 
-    async def _add_dialled_link(self, group: LinkGroup, peer: int, connection: socket.socket) -> None:
-        ring = handshake.offered_ring(connection) if connection.family == socket.AF_UNIX else None
-        link = self._socket_link(group, peer, connection, ring, dialled=True)
+    async def _add_dialled_shm(self, group: LinkGroup, peer: int, connection: socket.socket) -> None:
+        link = self._shm_link(group, peer, connection, handshake.offered_ring(connection), dialled=True)
         handshake.finish(connection)
         group.add(link)
 
-    def _socket_link(
-        self, group: LinkGroup, peer: int, connection: socket.socket, ring: Region | None, *, dialled: bool
-    ) -> Link:
-        if ring:
-            importer = self._shortages.importer(connection)
-            return ShmLink(peer, group, RingEnd(connection, ring.as_array(), is_first=dialled, importer=importer))
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        return TcpLink(peer, group, connection)
+    def _shm_link(
+        self, group: LinkGroup, peer: int, connection: socket.socket, ring: Region, *, dialled: bool
+    ) -> ShmLink:
+        importer = self._shortages.importer(connection)
+        return ShmLink(peer, group, RingEnd(connection, ring.as_array(), is_first=dialled, importer=importer))
 
     async def _dial_grpc(self, group: LinkGroup, peer: int) -> None:
         opened = self._loop.create_future()

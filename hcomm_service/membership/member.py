@@ -66,9 +66,9 @@ class Member:
             abstain: Gives up the rank's vote on the next membership, and returns whether it still could.
         """
         self.peers = peers
-        self.liveness = Liveness(peers, self._on_notice)
+        self.liveness = Liveness(peers, self._on_notice, reopened=self._note_reopened_watch)
         self.broker = Broker(
-            peers, lambda lane_id: self.engine.group(lane_id), self.liveness.view.is_gone, self.break_everywhere
+            peers, lambda lane_id: self.engine.group(lane_id), self.liveness.view, self.break_everywhere
         )
         self.engine: Engine = self._make_engine()
         self.diagnosis = Diagnosis(peers, self.liveness, self.inspect)
@@ -188,7 +188,7 @@ class Member:
         return reports.inspect(self.peers, self.engine, request)
 
     def describe(self) -> dict[str, Any]:
-        return reports.describe(self.peers, self.engine)
+        return reports.describe(self.peers, self.engine, self.broker.reconnections.counts.copy())
 
     def _make_engine(self) -> Engine:
         peers, settings, infos = self.peers, self.peers.settings, self.peers.membership.members
@@ -221,6 +221,7 @@ class Member:
     async def _watch_for_stalls(self) -> None:
         while True:
             await asyncio.sleep(self.engine.report_stalls())
+            self.broker.check_links()
             if self.peers.rank not in self.liveness.view.shortages and (shortage := current_shortage()):
                 self.liveness.publish(Notice(shortage=Shortage(rank=self.peers.rank, description=shortage)))
 
@@ -232,6 +233,10 @@ class Member:
         view = self.liveness.view
         await poll_until(lambda: view.is_confirmed or any(lane.sequence for lane in self.engine.lanes))
         self.liveness.publish(Notice(confirmation=self.peers.rank))
+
+    def _note_reopened_watch(self, peer: int, reason: str, was_reset: bool) -> None:
+        # Silence is no fault of the network if either rank was only paused.
+        self.broker.reconnections.note("control", peer, reason, logging.WARNING if was_reset else logging.INFO)
 
     def _report(self, trouble: Trouble) -> None:
         """Passes a problem from one of the engine's threads to the control loop."""

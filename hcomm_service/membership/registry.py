@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from hcomm_proto.errors import InvalidArgumentError, NotFoundError
 from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_service.links.connection import Connection
 from hcomm_service.membership.member import Member
 from hcomm_service.net import handshake
 from hcomm_service.reconfiguration.participant import Participant
@@ -72,12 +73,14 @@ class Registry:
             raise NotFoundError("that rank is not here")
         return registration.member
 
-    async def accept_link(self, connection: socket.socket) -> bool:
+    async def accept_link(self, accepted: socket.socket) -> bool:
         """Authenticates a new shm or tcp connection, and offers it to its member. Returns whether it was kept."""
+        connection = Connection(accepted)
         async with asyncio.timeout(HANDSHAKE_S):
             hello = await handshake.read_hello(connection)
             await handshake.verify(connection, hello, self.secret_of(hello.member_id))
-        return await (await self.member(hello.member_id)).broker.accept_socket(connection, hello)
+            resumption = None if accepted.family == socket.AF_UNIX else await handshake.Resumption.read(connection)
+        return await (await self.member(hello.member_id)).broker.accept_socket(connection, hello, resumption)
 
     def _find(self, member_id: str) -> Registration:
         if member_id not in self._registrations:

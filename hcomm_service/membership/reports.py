@@ -33,7 +33,7 @@ def inspect(peers: Peers, engine: Engine, request: InspectRequest) -> RankReport
     return report
 
 
-def describe(peers: Peers, engine: Engine) -> dict[str, Any]:
+def describe(peers: Peers, engine: Engine, retries: dict[str, int]) -> dict[str, Any]:
     """What `Communicator.describe` returns."""
     membership, geometry = peers.membership, engine.context.geometry
     streams, carried_over = inspect(peers, engine, InspectRequest()).streams, engine.context.first_sequences
@@ -45,6 +45,7 @@ def describe(peers: Peers, engine: Engine) -> dict[str, Any]:
         "ranks": peers.describe(),
         "local_ranks": list(peers.local_ranks),
         "links": {peer: link.kind for group in engine.groups for peer, link in sorted(group.links.copy().items())},
+        "retries": dict(retries),
         "buffer_size": peers.settings.buffer_size,
         "segment_bytes": geometry.segment_bytes,
         "streams": {name: {"started": count, "finished": count} for name, count in carried_over.items()}

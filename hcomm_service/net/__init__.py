@@ -1,7 +1,7 @@
 """Listening, dialling and authentication between daemons, with no knowledge of ranks or communicators.
 
 `dialing` makes a gRPC call to another daemon, and `interceptor` checks the secret on calls that arrive. `strangers`
-hangs up on callers that never prove it. `listener` accepts connections on plain sockets, and `handshake` authenticates
-the shm and tcp links that come through them. Of this package, it may import only `tasks` and the data path (`engine`,
-`links`, `algorithms`).
+hangs up on callers that never prove it. `sockets` dials plain sockets, `listener` accepts them, and `handshake`
+authenticates the shm and tcp links that come through them. Of this package, it may import only `tasks` and the data
+path (`engine`, `links`, `algorithms`).
 """

@@ -1,9 +1,9 @@
-"""Opens a shm or tcp link: each end proves the secret to the other, in four messages of fixed size.
+"""Opens a connection of a shm or tcp link: each end proves the secret to the other, in messages of fixed size.
 
 1. The dialler says whom it wants, who it is, and a nonce.
 2. The acceptor answers with its own nonce, and a proof.
-3. The dialler sends its proof.
-4. The acceptor says whether this attempt stands. Over a Unix socket, the ring's descriptor comes with that.
+3. The dialler sends its proof. For a tcp link, its `Resumption` follows.
+4. The acceptor sends its `Decision`. If it accepts, the ring's descriptor or its own `Resumption` comes with that.
 """
 
 import asyncio
@@ -11,17 +11,52 @@ import hmac
 import secrets
 import socket
 import struct
+from enum import Enum
 from typing import NamedTuple, Self
 
 from hcomm_proto.ipc.regions import Region
 from hcomm_proto.net import auth
+from hcomm_service.links.connection import Connection
 from hcomm_service.links.descriptors import peek_descriptor
 
 _MAGIC = b"hcomm\x00\x00\x01"
 _NONCE_BYTES = 16
 _PROOF_BYTES = 32
 _HELLO = struct.Struct(f"<8s16sIII{_NONCE_BYTES}s")
-_ACCEPTED, _DECLINED = b"Y", b"N"
+_RESUMPTION = struct.Struct("<5I")
+
+
+class Decision(Enum):
+    """The acceptor's answer to a dialler that has proved the secret."""
+
+    ACCEPTED = b"Y"
+    # The acceptor's own attempt stands, as when both ranks dialled at once.
+    DECLINED = b"N"
+    # The acceptor has no more use for the link.
+    CLOSED = b"X"
+
+
+class Resumption(NamedTuple):
+    """Which of a tcp link's connections this is, and how much of the other end's stream its sender has."""
+
+    stripe: int
+    # It rises with each connection of the stripe, so that an attempt which was overtaken can be told.
+    serial: int
+    consumed_count: int
+    started_count: int
+    missing_bytes: int
+
+    @classmethod
+    async def read(cls, connection: Connection) -> Self:
+        return cls(*_RESUMPTION.unpack(await _read(connection, _RESUMPTION.size)))
+
+    @property
+    def position(self) -> tuple[int, int, int]:
+        """As `TcpLink.attach` takes it."""
+        return self.consumed_count, self.started_count, self.missing_bytes
+
+    def pack(self) -> bytes:
+        return _RESUMPTION.pack(*self)
 
 
 class Hello(NamedTuple):
@@ -52,20 +87,28 @@ class Hello(NamedTuple):
         return auth.sign(secret, role + self.pack() + acceptor_nonce)
 
 
-async def introduce(connection: socket.socket, hello: Hello, secret: bytes) -> bool:
-    """Runs the dialler's side, and returns whether the link was accepted. Raises OSError.
-
-    The acceptor's answer stays in the socket until `finish`.
-    """
-    connection.send(hello.pack(), socket.MSG_NOSIGNAL)
+async def introduce(connection: Connection, hello: Hello, secret: bytes) -> None:
+    """Runs the dialler's side of the proofs. Like every step here, it raises OSError."""
+    connection.send_message(hello.pack())
     answer = await _read(connection, _NONCE_BYTES + _PROOF_BYTES)
     nonce = answer[:_NONCE_BYTES]
     _check(answer[_NONCE_BYTES:], hello.proof(secret, b"accept", nonce))
-    connection.send(hello.proof(secret, b"dial", nonce), socket.MSG_NOSIGNAL)
+    connection.send_message(hello.proof(secret, b"dial", nonce))
+
+
+async def read_decision(connection: Connection) -> Decision:
+    try:
+        return Decision(await _read(connection, 1))
+    except ValueError:
+        raise ConnectionError("it does not speak hcomm") from None
+
+
+async def is_ring_offered(connection: socket.socket) -> bool:
+    """Waits for the decision on a shm link. It stays in the socket, with the ring's descriptor, until `finish`."""
     await readable(connection)
     if not (decision := connection.recv(1, socket.MSG_PEEK)):
         raise ConnectionResetError("it closed the connection")
-    return decision == _ACCEPTED
+    return decision == Decision.ACCEPTED.value
 
 
 def offered_ring(connection: socket.socket) -> Region:
@@ -80,29 +123,21 @@ def finish(connection: socket.socket) -> None:
     connection.recv(1)
 
 
-async def read_hello(connection: socket.socket) -> Hello:
+async def read_hello(connection: Connection) -> Hello:
     """The acceptor's first step, which tells it whose secret to use."""
     return Hello.parse(await _read(connection, _HELLO.size))
 
 
-async def verify(connection: socket.socket, hello: Hello, secret: bytes) -> None:
-    """The acceptor's second step: proves the secret, and checks the dialler's proof. Raises OSError."""
+async def verify(connection: Connection, hello: Hello, secret: bytes) -> None:
+    """The acceptor's second step: proves the secret, and checks the dialler's proof."""
     nonce = secrets.token_bytes(_NONCE_BYTES)
-    connection.send(nonce + hello.proof(secret, b"accept", nonce), socket.MSG_NOSIGNAL)
+    connection.send_message(nonce + hello.proof(secret, b"accept", nonce))
     _check(await _read(connection, _PROOF_BYTES), hello.proof(secret, b"dial", nonce))
 
 
-def accept(connection: socket.socket, ring: Region | None) -> None:
-    """Accepts the link, and sends `ring` if there is one."""
-    if ring:
-        socket.send_fds(connection, [_ACCEPTED], [ring.descriptor])
-    else:
-        connection.send(_ACCEPTED, socket.MSG_NOSIGNAL)
-
-
-def decline(connection: socket.socket) -> None:
-    """Tells the dialler that this connection will not be the link, as when both ranks dialled at once."""
-    connection.send(_DECLINED, socket.MSG_NOSIGNAL)
+def offer_ring(connection: socket.socket, ring: Region) -> None:
+    """Accepts a shm link."""
+    socket.send_fds(connection, [Decision.ACCEPTED.value], [ring.descriptor])
 
 
 def _check(proof: bytes, expected: bytes) -> None:
@@ -110,13 +145,13 @@ def _check(proof: bytes, expected: bytes) -> None:
         raise ConnectionError("it does not know the secret")
 
 
-async def _read(connection: socket.socket, size_bytes: int) -> bytes:
+async def _read(connection: Connection, size_bytes: int) -> bytes:
     message = b""
     while len(message) < size_bytes:
-        more = await asyncio.get_running_loop().sock_recv(connection, size_bytes - len(message))
-        if not more:
-            raise ConnectionResetError("it closed the connection")
-        message += more
+        if more := connection.try_receive(size_bytes - len(message)):
+            message += more
+        else:
+            await readable(connection.socket)
     return message
 
 

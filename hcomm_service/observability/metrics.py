@@ -46,6 +46,7 @@ class _DaemonCollector(Collector):
         for name, count in self._failure_counts.copy().items():
             failures.add_metric([name], count)
         links = GaugeMetricFamily("hcomm_links", "Open links.", labels=[*_RANK_LABELS, "kind"])
+        retries = CounterMetricFamily("hcomm_retries", "Connections replaced.", labels=[*_RANK_LABELS, "kind"])
         started = CounterMetricFamily("hcomm_calls_started", "Collectives begun.", labels=_STREAM_LABELS)
         finished = CounterMetricFamily("hcomm_calls_finished", "Collectives ended.", labels=_STREAM_LABELS)
         sizes = CounterMetricFamily("hcomm_call_bytes", "Sizes of the collectives begun.", labels=_STREAM_LABELS)
@@ -54,13 +55,15 @@ class _DaemonCollector(Collector):
             kinds = collections.Counter(link.kind for g in member.engine.groups for link in g.links.copy().values())
             for kind, count in kinds.items():
                 links.add_metric([*place, kind], count)
+            for kind in ("control", "tcp", "grpc"):
+                retries.add_metric([*place, kind], member.broker.reconnections.counts[kind])
             for lane in member.engine.lanes:
                 report, labels = lane.report(), [*place, lane.stream]
                 started.add_metric(labels, report.started)
                 finished.add_metric(labels, report.finished)
                 sizes.add_metric(labels, lane.total_bytes)
                 age.add_metric(labels, report.waited)
-        yield from (failures, links, started, finished, sizes, age)
+        yield from (failures, links, retries, started, finished, sizes, age)
         yield from _transfer_metrics(members)
 
 

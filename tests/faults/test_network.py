@@ -80,8 +80,8 @@ def test_a_rank_whose_network_fails_is_lost(cluster, relay, setup, call, victim,
 
 
 @pytest.mark.parametrize("call", ["all_reduce", "send_recv"])
-def test_a_cut_link_between_live_ranks_is_no_loss(cluster, relay, call):
-    job = start_behind(relay, cluster, work_until_stopped, Setup(2, "tcp"), call, LARGE)
+def test_a_lasting_cut_between_live_ranks_is_no_loss(cluster, relay, call):
+    job = start_behind(relay, cluster, work_until_stopped, Setup(2, "tcp"), call, LARGE, liveness_timeout=LIVENESS_S)
     await_random_moment(job, call)
     relay.cut(job.data_ports.intersection)
     for error in job.outcomes():
@@ -106,7 +106,7 @@ def resume_after_a_cut(comm):
 
 
 def test_resume_mends_a_cut_link(cluster, relay):
-    job = start_behind(relay, cluster, resume_after_a_cut, Setup(2, "tcp"))
+    job = start_behind(relay, cluster, resume_after_a_cut, Setup(2, "tcp"), liveness_timeout=LIVENESS_S)
     await_random_moment(job)
     relay.cut(job.data_ports.intersection)
     job.hear()
@@ -157,7 +157,7 @@ def test_data_that_is_lost_as_its_sender_leaves_is_blamed_on_the_link(cluster, r
     relay.stall(links.__contains__)
     job.tell(ranks=[0])
     job.hear([1])
-    relay.cut(links.__contains__)
+    relay.cut(lambda ports: ports in links or job.data_ports & ports)
     (warnings,) = job.results([0])
     if call == "send":  # The receiver has yet to miss anything, so only the sender can tell.
         assert "may not have reached rank 1" in warnings

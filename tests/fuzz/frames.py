@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import socket
+import struct
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ops import Op
 from hcomm_service.engine.context import Symptom
+from hcomm_service.links.connection import Connection
 from hcomm_service.links.frames import HEADER, HEADER_BYTES, Kind
 from hcomm_service.links.grpc_link import GrpcLink, encode_chunk
 from hcomm_service.links.tcp import TcpLink
@@ -22,6 +24,9 @@ INPUT_BYTES_MAX = 16 << 10  # A socket takes this much with nobody reading.
 _SEPARATOR = b"\xfe\xed"
 _LARGE_BYTES = 70_000
 _REGION_ID = 1
+# What comes before each header on a tcp link: how many frames its sender has consumed, and the kind of record.
+RECORD_PREFIX = struct.Struct("<II")
+FRAME, ACKNOWLEDGEMENT, END = range(3)
 _SUM = Call(Op.ALL_REDUCE, "uint8", count=MESSAGE_BYTES, reduction="sum")
 
 
@@ -34,7 +39,21 @@ def encode(link, *frames):
     """The input that sends those frames over that kind of link."""
     if link == "grpc":
         frames = [encode_chunk(each[:HEADER_BYTES], each[HEADER_BYTES:]) for each in frames]
-    return (b"" if link == "tcp" else _SEPARATOR).join(frames)
+    if link == "tcp":
+        return b"".join(RECORD_PREFIX.pack(0, FRAME) + each for each in frames)
+    return _SEPARATOR.join(frames)
+
+
+def notice(kind, consumed_count=0):
+    """A record of a tcp link that is no frame."""
+    return RECORD_PREFIX.pack(consumed_count, kind) + bytes(HEADER_BYTES)
+
+
+def tcp_link(group, connected):
+    """A link to rank 1 over a socket, which is not replaced when it fails."""
+    link = TcpLink(1, group, lambda reason: link.give_up(reason), group.window_bytes)
+    assert link.attach(Connection(connected), (0, 0, 0))
+    return link
 
 
 def _over_tcp(group, data, use):
@@ -42,7 +61,7 @@ def _over_tcp(group, data, use):
     with theirs:
         theirs.sendall(data)
         theirs.shutdown(socket.SHUT_WR)
-        group.add(TcpLink(1, group, ours))
+        group.add(tcp_link(group, ours))
         use()
 
 
@@ -122,7 +141,7 @@ def collective(link, data):
         return None
     header, payload = COLLECTIVE_FRAME[:HEADER_BYTES], (out - x).tobytes()
     if link == "tcp":
-        assert data.startswith(header + payload)
+        assert header + payload in data
     elif link == "grpc":
         chunk = data.split(_SEPARATOR)[0]
         assert (chunk[2 : 2 + HEADER_BYTES], chunk[-MESSAGE_BYTES:]) == (header, payload)
@@ -157,7 +176,8 @@ def _transfer_seeds(link):
     if link == "shm":
         large = frame(Kind.DATA, 1, 0, REFERENCE.pack(_REGION_ID, 0, False), _LARGE_BYTES)
     offer = frame(Kind.OFFER, 1, _LARGE_BYTES, tag=1)
-    return [encode(link, *_FRAMES), encode(link, offer, large), *(encode(link, each) for each in _FRAMES)]
+    seeds = [encode(link, *_FRAMES), encode(link, offer, large), *(encode(link, each) for each in _FRAMES)]
+    return seeds + [notice(ACKNOWLEDGEMENT, 1) + seeds[0] + notice(END)] * (link == "tcp")
 
 
 SEEDS = {

@@ -23,6 +23,7 @@ from hcomm_proto.root_info import Root, RootInfo, encode, find_root
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.algorithms.choice import Layout
 from hcomm_service.engine.compiler import Compiler
+from hcomm_service.links.connection import Connection
 from hcomm_service.net import handshake
 
 
@@ -33,9 +34,9 @@ def _loop():
 
 def hello(data):
     async def accept():
-        greeting = await handshake.read_hello(ours)
+        greeting = await handshake.read_hello(Connection(ours))
         assert data.startswith(greeting.pack())
-        await handshake.verify(ours, greeting, b"secret")
+        await handshake.verify(Connection(ours), greeting, b"secret")
         raise AssertionError("it got in without the secret")
 
     ours, theirs = socket.socketpair()

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 import pytest
 
+from fuzz.frames import tcp_link
 from harness import wait_until
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import BYTE
@@ -18,14 +19,14 @@ from hcomm_proto.v1.link_pb2 import Chunk
 from hcomm_service.algorithms.schedule import LINK_WINDOW_FRAMES
 from hcomm_service.daemon import Client
 from hcomm_service.embedded import EmbeddedDaemon
-from hcomm_service.links import grpc_link, shm, tcp
+from hcomm_service.links import grpc_link, receive_buffer, shm, tcp
 from hcomm_service.links.frames import HEADER, Header
 from hcomm_service.links.link import LinkClosedError, Mode
 
 LANE_ID = 7
 FRAME_BYTES_MAX = 512 << 10
 TINY_BYTES_MAX = 8  # The most that shares a cache line with its header on shm.
-EDGES = (TINY_BYTES_MAX, shm.INLINE_BYTES_MAX, *tcp.JOINED_BYTES_MAX)
+EDGES = (TINY_BYTES_MAX, shm.INLINE_BYTES_MAX, tcp.JOINED_BYTES_MAX, receive_buffer.JOINED_BYTES_MAX)
 SIZES = [0, 1, *(edge + step for edge in EDGES for step in (-1, 0, 1)), 100_003, FRAME_BYTES_MAX]
 
 
@@ -256,6 +257,8 @@ def fill(sender):
 @pytest.mark.parametrize("ends", ["tcp", "grpc"], indirect=True)
 def test_frames_that_never_left_are_known_to_be_lost(ends):
     sender, receiver = ends
+    if sender.link.kind == "tcp":  # The kernel would take a whole window.
+        sender.link.connection.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 64 << 10)
     fill(sender)
     receiver.link.close()
     for _ in range(2):  # The first may have been made in passing, by a caller that ignores its result.
@@ -269,7 +272,7 @@ def test_frames_that_never_left_are_known_to_be_lost(ends):
 def test_a_reset_is_told_from_the_end_that_a_leaving_peer_makes(ends):
     with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()) as near:
         far, _ = server.accept()
-        link = tcp.TcpLink(1, ends[0].group, near)
+        link = tcp_link(ends[0].group, near)
         far.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
         far.close()
         with pytest.raises(LinkClosedError):

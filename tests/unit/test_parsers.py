@@ -14,7 +14,6 @@ from hcomm_proto.net.address import Address
 from hcomm_proto.ops import LINKS
 from hcomm_proto.v1 import common_pb2
 from hcomm_service.links.frames import HEADER_BYTES, Kind
-from hcomm_service.links.tcp import TcpLink
 
 MESSAGE = b"8 bytes."
 GOOD = frame(Kind.EAGER, 0, 8, MESSAGE)
@@ -65,13 +64,13 @@ def receive_by_hand(rig, mailbox):
 def test_a_peer_may_not_send_more_than_its_credit(excess, expected):
     # The credit is 1 MiB, and each message costs 256 bytes more than its size.
     sizes = [(64 << 10) - 256] * 15 + [(64 << 10) - 2 * 256 - len(MESSAGE) + excess]
-    unwanted = b"".join(frame(Kind.EAGER, 0, size, bytes(size), tag=9) for size in sizes)
+    unwanted = [frame(Kind.EAGER, 0, size, bytes(size), tag=9) for size in sizes]
     ours, theirs = socket.socketpair()
     with theirs, Rig(2) as rig:
         mailbox, group = rig.mailbox(0)
-        group.add(TcpLink(1, group, ours))
+        group.add(frames.tcp_link(group, ours))
         theirs.settimeout(DEADLINE_S)
-        sending = scribbling.in_thread(theirs.sendall, unwanted + GOOD)
+        sending = scribbling.in_thread(theirs.sendall, frames.encode("tcp", *unwanted, GOOD))
         assert receive_by_hand(rig, mailbox) == expected
         sending.result(DEADLINE_S)
 

@@ -227,7 +227,7 @@ cdef class Channel:
             elif frame or not first(&self._outflows) or self._send_piece(<Request*>first(&self._outflows)) != READY:
                 break
             has_progressed = True
-        if self.link.is_backlogged and self.link.flush() != READY:
+        if self.link.is_backlogged and (self.link.flush() if first(&self._flushing) else self.link.push()) != READY:
             return has_progressed
         if first(&self._flushing) and not self.link.send_failure:
             self.end_all(&self._flushing, DONE)

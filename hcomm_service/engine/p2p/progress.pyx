@@ -127,7 +127,7 @@ cdef class Progress(Submitter):
     def unfinished(self, Py_ssize_t count):
         """Returns up to `count` of those, oldest first, as (transfer, start, whether it has yet to be matched)."""
         cdef Request* copies = <Request*>PyMem_Calloc(count, sizeof(Request))
-        cdef Py_ssize_t index, found = 0
+        cdef Py_ssize_t found = 0
         if not copies:
             raise MemoryError
         names = [None] * count

@@ -1,0 +1,50 @@
+"""Dialling the sockets of links, and reading a TCP connection's state from the kernel."""
+
+import asyncio
+import socket
+import struct
+
+from hcomm_proto.config import routes
+from hcomm_proto.ipc import forks
+from hcomm_service.links.connection import Connection
+
+# The start of Linux's `tcp_info`: the state, and the unanswered retransmissions and probes in a row.
+_TCP_INFO = struct.Struct("BxBB")
+_ESTABLISHED = 1
+# About a second without an answer. One more probe is allowed, since a healthy host answers only two a second.
+_RETRANSMISSIONS_MAX, _PROBES_MAX = 1, 2
+
+
+async def connect(family: int, kind: int, address: str | tuple[str, int]) -> Connection:
+    """Raises OSError."""
+    dialling = forks.parent_only(socket.socket(family, kind))
+    try:
+        dialling.setblocking(False)
+        await asyncio.get_running_loop().sock_connect(dialling, address)
+    except BaseException:
+        dialling.close()
+        raise
+    return Connection(dialling)
+
+
+async def connect_tcp(address: tuple[str, int], timeout_s: float) -> Connection:
+    """`address` has an IP address. Raises OSError, which may be TimeoutError."""
+    async with asyncio.timeout(timeout_s):
+        connection = await connect(routes.family_of(address[0]), socket.SOCK_STREAM, address)
+    connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return connection
+
+
+def prepare_for_frames(connection: socket.socket) -> None:
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+
+
+def trouble_of(connection: socket.socket, *, may_end: bool) -> str:
+    """Why a connection should be replaced, or "". `may_end` if the other end may have closed it on purpose."""
+    state, retransmissions, probes = _TCP_INFO.unpack(
+        connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
+    )
+    if retransmissions > _RETRANSMISSIONS_MAX or probes > _PROBES_MAX:
+        return "nothing that was sent got through"
+    return "" if state == _ESTABLISHED or may_end else "its connection was closed"
