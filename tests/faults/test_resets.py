@@ -43,7 +43,8 @@ def work_until_file_exists(comm, path):
         if step == 0:
             tell()
         if comm.all_reduce(int(path.exists()), op="max"):
-            return comm.describe()["retries"]
+            break
+    return comm.describe()["retries"]
 
 
 @setups(Setup(2, "tcp"), Setup(4, "tcp"), Setup(3, "tcp", "remote"))

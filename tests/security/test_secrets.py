@@ -26,7 +26,7 @@ from hcomm_proto.net.address import socket_address
 from hcomm_proto.root_info import find_root
 from hcomm_proto.v1 import common_pb2, daemon_pb2, rendezvous_pb2
 from hcomm_service.bootstrap.client import VOTE_METHOD
-from hcomm_service.links.connection import Connection
+from hcomm_service.links import connection as link_connection
 from hcomm_service.net import handshake, interceptor
 
 SERVICES = {
@@ -200,7 +200,7 @@ async def test_a_dialler_proves_nothing_to_an_acceptor_without_the_secret():
         hello, nonce = handshake.Hello.new("00" * 16, 1, 0, 1), bytes(16)
         acceptor.send(nonce + hello.proof(b"another secret", b"accept", nonce))
         with pytest.raises(ConnectionError, match="does not know the secret"):
-            await asyncio.wait_for(handshake.introduce(Connection(dialler), hello, b"the secret"), 30)
+            await asyncio.wait_for(handshake.introduce(link_connection.Connection(dialler), hello, b"the secret"), 30)
         assert acceptor.recv(1000) == hello.pack()
 
 
