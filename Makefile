@@ -16,7 +16,7 @@ C_FILES := $(HEADERS) $(shell find tests benchmarks -name '*.[ch]' 2>/dev/null)
 COMPILED_MODULES := $(subst /,.,$(patsubst proto/%,%,$(patsubst client/%,%,$(PYX:.pyx=))))
 
 .DEFAULT_GOAL := demo
-.PHONY: help demo docs test test-quick test-compose test-torch-suite chaos fuzz proto wheel always
+.PHONY: help demo docs test test-quick test-compose test-torch-suite simulate chaos fuzz proto wheel always
 .PHONY: lint lint-python lint-cython lint-c lint-stubs instrumented sanitize sanitize-short
 .PHONY: bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables bench-ddp bench-extras
 .PHONY: bench-recovery bench-sweep bench-overlap bench-rendezvous bench-floors
@@ -44,6 +44,10 @@ docs: $(VENV)/.hcomm-dev-installed ## Builds the manual in build/site, and fails
 
 test-compose: $(VENV)/.hcomm-dev ## Runs only the tests in containers
 	$(BIN)/python -m pytest tests/integration $(ARGS)
+
+# It runs 100,000 seeds on one core. ARGS="--first 50000 --seeds 50000" runs a part of them.
+simulate: $(VENV)/.hcomm ## Runs liveness and reconfiguration on a simulated network
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python -m simulation $(ARGS)
 
 # It needs root. ARGS="--seconds 60" shortens it from 30 minutes, and ARGS="--help" lists the other options.
 chaos: $(VENV)/.hcomm ## Strikes a running job with faults and harmless events; needs root

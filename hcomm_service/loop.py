@@ -20,7 +20,7 @@ class ControlLoop(asyncio.SelectorEventLoop):
 
 
 class _TickingSelector(selectors.EpollSelector):
-    """Wakes often enough for the clock to tell a sleep from a pause. With no timer set, the difference is of no use."""
+    """Wakes often enough for the clock to tell a sleep from a pause. With no timer set, nothing needs to."""
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         return super().select(None if timeout is None else min(timeout, clock.TICK_S))

@@ -77,7 +77,7 @@ def faults(world):
 
 
 def departures(world):
-    """Ranks leave together, perhaps during a harmless event. Every survivor hears of each, and none is reported lost."""
+    """Ranks leave together, perhaps during a harmless event. All survivors hear of each, and report no loss."""
     world.join()
     leavers = world.some(world.nodes)
     maybe_disturb(world)

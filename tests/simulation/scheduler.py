@@ -76,7 +76,7 @@ class Scheduler:
 
 
 class Loop(asyncio.AbstractEventLoop):
-    """One process's control loop. As with `ControlLoop`, its clock leaves out the longer times in which it is stopped."""
+    """One process's control loop. As with `ControlLoop`, its clock leaves out all but brief stops."""
 
     get_debug = bool
 
