@@ -6,8 +6,9 @@ import statistics
 
 import click
 
-from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery, rendezvous, report, slow_link, tables
-from benchmarks.contenders import MIB, PATHS, PEERS, Cell, Contender
+from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery, rendezvous, report, tables
+from benchmarks.between_hosts import hosts_command
+from benchmarks.contenders import MIB, PATHS, Cell, Contender
 from benchmarks.options import choose, json_option, list_option, paths_option, refuse_wrong, verdict
 from benchmarks.speed_commands import floors_command, overlap_command, speed_command, sweep_command
 from benchmarks.tuning_commands import algorithms_command, merge_command, targets_command
@@ -20,6 +21,7 @@ from hcomm.cli.bench import ByteSize
         sweep_command,
         overlap_command,
         floors_command,
+        hosts_command,
         targets_command,
         merge_command,
         algorithms_command,
@@ -130,21 +132,6 @@ def recovery_command(paths: list[str], peers: list[str], turns: int) -> None:
     for contender, each in times_s.items():
         met = verdict(max(each) < recovery.TARGET_S, f"{recovery.TARGET_S:g} s") * (contender.library == "hcomm")
         click.echo(f"{contender.name}: {statistics.median(each):.3f} s, and at worst {max(each):.3f} s{met}")
-
-
-@main.command("hosts")
-@click.option("--turns", type=click.IntRange(1), default=3, help="Turns of each contender.")
-def hosts_command(turns: int) -> None:
-    """Time a 64 MiB all-reduce between two hosts over 1 Gbit/s. It needs root, for network namespaces."""
-    times_s, correct = slow_link.median_times_s([Contender("hcomm", "hcomm", "auto"), PEERS["gloo"]], turns)
-    share = slow_link.CELL.nbytes / slow_link.WIRE_BYTES_PER_S / times_s["hcomm"]
-    click.echo(f"hcomm {times_s['hcomm']:.3f} s, Gloo {times_s['gloo']:.3f} s")
-    for text, value, target in (
-        ("of the wire's limit", share, slow_link.WIRE_SHARE_TARGET),
-        ("times Gloo's speed", times_s["gloo"] / times_s["hcomm"], slow_link.GLOO_RATIO_TARGET),
-    ):
-        click.echo(f"{value:.3f} {text} ({'target' if value >= target else 'MISSED'}: {target})")
-    refuse_wrong([] if correct else ["the all-reduce between hosts"])
 
 
 @main.command("tables")

@@ -15,7 +15,7 @@ _SUMS_PER_ARRAY_MAX = 200
 
 
 def make_workload(library: Library, cell: Cell) -> Workload:
-    op, dtype = SEND_RECV if cell.op == "halo" else cell.op, find_dtype(cell.dtype)
+    op, dtype = SEND_RECV if cell.op in ("halo", "exchange") else cell.op, find_dtype(cell.dtype)
     in_place = op == "all_reduce"
     return Workload(op, cell.nbytes, dtype, library.rank, library.size, in_place=in_place, allocate=library.empty)
 

@@ -26,6 +26,7 @@ class Contender:
     # Settings of hcomm, if they are not to be its defaults.
     algorithm: str | None = None
     buffer_bytes: int | None = None
+    tls: bool = False
 
 
 def _by_name(*contenders: Contender) -> dict[str, Contender]:

@@ -22,11 +22,11 @@ class Floor:
 
 
 @contextlib.contextmanager
-def built() -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="hcomm-floors-") as directory:
-        program = Path(directory, "floors")
+def built(source: Path = SOURCE) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=f"hcomm-{source.stem}-") as directory:
+        program = Path(directory, source.stem)
         compiler = shlex.split(os.environ.get("CC", "cc"))
-        _output_of([*compiler, "-std=c11", "-O2", "-Wall", "-Wextra", "-Werror", "-o", str(program), str(SOURCE)])
+        _output_of([*compiler, "-std=c11", "-O2", "-Wall", "-Wextra", "-Werror", "-o", str(program), str(source)])
         yield program
 
 

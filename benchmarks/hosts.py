@@ -5,11 +5,15 @@ import ctypes
 import os
 import secrets
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 INTERFACE = "eth0"
 _CLONE_NEWNET = 0x40000000
+
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -25,17 +29,25 @@ class Host:
     def run(self, command: str) -> None:
         subprocess.run([*self.prefix, *command.split()], check=True)
 
+    def output(self, command: str) -> str:
+        return subprocess.check_output([*self.prefix, *command.split()], text=True)
+
+    def call(self, function: Callable[..., Result], *args: Any) -> Result:
+        """Calls it on a thread that is here. A socket that it opens stays here, whichever thread uses it."""
+        with ThreadPoolExecutor(1, initializer=self.enter) as thread:
+            return thread.submit(function, *args).result()
+
     def enter(self) -> None:
         """Moves the calling thread here, and so all threads that it starts later."""
         with open(f"/run/netns/{self.namespace}") as namespace:
             if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), _CLONE_NEWNET):
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), namespace.name)
 
-    def job_variables(self, size: int) -> dict[str, str]:
+    def job_variables(self, size: int, port: int = 7700) -> dict[str, str]:
         """For hcomm and Gloo, in a job whose rank 0 is here."""
         return {
             "HCOMM_SIZE": str(size),
-            "HCOMM_ROOT": f"{self.address}:7700",
+            "HCOMM_ROOT": f"{self.address}:{port}",
             "HCOMM_TOKEN": secrets.token_hex(16),
             "GLOO_SOCKET_IFNAME": INTERFACE,
         }

@@ -5,6 +5,7 @@ Between calls the ranks sleep on a socket, so the jobs of all contenders can sta
 
 import contextlib
 import copy
+import itertools
 import os
 import socket
 import subprocess
@@ -19,7 +20,7 @@ from typing import Any, TypeVar
 import click
 import psutil
 
-from benchmarks import mpi
+from benchmarks import certificates, mpi
 from benchmarks.contenders import Contender
 from benchmarks.hosts import Host
 from hcomm.cli.launcher import HCOMM_COMMAND
@@ -30,6 +31,9 @@ CALL_TIMEOUT_S = 600
 EXIT_TIMEOUT_S = 20
 
 Result = TypeVar("Result")
+
+# Several jobs may share hosts.
+_root_ports = itertools.count(7700)
 
 
 class Job:
@@ -86,8 +90,10 @@ def started(contender: Contender, size: int, placed: Sequence[Host] = (), deaths
         listener.settimeout(0.2)
         environment = _environment(contender, directory)
         starts = [(_launch_command(contender, size, deaths), environment)]
-        if placed:
-            environment |= placed[0].job_variables(size)
+        if placed and contender.library == "mpi":
+            starts = [(mpi.launch_command_across(contender, placed, Path(directory)), environment)]
+        elif placed:
+            environment |= placed[0].job_variables(size, next(_root_ports))
             starts = [
                 ([*host.prefix, sys.executable], environment | {"HCOMM_RANK": str(rank)})
                 for rank, host in enumerate(placed)
@@ -138,5 +144,6 @@ def _environment(contender: Contender, directory: str) -> dict[str, str]:
         "HCOMM_LINK": contender.link,
         "GLOO_SOCKET_IFNAME": "lo",
         "GLOO_STORE_FILE": os.path.join(directory, "store"),
+        **({"HCOMM_TLS": str(certificates.make(Path(directory, "tls")))} if contender.tls else {}),
         **(mpi.variables(contender) if contender.library == "mpi" else {}),
     }

@@ -77,6 +77,9 @@ class Hcomm:
                 hcomm.Send(names["x_leftward"], names["left"], tag=1),
             ]
             return "comm.batch_send_recv(transfers)", {"comm": self.comm, "transfers": transfers}
+        if op == "exchange":
+            transfers = [hcomm.Recv(names["out"], names["left"]), hcomm.Send(names["x"], names["right"])]
+            return "comm.batch_send_recv(transfers)", {"comm": self.comm, "transfers": transfers}
         line = {
             "all_reduce": "comm.all_reduce(x)",
             "broadcast": "comm.broadcast(x, root=0)",

@@ -3,9 +3,21 @@
 import os
 import platform
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.contenders import Contender
+from benchmarks.hosts import INTERFACE, Host
+
+# Stands in for ssh, which is given a host's address and a command. Open MPI tells hosts apart by their names.
+_AGENT = """#!/bin/sh
+case $1 in
+{cases}
+esac
+shift
+exec ip netns exec $name unshare --uts sh -c "hostname $name; $*"
+"""
 
 
 def prefix(contender: Contender) -> Path:
@@ -40,6 +52,20 @@ def launch_command(contender: Contender, size: int) -> list[str]:
         command[1:1] = ["-launcher", "fork", "-localhost", "127.0.0.1", "-hosts", "127.0.0.1"]
         if contender.implementation == "mpich":
             command += ["-bind-to", "core"]
+    return [*command, str(programs / "python"), "-m", "mpi4py"]
+
+
+def launch_command_across(contender: Contender, placed: Sequence[Host], directory: Path) -> list[str]:
+    """For Open MPI, with a rank on each of `placed`. Hosts share the cores, so it must not pin their ranks."""
+    programs, agent, slots = prefix(contender) / "bin", directory / "agent", Counter(placed)
+    agent.write_text(_AGENT.format(cases="\n".join(f"{host.address}) name={host.namespace};;" for host in slots)))
+    agent.chmod(0o700)
+    command = [*placed[0].prefix, str(programs / "mpiexec"), "-n", str(len(placed)), "--allow-run-as-root"]
+    command += ["--host", ",".join(f"{host.address}:{count}" for host, count in slots.items()), "--bind-to", "none"]
+    command += ["--prtemca", "plm_ssh_agent", str(agent), "--prtemca", "plm_ssh_no_tree_spawn", "1"]
+    command += ["--leave-session-attached", "--mca", "btl_tcp_if_include", INTERFACE]
+    command += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm,tcp"]
+    command += ["--mca", "mpi_yield_when_idle", str(int(_is_oversubscribed(len(placed))))]
     return [*command, str(programs / "python"), "-m", "mpi4py"]
 
 

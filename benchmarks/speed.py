@@ -16,6 +16,7 @@ import numpy as np
 
 from benchmarks import busy, job, libraries, mpi, timing
 from benchmarks.contenders import BEST_MPI, MIB, PATHS, SHM_MPIS, TARGETS, Cell, Contender, peers_of
+from benchmarks.hosts import Host
 
 # Reading the clock takes about 0.1 µs, which is 1% of this.
 SAMPLE_MIN_S = 10e-6
@@ -123,12 +124,14 @@ class Entry:
 
 
 @contextlib.contextmanager
-def joined_jobs(contenders: Sequence[Contender], size: int, versions: set[str]) -> Iterator[list[job.Job]]:
+def joined_jobs(
+    contenders: Sequence[Contender], size: int, versions: set[str], placed: Sequence[Host] = ()
+) -> Iterator[list[job.Job]]:
     """A job for each contender that can run `size` ranks here. Their libraries are added to `versions`."""
     with contextlib.ExitStack() as stack:
 
         def start(contender: Contender) -> job.Job:
-            started = stack.enter_context(job.started(contender, size))
+            started = stack.enter_context(job.started(contender, size, placed))
             versions.update(started.call(libraries.version))
             return started
 

@@ -1,7 +1,9 @@
 """The benchmarks run, check results and do their arithmetic right. Nothing here asserts a speed."""
 
+import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -13,7 +15,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import busy, floors, job, libraries, mpi, report, speed, targets, timing
+from benchmarks import busy, delay_line, floors, job, libraries, mpi, report, speed, targets, timing
 from benchmarks.contenders import DTYPES, OPERATIONS, PATHS, PEERS, SIZES, Cell, Target
 from hcomm.cli.workload import Workload
 from hcomm_proto.dtypes import find_dtype
@@ -161,6 +163,21 @@ def test_algorithms_times_every_algorithm_and_smaller_rounds(op):
     assert min(times_us.values()) > 0
     assert rows["auto chooses"][0] in BUILDERS[op] and rows["The fastest"][0] in rows
     assert int(rows["auto, buffer of 64 KiB"][0].split("(")[1].rstrip(")")) > 1
+
+
+@pytest.mark.usefixtures("network")
+def test_the_delay_line_joins_every_pair_of_hosts_and_is_never_early():
+    data = np.random.default_rng(1).bytes(100_000)
+    with delay_line.distant_hosts(3, round_trip_s=0.04) as line:
+        for source, target in itertools.permutations(line.hosts, 2):
+            with source.call(socket.socket) as near, target.call(socket.create_server, (target.address, 0)) as server:
+                start_s = time.monotonic()
+                near.settimeout(30)
+                near.connect(server.getsockname())
+                assert time.monotonic() - start_s >= line.round_trip_s
+                near.sendall(data)
+                with server.accept()[0] as far:
+                    assert far.recv(len(data), socket.MSG_WAITALL) == data
 
 
 def test_join():
