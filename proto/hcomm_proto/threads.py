@@ -3,7 +3,9 @@
 It reads only the names of files and functions. Variables and lines of source may hold secrets.
 """
 
+import gc
 import itertools
+import os
 import sys
 import threading
 import traceback
@@ -22,14 +24,17 @@ _SUPPORTING_PACKAGES = {*_OUR_PACKAGES, *sys.stdlib_module_names, "grpc", "googl
 # The frames of one thread, innermost first, each with its line number.
 _Frames = list[tuple[FrameType, int]]
 
+# Held while garbage collection is off, so that no other thread turns it on, and no child is forked with it off.
+_reading = threading.Lock()
+os.register_at_fork(before=_reading.acquire, after_in_parent=_reading.release, after_in_child=_reading.release)
+
 
 def describe_threads(blocked_ids: Collection[int], *, with_stacks: bool) -> ThreadsReport:
     """Reports the program's own threads. `blocked_ids` are in the rank's compiled calls, which no stack shows."""
     known = {thread.ident: thread for thread in threading.enumerate()}
-    report, innermost = ThreadsReport(), sys._current_frames()  # noqa: SLF001
-    del innermost[threading.get_ident()]
-    for ident in sorted(innermost, key=lambda ident: ident != threading.main_thread().ident):
-        thread, frames = known.get(ident), list(traceback.walk_stack(innermost[ident]))
+    report, stacks = ThreadsReport(), _read_other_stacks()
+    for ident in sorted(stacks, key=lambda ident: ident != threading.main_thread().ident):
+        thread, frames = known.get(ident), stacks[ident]
         if thread and _is_helper(thread, frames):
             continue
         if ident in blocked_ids:
@@ -42,6 +47,24 @@ def describe_threads(blocked_ids: Collection[int], *, with_stacks: bool) -> Thre
         if with_stacks and len(report.stacks) < STACKS_MAX:
             report.stacks.append(_stack(thread.name if thread else f"thread {ident}", frames))
     return report
+
+
+def _read_other_stacks() -> dict[int, _Frames]:
+    """The frames of every thread but this one.
+
+    Python 3.11 may collect garbage as it makes a frame's object. If a finalizer then lets the frame's thread return,
+    the interpreter reads freed memory. So collection is off meanwhile.
+    """
+    with _reading:
+        was_collecting = gc.isenabled()
+        gc.disable()
+        try:
+            innermost = sys._current_frames()  # noqa: SLF001
+            del innermost[threading.get_ident()]
+            return {ident: list(traceback.walk_stack(frame)) for ident, frame in innermost.items()}
+        finally:
+            if was_collecting:
+                gc.enable()
 
 
 def _is_helper(thread: threading.Thread, frames: _Frames) -> bool:
