@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack, contextmanager
 from typing import NamedTuple
 
+from hcomm_proto import clock
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import (
@@ -26,6 +27,7 @@ from hcomm_proto.errors import (
     InvalidArgumentError,
     MismatchError,
     PeerLostError,
+    ResourceError,
     name_ranks,
     printable,
 )
@@ -202,6 +204,9 @@ class Daemon:
         root = Root(address, auth.sign(peers.secret, b"id" + identity)[:16].hex(), secret, fixed=True)
         view, rank = parent.liveness.view, ranks.index(peers.rank)
 
+        def is_hopeless() -> bool:
+            return any(map(view.is_gone, ranks)) or isinstance(parent.engine.failure, ResourceError)
+
         async with AsyncExitStack() as held:
             local.forming.add((group, number))
             held.callback(local.forming.discard, (group, number))
@@ -217,9 +222,10 @@ class Daemon:
                 self._first_join(root, address, sub_local, partial_request, retries, hosts, peers.cpu_share)
             )
             held.callback(joining.cancel)
-            departure = asyncio.create_task(parent.liveness.until(lambda: any(map(view.is_gone, ranks))))
-            held.callback(departure.cancel)
-            await asyncio.wait([joining, departure], return_when=asyncio.FIRST_COMPLETED)
+            hopeless = asyncio.create_task(parent.liveness.until(is_hopeless))
+            held.callback(hopeless.cancel)
+            held.enter_context(_sharing_shortage(parent, settings))
+            await asyncio.wait([joining, hopeless], return_when=asyncio.FIRST_COMPLETED)
             # A member may leave the parent as soon as it has joined, while our own reply is still on its way.
             await asyncio.wait([joining], timeout=None if joining.done() else 1.0)
             if not joining.done():
@@ -227,8 +233,7 @@ class Daemon:
                 raise PeerLostError(
                     f"{name_ranks(gone)} of {peers.membership.name} went before joining the group", gone
                 )
-            with _explaining_shortage(peers.rank), _quoting_shortages(parent, ranks):
-                member = joining.result()
+            member = joining.result()
         local.groups_made[group] = max(local.groups_made[group], number + 1)
         return member
 
@@ -344,17 +349,32 @@ def _explaining_shortage(rank: int | None) -> Iterator[None]:
 
 
 @contextmanager
-def _quoting_shortages(parent: Member, ranks: Sequence[int]) -> Iterator[None]:
-    """If the group of `ranks` fails to form, puts first any shortage that a missing member has reported."""
+def _sharing_shortage(parent: Member, settings: Settings) -> Iterator[None]:
+    """While a group forms, a shortage that lasts breaks `parent`, since the other members are waiting for this rank.
+
+    If the group then fails to form, the shortage is given as the cause, whichever rank has it.
+    """
+
+    async def watch() -> None:
+        # Dialling the rendezvous is repeated until `connect_timeout`, when the others would only find this rank late.
+        patience_s, plenty_at_s = min(settings.liveness_timeout, settings.connect_timeout / 2), clock.running_s()
+        while not (shortage := current_shortage()) or clock.running_s() - plenty_at_s < patience_s:
+            plenty_at_s = plenty_at_s if shortage else clock.running_s()
+            await asyncio.sleep(clock.TICK_S)
+        parent.break_everywhere(resource_error(shortage, rank, parent.peers.name(rank)))
+
+    rank, watching = parent.peers.rank, asyncio.create_task(watch())
     try:
-        yield
-    except (ConnectError, CommTimeoutError) as error:
-        shortages = parent.liveness.view.shortages
-        for index, rank in enumerate(ranks):
-            if index in error.ranks and rank in shortages:
-                who = f"{parent.peers.name(rank)} of {parent.peers.membership.name}"
-                raise error.with_message(f"{who} has said that it has {printable(shortages[rank])}\n{error}") from None
+        with _explaining_shortage(rank):
+            yield
+    except HcommError as error:
+        if isinstance(error, ResourceError):
+            parent.break_everywhere(error)
+        if isinstance(parent.engine.failure, ResourceError):
+            raise copy.copy(parent.engine.failure) from None
         raise
+    finally:
+        watching.cancel()
 
 
 async def _find_root(root: Root, settings: Settings, retries: Retries) -> Address:

@@ -10,7 +10,7 @@ from hcomm_proto.collective.call import Call
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError
-from hcomm_proto.resources import check_descriptors, reporting_shortage
+from hcomm_proto.resources import STARTING_DESCRIPTORS, check_descriptors, reporting_shortage
 from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.v1.daemon_pb2 import ClientState, Standing
@@ -25,8 +25,6 @@ T = TypeVar("T")
 # An abort waits only this long for running calls to end: from a signal handler, the interrupted call never would.
 _ABORT_WAIT_S = 1.5
 _STOP_WAIT_S = 3.0
-# gRPC ends the process if it runs out of descriptors as it starts. No join needs fewer than this.
-_STARTING_DESCRIPTORS = 16
 
 
 class EmbeddedDaemon:
@@ -34,7 +32,7 @@ class EmbeddedDaemon:
 
     def __init__(self) -> None:
         with reporting_shortage(None), ExitStack() as cleanup:
-            check_descriptors(_STARTING_DESCRIPTORS)
+            check_descriptors(STARTING_DESCRIPTORS)
             self.loop = ControlLoop()
             cleanup.callback(self.loop.close)
             self.daemon = Daemon()
@@ -106,6 +104,9 @@ class EmbeddedSession:
             await at_most(self._member.ended.wait(), _ABORT_WAIT_S)
 
         self._host.call(abort())
+
+    def break_everywhere(self, error: HcommError) -> None:
+        self._on_loop(lambda: self._member.break_everywhere(error))
 
     def suspend(self) -> None:
         self._on_loop(self._member.suspend)

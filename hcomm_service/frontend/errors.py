@@ -1,4 +1,17 @@
-"""Why a daemon stops serving a client in mid-call. Other ranks see the `repr`, after "it was interrupted by"."""
+"""Why a daemon cannot serve a client's call. Other ranks see a `repr` from here after "it was interrupted by"."""
+
+from hcomm_proto.errors import HcommError, InvalidArgumentError, ResourceError
+from hcomm_proto.resources import check_descriptors, reporting_shortage
+
+
+def unmapped_error(rank: int | None = None) -> HcommError:
+    """The error for shared memory that the daemon does not have. Linux drops a descriptor that it has no room for."""
+    try:
+        with reporting_shortage(rank, "the daemon" if rank is None else f"the daemon of rank {rank}"):
+            check_descriptors()
+    except ResourceError as error:
+        return error
+    return InvalidArgumentError("the daemon could not map the client's shared memory (see `ulimit -n` there)")
 
 
 class ClientGoneError(Exception):

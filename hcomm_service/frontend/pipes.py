@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import socket
 from collections.abc import Coroutine
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
@@ -12,9 +13,9 @@ from google.protobuf.message import Message
 
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import InvalidArgumentError
-from hcomm_proto.ipc.packets import PacketSocket
+from hcomm_proto.ipc.packets import PACKET_BYTES_MAX, PacketSocket
 from hcomm_proto.v1.daemon_pb2 import Placement
-from hcomm_service.frontend.errors import ClientGoneError
+from hcomm_service.frontend.errors import ClientGoneError, unmapped_error
 from hcomm_service.net.interceptor import RpcContext
 
 M = TypeVar("M", bound=Message)
@@ -43,8 +44,16 @@ class MemoryPipe(PacketSocket):
             return np.empty(0, BYTE)
         array = self.importer.find(placement.region_id, placement.offset_bytes, size_bytes)
         if array is None:
-            raise InvalidArgumentError("the daemon could not map the client's shared memory (see `ulimit -n` there)")
+            raise unmapped_error()
         return array
+
+
+async def first_message(connection: socket.socket, message_type: type[M]) -> M:
+    """Reads a memory socket on the control loop, as far as its first message. It drops the regions that come before."""
+    loop = asyncio.get_running_loop()
+    while (packet := await loop.sock_recv(connection, PACKET_BYTES_MAX)).startswith(b"\0"):
+        pass
+    return message_type.FromString(packet)
 
 
 class StreamPipe:

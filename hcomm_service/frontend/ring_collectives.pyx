@@ -28,9 +28,9 @@ from google.protobuf.message import DecodeError
 
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
-from hcomm_proto.errors import HcommError, InvalidArgumentError, error_to_proto
+from hcomm_proto.errors import HcommError, ResourceError, error_to_proto
 from hcomm_proto.v1 import common_pb2
-from hcomm_service.frontend.errors import BadClientError, ClientGoneError
+from hcomm_service.frontend.errors import BadClientError, ClientGoneError, unmapped_error
 
 cdef enum:
     PLACES_MAX = CELL_BODY_BYTES // 16
@@ -43,6 +43,7 @@ cdef class RingCollectiveServer:
 
     cdef Executor _lane
     cdef StagingRing _ring
+    cdef int _rank
     cdef int _size
     cdef list _programs
     cdef PyObject* _known[KNOWN_CALLS]  # Borrowed from `_programs`.
@@ -53,6 +54,7 @@ cdef class RingCollectiveServer:
 
     def __init__(self, Executor lane not None, geometry, staging, end, share):
         self._lane, self._ring, self._size = lane, StagingRing(end, staging, geometry, share), geometry.size
+        self._rank = geometry.rank
         self._programs = [None] * KNOWN_CALLS
         self._parts = <char**>PyMem_Calloc(2 * geometry.size, sizeof(char*))
         if not self._parts:
@@ -181,9 +183,12 @@ cdef class RingCollectiveServer:
         self._lane.refuse(description.decode(errors="replace"))
 
     cdef void _refuse_unmapped(self) noexcept with gil:
-        self._refuse_call(
-            InvalidArgumentError("the daemon could not map the client's shared memory (see `ulimit -n` there)")
-        )
+        error = unmapped_error(self._rank)
+        if isinstance(error, ResourceError):  # Peers would take a refusal for a mismatch.
+            self._lane.interrupted("a collective", error)
+            self._reply_with(error)
+        else:
+            self._refuse_call(error)
 
     cdef void _refuse_call(self, error) noexcept:
         self._lane.refuse(f"refused: {error}")

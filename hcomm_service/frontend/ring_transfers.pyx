@@ -33,8 +33,8 @@ from hcomm_service.links.group cimport LinkGroup
 from hcomm_service.links.link cimport CAPTURE, CLOSED, PENDING, PURPOSE_SHIFT, READY, Header, Link, Status
 
 from hcomm_proto import limits
-from hcomm_proto.errors import InvalidArgumentError, error_to_proto
-from hcomm_service.frontend.errors import BadClientError, ClientGoneError
+from hcomm_proto.errors import error_to_proto
+from hcomm_service.frontend.errors import BadClientError, ClientGoneError, unmapped_error
 from hcomm_service.links.shm import ShmLink
 
 cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
@@ -323,7 +323,7 @@ cdef class RingTransferServer(Requester):
 
     cdef Status _send_error(self, Served* served) noexcept with gil:
         if served.is_unmapped:
-            error = InvalidArgumentError("the daemon could not map the client's shared memory (see `ulimit -n` there)")
+            error = unmapped_error()
         else:
             if served.request.outcome == FAILED:
                 self._mailbox.await_failure()

@@ -6,7 +6,8 @@ import json
 import os
 import socket
 import threading
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -21,6 +22,7 @@ from hcomm_proto.ipc.regions import Region
 from hcomm_proto.ipc.ring import RING_MEMORY_BYTES
 from hcomm_proto.limits import PIECE_BYTES, PROTOCOL_VERSION
 from hcomm_proto.net import auth, monitors
+from hcomm_proto.resources import resource_error, shortage_behind
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import daemon_pb2 as pb
 from hcomm_proto.v1 import daemon_pb2_grpc
@@ -30,11 +32,12 @@ from hcomm_service.engine.engine import Engine
 from hcomm_service.frontend.attachments import CollectiveServer, TransferServer
 from hcomm_service.frontend.errors import ClientGoneError
 from hcomm_service.frontend.leases import Lease, Leases
-from hcomm_service.frontend.pipes import MemoryPipe, Pipe, StreamPipe
+from hcomm_service.frontend.pipes import MemoryPipe, Pipe, StreamPipe, first_message
 from hcomm_service.frontend.ring_collectives import RingCollectiveServer
 from hcomm_service.frontend.ring_transfers import RingTransferServer
 from hcomm_service.membership import client_threads
 from hcomm_service.net import interceptor
+from hcomm_service.net.listener import OWN_USER_PATIENCE_S
 from hcomm_service.observability import monitor
 
 
@@ -50,6 +53,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         self.settings = settings
         self._leases = leases
         self._mask_key = mask_key
+        self._loop = asyncio.get_running_loop()
 
     @interceptor.carrying_errors
     async def GetRootInfo(self, request: pb.GetRootInfoRequest, context: interceptor.RpcContext) -> pb.RootInfo:
@@ -116,6 +120,11 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         return pb.Empty()
 
     @interceptor.carrying_errors
+    async def CommBreak(self, request: pb.CommBreakRequest, context: interceptor.RpcContext) -> pb.Empty:
+        self._leases[request.handle].member.break_everywhere(error_from_proto(request.error))
+        return pb.Empty()
+
+    @interceptor.carrying_errors
     async def CommSuspend(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Empty:
         self._leases[request.handle].member.suspend()
         return pb.Empty()
@@ -171,7 +180,15 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         """Serves a new connection to the memory socket on a thread of its own, if it is from this user or root."""
         if monitors.user_at_other_end(connection) not in (os.getuid(), 0):
             return False
-        threading.Thread(target=self._serve_memory_pipe, args=(MemoryPipe(connection),), daemon=True).start()
+        try:
+            threading.Thread(target=lambda: self._serve_memory_pipe(MemoryPipe(connection)), daemon=True).start()
+        except RuntimeError as failure:
+            with suppress(DecodeError):
+                async with asyncio.timeout(OWN_USER_PATIENCE_S):
+                    attachment = (await first_message(connection, pb.CollectiveRequest)).attachment
+                    reply = _error_reply(attachment, self._share_shortage(attachment, shortage_behind(failure)))
+                    await self._loop.sock_sendall(connection, reply.SerializeToString())
+            return False
         return True
 
     def _read_joining(
@@ -193,19 +210,21 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         attachment = getattr(first, "attachment", pb.Attachment())
         if bool(attachment.stream) != collectives:
             raise InvalidArgumentError("the first message must have an attachment, with a stream only for Collectives")
-        pipe, loop = StreamPipe(context), asyncio.get_running_loop()
+        pipe, loop = StreamPipe(context), self._loop
         served: asyncio.Future[HcommError | None] = loop.create_future()
 
         def serve() -> None:
             failure = None
             try:
-                self._serve_pipe(pipe, attachment, shared=False)
+                with self._sharing_shortage(attachment):
+                    self._serve_pipe(pipe, attachment, shared=False)
             except HcommError as error:
                 failure = error
             finally:
                 loop.call_soon_threadsafe(served.set_result, failure)
 
-        threading.Thread(target=serve, daemon=True).start()
+        with self._sharing_shortage(attachment):
+            threading.Thread(target=serve, daemon=True).start()
         try:
             if error := await asyncio.shield(served):
                 raise error
@@ -218,17 +237,34 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
             # A TransferRequest's attachment is the same field.
             if first := pipe.receive(pb.CollectiveRequest):
                 attachment = first.attachment
-                if attachment.HasField("workspace"):
-                    self._share_workspace(pipe, self._leases[attachment.handle], attachment.workspace)
-                else:
-                    self._serve_pipe(pipe, attachment, shared=True)
+                with self._sharing_shortage(attachment):
+                    if attachment.HasField("workspace"):
+                        self._share_workspace(pipe, self._leases[attachment.handle], attachment.workspace)
+                    else:
+                        self._serve_pipe(pipe, attachment, shared=True)
         except HcommError as error:
-            reply_type = pb.CollectiveReply if attachment.stream else pb.TransferReply
-            pipe.send(reply_type(error=error_to_proto(error)))
+            pipe.send(_error_reply(attachment, error))
         except DecodeError:
             pass
         finally:
             pipe.close()
+
+    @contextmanager
+    def _sharing_shortage(self, attachment: pb.Attachment) -> Iterator[None]:
+        try:
+            yield
+        except Exception as failure:
+            if shortage := shortage_behind(failure):
+                raise self._share_shortage(attachment, shortage) from failure
+            raise
+
+    def _share_shortage(self, attachment: pb.Attachment, shortage: str) -> HcommError:
+        """The error for a pipe that cannot be served. Other ranks get it too, as they may be waiting for its calls."""
+        member = self._leases[attachment.handle].member
+        error = resource_error(shortage, member.peers.rank, f"the daemon of {member.peers.name(member.peers.rank)}")
+        if not attachment.HasField("workspace"):
+            self._loop.call_soon_threadsafe(member.break_everywhere, error)
+        return error
 
     def _share_workspace(self, pipe: MemoryPipe, lease: Lease, wanted: pb.Workspace) -> None:
         """Gives the client the shared memory that is kept under a tag, creating it if the tag is new."""
@@ -262,6 +298,11 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
                     TransferServer(engine, pipe, staging).serve()
         finally:
             del lease.pipes[stream]
+
+
+def _error_reply(attachment: pb.Attachment, error: HcommError) -> pb.CollectiveReply | pb.TransferReply:
+    reply_type = pb.CollectiveReply if attachment.stream else pb.TransferReply
+    return reply_type(error=error_to_proto(error))
 
 
 def _serve_ring(engine: Engine, stream: str, pipe: MemoryPipe, region_id: int, staging: Array) -> None:

@@ -16,18 +16,20 @@ from hcomm_proto.errors import ResourceError
 # What dialling one peer may need.
 _SPARE_DESCRIPTORS = 4
 _FIRST_PAUSE_S = 0.01
+# gRPC ends the process if it runs out of descriptors as it starts. No join needs fewer than this.
+STARTING_DESCRIPTORS = 16
 
 
 def current_shortage() -> str:
     """What this process has run out of, and the limit to raise, to follow "it has". Empty if there is no shortage."""
     try:
-        check_descriptors(_SPARE_DESCRIPTORS)
+        check_descriptors()
     except OSError as error:
         return shortage_behind(error)
     return ""
 
 
-def check_descriptors(count: int) -> None:
+def check_descriptors(count: int = _SPARE_DESCRIPTORS) -> None:
     """Raises OSError unless that many more descriptors can be opened."""
     with ExitStack() as opened:
         for _ in range(count):
@@ -56,7 +58,7 @@ def shortage_behind(error: BaseException | None) -> str:
 def resource_error(shortage: str, rank: int | None, name: str = "") -> ResourceError:
     """The error for a shortage on `rank`, whose full name is `name`. Without a rank, it is this process's."""
     if rank is None:
-        return ResourceError(f"process {os.getpid()} has {shortage}")
+        return ResourceError(f"{name or f'process {os.getpid()}'} has {shortage}")
     return ResourceError(f"{name or f'rank {rank}'} has {shortage}", [rank])
 
 

@@ -140,6 +140,9 @@ class Session(Protocol):
                 others blame that rank instead.
         """
 
+    def break_everywhere(self, error: HcommError) -> None:
+        """Fails calls on every rank with `error`, unless they fail already. This rank stays, and can resume."""
+
     def suspend(self) -> None:
         """Ends running calls on every rank with SuspendedError, and refuses new ones."""
 

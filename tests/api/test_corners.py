@@ -33,7 +33,7 @@ def fail_before_the_call(comm, how):
         before = resource.getrlimit(limit)
         resource.setrlimit(limit, (value, before[1]))
         try:
-            with pytest.raises((MemoryError, hcomm.ConnectError)):
+            with pytest.raises((MemoryError, hcomm.ResourceError)):
                 stream.all_to_all(x, out=x).wait()
         finally:
             resource.setrlimit(limit, before)

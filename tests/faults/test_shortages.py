@@ -1,6 +1,7 @@
 """A rank that has run out of descriptors, threads or memory says so, and no other rank is blamed."""
 
 import contextlib
+import glob
 import os
 import resource
 import socket
@@ -11,7 +12,7 @@ import psutil
 import pytest
 
 import hcomm
-from harness import Setup, assert_same, hear, raises, reduced, tell, values, wait_until
+from harness import TOKEN, Setup, assert_same, hear, raises, reduced, tell, values, wait_until
 from harness.faults import LARGE, LIVENESS_S, assert_all, full_name
 from hcomm._communicator import state_of
 from hcomm_service.links import descriptors
@@ -205,28 +206,139 @@ def test_a_call_that_nobody_waits_for_fails_alone_and_can_be_repeated(cluster):
     assert start_settled(cluster, fail_locally, Setup(2)).results() == [14, 14]
 
 
-def queue_without_a_thread(comm):
-    comm.barrier()
-    with no_threads() if comm.rank == 1 else contextlib.nullcontext():
-        comm.stream().barrier().wait()
+def exceed_the_file_size_limit(comm):
+    def shared_files():
+        return sum("memfd" in os.path.realpath(each) for each in glob.glob("/proc/self/fd/*"))
+
+    before = shared_files()
+    with limited(resource.RLIMIT_FSIZE, 1 << 30), raises(hcomm.HcommError, "`ulimit -f`"):
+        comm.empty(2 << 30, np.uint8)
+    assert shared_files() <= before
 
 
-def test_a_collective_that_cannot_be_queued_leaves_nobody_waiting(cluster):
-    other, own = cluster.start(queue_without_a_thread, Setup(2)).outcomes()
-    assert_all([own], hcomm.ResourceError, "rank 1 has run out of threads", ranks=[1])
-    assert_all([other], hcomm.PeerLostError, "rank 1 has run out of threads", ranks=[1])
+def test_an_array_that_cannot_be_sized_leaks_no_descriptor(cluster):
+    cluster.run(exceed_the_file_size_limit, Setup(1))
 
 
-def join_with_ever_more_descriptors():
+def barrier_on_a_new_stream(comm):
+    comm.stream("side").barrier().wait()
+
+
+def first_transfer(comm):
+    comm.send(np.ones(LARGE), 0) if comm.rank == 1 else comm.recv(np.ones(LARGE), 1)
+
+
+def new_group(comm):
+    comm.create_sub_comm([0, 1]).destroy()
+
+
+def new_shared_array(comm):
+    comm.all_reduce(comm.empty(LARGE, np.uint8))
+
+
+def fail_and_resume(comm, call, shortage, *args):
+    """Rank 1 is short, and stays so until both ranks have their error."""
+    comm.stream("side")
+    settle(comm)
+    with shortage(*args) if comm.rank == 1 else contextlib.nullcontext():
+        tell()
+        hear()
+        with pytest.raises(hcomm.HcommError) as caught:
+            call(comm)
+        tell(caught.value)
+        hear()
+    comm.resume()
+    call(comm)
+
+
+def assert_both_fail_and_resume(job, *words):
+    job.hear()
+    job.tell()
+    errors = job.hear()
+    job.tell()
+    assert_all(errors, hcomm.ResourceError, *words, ranks=[1])
+    job.results()
+
+
+@pytest.mark.parametrize(
+    ("hosting", "call", "shortage", "limit"),
+    [
+        ("embedded", barrier_on_a_new_stream, no_threads, "pids.max"),
+        ("embedded", new_group, no_descriptors, "`ulimit -n`"),
+        ("unix", barrier_on_a_new_stream, no_threads, "pids.max"),
+        ("unix", barrier_on_a_new_stream, no_descriptors, "`ulimit -n`"),
+        ("unix", first_transfer, no_threads, "pids.max"),
+        ("unix", new_group, no_descriptors, "`ulimit -n`"),
+        ("remote", first_transfer, no_threads, "pids.max"),
+        ("remote", new_group, no_threads, "pids.max"),
+    ],
+)
+def test_a_call_that_cannot_begin_fails_on_every_rank_until_they_resume(cluster, hosting, call, shortage, limit):
+    job = start_settled(cluster, fail_and_resume, Setup(2, hosting=hosting), call, shortage, config=IMPATIENT)
+    assert_both_fail_and_resume(job, "rank 1", "has run out of", limit)
+
+
+# While the file that is its first argument exists, it asks for stacks that are too large to be had.
+DAEMON_SHORT_OF_THREADS = """
+import os, runpy, sys, threading
+
+def start(thread, start=threading.Thread.start, flag=sys.argv.pop(1)):
+    threading.stack_size(os.path.exists(flag) << 60)
+    start(thread)
+
+threading.Thread.start = start
+runpy.run_module("hcomm", run_name="__main__")
+"""
+
+
+@contextlib.contextmanager
+def existing(path):
+    path.touch()
+    yield
+    path.unlink()
+
+
+def test_a_daemon_that_cannot_start_a_thread_says_so(cluster, tmp_path):
+    flag, path, address = tmp_path / "short", tmp_path / "s", cluster.free_address()
+    flags = ["--socket", str(path), "--listen", address]
+    cluster.python("-c", DAEMON_SHORT_OF_THREADS, str(flag), "daemon", *flags, env={"HCOMM_TOKEN": TOKEN})
+    wait_until(path.exists)
+    for daemon in (f"unix:{path}", address):
+        for call in (barrier_on_a_new_stream, first_transfer):
+            own = {1: {"daemon": daemon, "token": TOKEN}}
+            job = start_settled(cluster, fail_and_resume, Setup(2), call, existing, flag, rank_config=own)
+            assert_both_fail_and_resume(job, "the daemon of rank 1", "has run out of threads", "pids.max")
+
+
+@contextlib.contextmanager
+def no_descriptors_in(pid):
+    before = resource.prlimit(pid, resource.RLIMIT_NOFILE)
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, (0, before[1]))
+    yield
+    resource.prlimit(pid, resource.RLIMIT_NOFILE, before)
+
+
+def test_a_daemon_that_cannot_take_a_shared_array_says_so(cluster):
+    daemon = cluster.daemon()
+    own = {1: {"daemon": daemon.address("unix")}}
+    job = start_settled(
+        cluster, fail_and_resume, Setup(2), new_shared_array, no_descriptors_in, daemon.pid, rank_config=own
+    )
+    assert_both_fail_and_resume(job, "rank 1", "has run out of file descriptors", "`ulimit -n`")
+
+
+def join_with_ever_more_descriptors(config):
     for free in range(DESCRIPTORS_MAX):
         try:
-            with no_descriptors(free), hcomm.comm_init_all(1, hcomm.Config(connect_timeout=5))[0] as comm:
+            with no_descriptors(free), hcomm.comm_init_all(1, config)[0] as comm:
                 return free, comm.all_reduce(1)
         except hcomm.ResourceError as error:
             assert f"`ulimit -n` from {DESCRIPTORS_MAX}" in str(error)
     return None
 
 
-def test_joining_names_the_limit_at_whichever_step_it_runs_out(cluster):
-    free, total = cluster.call(join_with_ever_more_descriptors, fresh=True)
+@pytest.mark.parametrize("hosting", ["embedded", "unix"])
+def test_joining_names_the_limit_at_whichever_step_it_runs_out(cluster, hosting):
+    (config,) = cluster.configs(Setup(1, hosting=hosting), connect_timeout=5)
+    free, total = cluster.call(join_with_ever_more_descriptors, config, fresh=True)
     assert free > 0 and total == 1

@@ -1,6 +1,5 @@
 """The gRPC channel to a separate daemon, and the pipes that carry a stream's messages to it."""
 
-import errno
 import os
 import queue
 import socket
@@ -21,6 +20,7 @@ from hcomm_proto.ipc import forks
 from hcomm_proto.ipc.packets import PacketSocket
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
+from hcomm_proto.resources import check_descriptors, reporting_shortage, resource_error, shortage_behind
 from hcomm_proto.v1 import daemon_pb2_grpc
 
 M = TypeVar("M", bound=Message)
@@ -85,7 +85,7 @@ class Connection:
         self.is_abandoned = False
         self._answered = self._is_silent = False
         self._calls: set[Any] = set()
-        with ExitStack() as held:
+        with reporting_shortage(None), ExitStack() as held:
             if self.is_local:
                 with self.translating_errors():
                     target = UNIX_SCHEME + held.enter_context(socket_address(self._socket_path))
@@ -105,7 +105,7 @@ class Connection:
             self._heartbeat = Heartbeat(partial(self._health.future, b""), settings.liveness_timeout)
             self._watcher = threading.Thread(target=self._watch, name="hcomm-heartbeat", daemon=True)
             self._held = held.pop_all()
-        with ExitStack() as on_failure:
+        with reporting_shortage(None), ExitStack() as on_failure:
             on_failure.callback(self.close)
             self._watcher.start()
             self._check_health()
@@ -164,6 +164,9 @@ class Connection:
             carried = rpc.carried_error(failure)
             if isinstance(carried, AuthError) and not self.is_local:
                 raise AuthError(f"the daemon at {self.address} answered: {carried}") from None
+            if not carried and not self._answered:  # gRPC does not say that it found no descriptor free.
+                with reporting_shortage(None):
+                    check_descriptors()
             raise carried or self.unreachable(rpc.failure_reason(failure)) from None
         except HcommError:
             raise
@@ -171,11 +174,11 @@ class Connection:
             if not self.is_abandoned:
                 raise
             raise self.unreachable("this client stopped waiting for it") from None
-        except OSError as error:
-            if error.errno in (errno.EMFILE, errno.ENFILE):
-                raise ConnectError(
-                    f"cannot reach the daemon at {self.address}: {error.strerror}; see `ulimit -n`"
-                ) from None
+        except (OSError, RuntimeError) as error:  # The second is for a thread that gRPC cannot start.
+            if shortage := shortage_behind(error):
+                raise resource_error(shortage, None) from error
+            if not isinstance(error, OSError):
+                raise
             raise self.unreachable(error.strerror or str(error)) from None
 
     def unreachable(self, reason: str) -> HcommError:

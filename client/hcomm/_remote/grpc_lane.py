@@ -16,7 +16,7 @@ from hcomm_proto.collective.lane import CompiledLane
 from hcomm_proto.collective.parts import Part
 from hcomm_proto.collective.staging import Geometry, StagedCall
 from hcomm_proto.dtypes import BYTE, Array
-from hcomm_proto.errors import HcommError, error_from_proto, printable
+from hcomm_proto.errors import error_from_proto, printable
 from hcomm_proto.session import Steps
 from hcomm_proto.v1.daemon_pb2 import CollectiveReply, CollectiveRequest, Placement, Step
 
@@ -86,11 +86,7 @@ class GrpcLane(CompiledLane):
             self._running.release()
 
     def _open(self) -> Pipe:
-        try:
-            self._pipe = self._attach()
-        except HcommError as error:
-            self._owner.abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
-            raise
+        self._pipe = self._attach()
         self._staging = private_buffer(self._geometry.staging_bytes)
         return self._pipe
 

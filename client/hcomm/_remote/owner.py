@@ -13,7 +13,5 @@ class Owner(Protocol):
     def why_ended(self) -> HcommError:
         """The error to raise for a pipe that has closed."""
 
-    def abort(self, reason: str) -> None: ...
-
     def abort_interrupted(self, error: BaseException, call: object) -> None:
         """Aborts this rank because `error` has cut `call` short. Other ranks would wait for the rest of it."""

@@ -31,7 +31,7 @@ from hcomm_proto.ipc.waiting cimport Wait, is_main_thread, sleep_limit_ns
 import itertools
 
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX
-from hcomm_proto.errors import HcommError, error_from_proto, printable
+from hcomm_proto.errors import error_from_proto, printable
 from hcomm_proto.collective.parts import read_part, write_part
 from hcomm_proto.ipc.regions import region_at
 from hcomm_proto.v1 import common_pb2
@@ -109,7 +109,7 @@ cdef class RingLane(CompiledLane):
         restore_gil(&gil)
         try:
             if self._ring is None:
-                self._open()
+                self._pipe, self._ring = self._attach()
             cell = self._reserve(&gil)
             restore_gil(&gil)
             error, self._error = self._error, None
@@ -279,17 +279,9 @@ cdef class RingLane(CompiledLane):
 
     # The rest is rare, and takes the GIL. Each gives False if the call must stop, with the reason in `_error`.
 
-    cdef int _open(self) except -1:
-        try:
-            self._pipe, self._ring = self._attach()
-        except HcommError as error:
-            self._owner.abort(f"it could not attach a stream: {error}")  # The daemon will never hear of this call.
-            raise
-        return 0
-
     cdef bint _try_open(self) noexcept with gil:
         try:
-            self._open()
+            self._pipe, self._ring = self._attach()
         except BaseException as error:
             self._error = error
         return self._error is None

@@ -5,8 +5,8 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -24,7 +24,15 @@ from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
-from hcomm_proto.errors import ClosedError, HcommError, MismatchError, error_from_proto, error_to_proto, printable
+from hcomm_proto.errors import (
+    ClosedError,
+    HcommError,
+    MismatchError,
+    ResourceError,
+    error_from_proto,
+    error_to_proto,
+    printable,
+)
 from hcomm_proto.interrupts import interruption_reason
 from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.ipc.packets import PacketSocket
@@ -32,6 +40,14 @@ from hcomm_proto.ipc.regions import Region, mapped_only
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION, PROTOCOL_VERSION, REASON_CHARS_MAX
 from hcomm_proto.net import rpc
+from hcomm_proto.resources import (
+    STARTING_DESCRIPTORS,
+    check_descriptors,
+    current_shortage,
+    reporting_shortage,
+    resource_error,
+    shortage_behind,
+)
 from hcomm_proto.root_info import Root
 from hcomm_proto.session import Explanation, Lane, Mailbox, Reach, Session
 from hcomm_proto.v1 import daemon_pb2 as pb
@@ -42,6 +58,9 @@ _LEASE_END_WAIT_S = 1.0
 # An abort, as after Ctrl-C, waits no longer than this for a daemon that answers nothing.
 _ABORT_SILENCE_S_MAX = 2.0
 
+# Many threads that checked at once, as in `comm_init_all`, would themselves use the descriptors up.
+_checking_descriptors = threading.RLock()
+
 
 class RemoteDaemon:
     """The daemon that `settings.daemon` names. Each session gets a connection of its own to it."""
@@ -50,7 +69,7 @@ class RemoteDaemon:
         self._settings = settings
 
     def get_root_info(self, settings: Settings, root_host: str = "") -> Root:
-        with closing(Connection(self._settings)) as connection:
+        with closing(self._connect()) as connection:
             reply = connection.start(
                 "GetRootInfo", pb.GetRootInfoRequest(config=settings.to_proto(), root_host=root_host)
             )
@@ -66,10 +85,15 @@ class RemoteDaemon:
 
     def attach(self, name: str, rank: int | None) -> "RemoteSession":
         request = pb.CommAttachRequest(name=name, rank=rank, **_client_identity())
-        return RemoteSession(self._settings, Connection(self._settings), "CommAttach", request)
+        return RemoteSession(self._settings, self._connect(), "CommAttach", request)
+
+    def _connect(self) -> Connection:
+        with reporting_shortage(None), _checking_descriptors:
+            check_descriptors(STARTING_DESCRIPTORS)
+        return Connection(self._settings)
 
     def _join(self, method: str, root: Root, settings: Settings, **fields: Any) -> Session:
-        connection = Connection(self._settings)
+        connection = self._connect()
         request = pb.CommInitRootInfoRequest(
             root_info=root.to_proto(connection.key), config=settings.to_proto(), **fields, **_client_identity()
         )
@@ -122,6 +146,7 @@ class RemoteSession:
         self._pipes: list[Pipe] = []
         self._mailbox: RingMailbox | GrpcMailbox | None = None
         self._failure: HcommError | None = None
+        self._shortage: ResourceError | None = None  # One that has kept a pipe from being attached.
         self._ended = threading.Event()
         self._lease.add_done_callback(self._lease_ended)
         start_reporting_threads(connection, self._handle, lambda: [*self._lanes, self._mailbox])
@@ -131,14 +156,14 @@ class RemoteSession:
         if self._connection.is_local:
             lane = RingLane(self._geometry, partial(self._attach_staging_ring, stream), self)
         else:
-            lane = GrpcLane(self._geometry, partial(self._attach, stream), self)
+            lane = GrpcLane(self._geometry, partial(self._attach_stream, stream), self)
         self._lanes.append(lane)
         return lane
 
     def mailbox(self) -> Mailbox:
         if self._mailbox:  # Without the lock, which a stream that is attaching holds while it waits for the daemon.
             return self._mailbox
-        with self._lock:
+        with self._lock, self._attaching(""):
             if not self._mailbox and self._connection.is_local:
                 pipe = self._open_pipe("")
                 end = self._attach_ring(pipe, "")
@@ -149,7 +174,8 @@ class RemoteSession:
     def create_sub(self, ranks: Sequence[int], settings: Settings, past: Past | None = None) -> Session:
         self._check_open()
         request = pb.CreateSubCommRequest(handle=self._handle, ranks=ranks, config=settings.to_proto(), past=past)
-        return RemoteSession(self._daemon_settings, Connection(self._daemon_settings), "CreateSubComm", request)
+        with self._sharing_shortage():
+            return RemoteSession(self._daemon_settings, Connection(self._daemon_settings), "CreateSubComm", request)
 
     def describe(self) -> dict[str, Any]:
         description: dict[str, Any] = json.loads(self._ask("Describe").json)
@@ -164,7 +190,7 @@ class RemoteSession:
     def destroy(self) -> None:
         if self._mailbox:
             self._mailbox.await_posted()
-        self._send_last("CommDestroy", pb.CommRequest(handle=self._handle))
+        self._send_if_reachable("CommDestroy", pb.CommRequest(handle=self._handle))
         self._disconnect()
 
     def abort(self, reason: str, *, may_return: bool = False, error: HcommError | None = None) -> None:
@@ -177,7 +203,7 @@ class RemoteSession:
         )
         self._connection.limit_silence(_ABORT_SILENCE_S_MAX)
         try:
-            self._send_last("CommAbort", request)
+            self._send_if_reachable("CommAbort", request)
         except BaseException:  # Such as a second Ctrl-C.
             self._connection.abandon()
             raise
@@ -185,7 +211,11 @@ class RemoteSession:
             self._disconnect()
 
     def abort_interrupted(self, error: BaseException, call: object) -> None:
-        self.abort(interruption_reason(error, f"in {call}"))
+        if not (self._shortage and isinstance(error, ResourceError)):  # The other ranks have been told of that.
+            self.abort(interruption_reason(error, f"in {call}"))
+
+    def break_everywhere(self, error: HcommError) -> None:
+        self._send_if_reachable("CommBreak", pb.CommBreakRequest(handle=self._handle, error=error_to_proto(error)))
 
     @property
     def is_abandoned(self) -> bool:
@@ -233,7 +263,9 @@ class RemoteSession:
             if reply.HasField("error"):
                 raise error_from_proto(reply.error)
             if (memory := pipe.importer.find(reply.workspace.region_id, 0, reply.workspace.size_bytes)) is None:
-                raise HcommError(f"cannot map workspace {tag!r}: no file descriptor is free (see `ulimit -n`)")
+                if shortage := current_shortage():
+                    raise resource_error(shortage, self.rank)
+                raise HcommError(f"cannot map workspace {tag!r}: no file descriptor was free (see `ulimit -n`)")
         return memory, reply.workspace.is_new
 
     def _ask(self, method: str) -> Any:
@@ -244,8 +276,7 @@ class RemoteSession:
             self._check_open()
             raise
 
-    def _send_last(self, method: str, request: Message) -> None:
-        """Sends the session's last request, if the daemon can still be reached."""
+    def _send_if_reachable(self, method: str, request: Message) -> None:
         with suppress(HcommError, ValueError):  # The daemon is gone, or another thread has closed the channel.
             if not self._ended.is_set():
                 self._connection.start(method, request)
@@ -262,15 +293,48 @@ class RemoteSession:
         for lane in self._lanes:
             lane.close()
 
+    @contextmanager
+    def _sharing_shortage(self) -> Iterator[None]:
+        """For a step that other ranks may be waiting for: a shortage breaks the communicator, and names this rank."""
+        try:
+            yield
+        except Exception as failure:
+            shortage = shortage_behind(failure)  # One in the daemon has no cause here, and the daemon has shared it.
+            if not shortage:
+                raise
+            self.break_everywhere(error := resource_error(shortage, self.rank))
+            raise error from failure
+
+    @contextmanager
+    def _attaching(self, stream: str) -> Iterator[None]:
+        """If a pipe cannot be attached, the daemon never hears of the call that needed it, so peers must be told."""
+        if self._shortage:  # The daemon may have its end of that pipe, and would refuse another.
+            raise copy.copy(self._shortage)
+        try:
+            with self._sharing_shortage():
+                yield
+        except ResourceError as error:
+            self._shortage = copy.copy(error)
+            raise
+        except HcommError as error:
+            if stream:
+                self.abort(f"it could not attach a stream: {error}")
+            raise
+
+    def _attach_stream(self, stream: str) -> Pipe:
+        with self._attaching(stream):
+            return self._attach(stream)
+
     def _attach(self, stream: str) -> Pipe:
         """Opens a pipe for the collectives of `stream`, or for sends and receives if that is empty."""
         return self._send_attachment(self._open_pipe(stream), pb.Attachment(stream=stream))
 
     def _attach_staging_ring(self, stream: str) -> tuple[Pipe, StagingRing]:
-        pipe = self._open_pipe(stream)
-        staging = Region.create(NOTE_BYTES_MAX + self._geometry.staging_bytes)
-        end = self._attach_ring(pipe, stream, staging)
-        return pipe, StagingRing(end, staging.as_array(), self._geometry, self._share)
+        with self._attaching(stream):
+            pipe = self._open_pipe(stream)
+            staging = Region.create(NOTE_BYTES_MAX + self._geometry.staging_bytes)
+            end = self._attach_ring(pipe, stream, staging)
+            return pipe, StagingRing(end, staging.as_array(), self._geometry, self._share)
 
     def _attach_ring(self, pipe: Pipe, stream: str, staging: Region | None = None) -> RingEnd:
         """Shares a new ring with a local daemon, and `staging` if given. Returns this end of the ring."""

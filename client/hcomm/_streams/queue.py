@@ -105,7 +105,7 @@ class CallQueue(Runner):
         try:
             return self._enqueue(job, direct)
         except ResourceError as error:  # With no worker, the call cannot even take its place in the order.
-            self.abort(str(error), cause=error)
+            self.session.break_everywhere(error)
             raise
 
     def _enqueue(self, job: Job[T], direct: DirectJob[T] | None = None) -> Future[T]:

@@ -2,6 +2,7 @@
 
 import collections
 import ctypes
+import errno
 import fcntl
 import itertools
 import logging
@@ -82,14 +83,17 @@ class Region:
             descriptor = _libc.memfd_create(b"hcomm", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
             if descriptor < 0:
                 raise _libc_error()
-            os.ftruncate(descriptor, max(size_bytes, 1))
-            fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
+            try:
+                os.ftruncate(descriptor, max(size_bytes, 1))
+                fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)
+            except BaseException:
+                os.close(descriptor)
+                raise
             return cls(descriptor, writable=True, lendable=True, discard=discard)
         except OSError as error:
-            raise HcommError(
-                f"cannot make {size_bytes} bytes of shared memory: {error.strerror}; "
-                "each shared array takes one file descriptor (see `ulimit -n`)"
-            ) from error
+            advice = {errno.EMFILE: "; each shared array takes one (see `ulimit -n`)", errno.EFBIG: "; see `ulimit -f`"}
+            complaint = f"cannot make {size_bytes} bytes of shared memory: {error.strerror}"
+            raise HcommError(complaint + advice.get(error.errno or 0, "")) from error
 
     def as_array(self) -> Array:
         return np.asarray(self)

@@ -183,6 +183,14 @@ class CommAbortRequest(_message.Message):
     error: _common_pb2.Error
     def __init__(self, handle: _Optional[bytes] = ..., reason: _Optional[str] = ..., may_return: _Optional[bool] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
 
+class CommBreakRequest(_message.Message):
+    __slots__ = ("handle", "error")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    handle: bytes
+    error: _common_pb2.Error
+    def __init__(self, handle: _Optional[bytes] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
+
 class Description(_message.Message):
     __slots__ = ("json",)
     JSON_FIELD_NUMBER: _ClassVar[int]

@@ -60,6 +60,11 @@ class DaemonStub:
                 request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommAbortRequest.SerializeToString,
                 response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
                 _registered_method=True)
+        self.CommBreak = channel.unary_unary(
+                '/hcomm.v1.Daemon/CommBreak',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommBreakRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+                _registered_method=True)
         self.CommSuspend = channel.unary_unary(
                 '/hcomm.v1.Daemon/CommSuspend',
                 request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
@@ -167,6 +172,13 @@ class DaemonServicer:
 
     def CommAbort(self, request, context):
         """Ends running calls and tells the other ranks why. When it returns, nothing writes the client's memory.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CommBreak(self, request, context):
+        """Fails calls on every rank with an error, when the client cannot make one that they wait for. The rank stays.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -299,6 +311,11 @@ def add_DaemonServicer_to_server(servicer, server):
             'CommAbort': grpc.unary_unary_rpc_method_handler(
                     servicer.CommAbort,
                     request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommAbortRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
+            ),
+            'CommBreak': grpc.unary_unary_rpc_method_handler(
+                    servicer.CommBreak,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommBreakRequest.FromString,
                     response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
             ),
             'CommSuspend': grpc.unary_unary_rpc_method_handler(
@@ -506,6 +523,33 @@ class Daemon:
             target,
             '/hcomm.v1.Daemon/CommAbort',
             hcomm__proto_dot_v1_dot_daemon__pb2.CommAbortRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CommBreak(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Daemon/CommBreak',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommBreakRequest.SerializeToString,
             hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
             options,
             channel_credentials,
