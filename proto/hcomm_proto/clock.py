@@ -10,6 +10,7 @@ import collections
 import os
 import threading
 import time
+from collections.abc import Callable
 
 TICK_S = 0.2
 _GAP_S_MAX = 0.5
@@ -31,6 +32,15 @@ def running_s() -> float:
             _pauses.append((earlier_s, _read_at_s))
             _paused_s += _read_at_s - earlier_s
         return _read_at_s - _paused_s
+
+
+def wait_for(wait: Callable[[float], object], timeout_s: float) -> bool:
+    """Calls `wait` with short timeouts until its result is true, or `timeout_s` of running time is over. Says which."""
+    deadline_s = running_s() + timeout_s
+    while not wait(max(min(left_s := deadline_s - running_s(), TICK_S), 0)):
+        if left_s <= 0:
+            return False
+    return True
 
 
 def paused_since_s(start_s: float) -> float:

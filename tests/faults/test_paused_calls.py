@@ -31,7 +31,7 @@ def call_across_a_pause(comm):
         works = [stream.send(sent, 1, **timeout), stream.recv(received, 1, **timeout), stream.barrier(**timeout)]
         unanswered = stream.recv(np.zeros(1), 1, tag=1, **timeout)
         tell()
-        assert [work.wait() for work in works] == [None, 1, None] and (received == sent).all()
+        assert [work.wait(TIMEOUT_S) for work in works] == [None, 1, None] and (received == sent).all()
         assert records.empty()
     finally:
         logging.getLogger("hcomm").removeHandler(handler)

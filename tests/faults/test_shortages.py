@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 import hcomm
+import hcomm.aio
 from harness import TOKEN, Setup, assert_same, hear, raises, reduced, tell, values, wait_until
 from harness.faults import LARGE, LIVENESS_S, assert_all, full_name
 from hcomm._communicator import state_of
@@ -204,6 +205,18 @@ def fail_locally(comm):
 
 def test_a_call_that_nobody_waits_for_fails_alone_and_can_be_repeated(cluster):
     assert start_settled(cluster, fail_locally, Setup(2)).results() == [14, 14]
+
+
+def abort_under_asyncio(blocking):
+    comm = hcomm.aio.Communicator(blocking)
+    with no_threads():
+        before = comm.status
+        comm.abort()
+    return before, comm.status
+
+
+def test_plain_calls_under_asyncio_need_no_thread(cluster):
+    assert cluster.run(abort_under_asyncio, Setup(1, hosting="unix")) == [("ready", "closed")]
 
 
 def exceed_the_file_size_limit(comm):

@@ -5,7 +5,7 @@ import json
 import os
 import socket
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -102,13 +102,6 @@ class RemoteDaemon:
 
 def _client_identity() -> dict[str, Any]:
     return {"protocol_version": PROTOCOL_VERSION, "host_name": socket.gethostname(), "pid": os.getpid()}
-
-
-def _wait_for_lease_end(wait: Callable[[float], bool]) -> None:
-    """Calls `wait` with short timeouts until it returns True, or `_LEASE_END_WAIT_S` of running time is over."""
-    deadline_s = clock.running_s() + _LEASE_END_WAIT_S
-    while not wait(clock.TICK_S) and clock.running_s() < deadline_s:
-        pass
 
 
 class RemoteSession:
@@ -223,7 +216,7 @@ class RemoteSession:
 
     def why_ended(self) -> HcommError:
         if not self._failure:
-            _wait_for_lease_end(self._ended.wait)
+            clock.wait_for(self._ended.wait, _LEASE_END_WAIT_S)
         return copy.copy(self._failure or self._connection.unreachable("it closed the connection"))
 
     def suspend(self) -> None:
@@ -285,7 +278,7 @@ class RemoteSession:
         self._failure = self._failure or ClosedError(f"communicator {self.name} was destroyed")
         self._ended.set()  # The mailbox may be waiting to learn why its pipe closed.
         if self._mailbox and not self.is_abandoned:
-            _wait_for_lease_end(self._mailbox.join)  # Its last replies may still be on their way.
+            clock.wait_for(self._mailbox.join, _LEASE_END_WAIT_S)  # Its last replies may still be on their way.
         self._stop_pipes()
         self._connection.close()
         if self._mailbox:

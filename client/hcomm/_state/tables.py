@@ -6,6 +6,7 @@ import os
 import time
 from typing import Any
 
+from hcomm_proto import clock
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, InvalidArgumentError
 from hcomm_proto.net.address import Address
@@ -15,14 +16,13 @@ from hcomm_proto.topology.table import RankTable, entries_of, is_completed, read
 from hcomm_proto.v1.rendezvous_pb2 import TableClaim
 
 DEFAULT_PORT = 16666  # HCCL's.
-_REREAD_S = 0.25
 
 
 def completed(table: RankTable | str | os.PathLike[str], timeout_s: float) -> RankTable:
     """The table, read from its file if need be. It waits while the cluster's controller is still writing that."""
     if isinstance(table, RankTable):
         return table
-    deadline_s, status = time.monotonic() + timeout_s, ""
+    deadline_s, status = clock.running_s() + timeout_s, ""
     while True:
         try:
             root = document.read_file(table, "table")
@@ -34,9 +34,9 @@ def completed(table: RankTable | str | os.PathLike[str], timeout_s: float) -> Ra
             if is_completed(root):
                 return RankTable(*read_document(root, None))
             status = f"{root.source} still has status {root.text('status')!r}, and not 'completed'"
-        if time.monotonic() >= deadline_s:
+        if clock.running_s() >= deadline_s:
             raise CommTimeoutError(f"after {timeout_s:g} s (connect_timeout), {status}")
-        time.sleep(_REREAD_S)
+        time.sleep(clock.TICK_S)
 
 
 def root_address(table: RankTable, settings: Settings) -> str:

@@ -54,9 +54,9 @@ class Waits(Holds):
         self.raise_failure()
         limit_s = timeout_s or self._timeout_s
         either: list[Future[Any]] = [event, self._aborted]
-        deadline_s = clock.running_s() + limit_s
-        while not any(map(Future.done, either)) and (left_s := deadline_s - clock.running_s()) > 0:
-            concurrent.futures.wait(either, min(left_s, clock.TICK_S), concurrent.futures.FIRST_COMPLETED)
+        clock.wait_for(
+            lambda wait_s: concurrent.futures.wait(either, wait_s, concurrent.futures.FIRST_COMPLETED).done, limit_s
+        )
         if event.done():
             self.failure = event.exception()
         elif self._aborted.done():

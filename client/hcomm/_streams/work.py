@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
+from hcomm_proto import clock
 from hcomm_proto.errors import CommTimeoutError, InvalidArgumentError
 from hcomm_proto.resources import reporting_shortage
 
@@ -54,8 +55,8 @@ class Work(Generic[T]):
         """
         if timeout is not None and not isinstance(timeout, numbers.Real):
             raise InvalidArgumentError(f"timeout={timeout!r:.100} must be a number of seconds")
-        if timeout is not None and timeout < threading.TIMEOUT_MAX:
-            concurrent.futures.wait([self._future], timeout)
+        if timeout is not None and timeout < threading.TIMEOUT_MAX and not self._future.done():
+            clock.wait_for(lambda wait_s: concurrent.futures.wait([self._future], wait_s).done, timeout)
             if not self._future.done():
                 raise CommTimeoutError(f"the call is not done after {timeout:g} s of waiting; it goes on")
         return self._future.result()

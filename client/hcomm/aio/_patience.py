@@ -3,9 +3,11 @@
 import concurrent.futures
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from hcomm._streams.work import in_thread
+from hcomm_proto.errors import ResourceError
 
 T = TypeVar("T")
 
@@ -46,9 +48,12 @@ class Patience:
 
     def start(self, function: Callable[[], object]) -> None:
         """Calls `function`. If that takes longer than `PATIENCE_S`, it goes on in the background."""
-        if self._is_embedded:
+        call = None
+        with suppress(ResourceError):  # With no thread to be had, `abort` and `status` must still work.
+            call = None if self._is_embedded else in_thread(function)
+        if call is None:
             function()
-        elif concurrent.futures.wait([call := in_thread(function)], PATIENCE_S).done:
+        elif concurrent.futures.wait([call], PATIENCE_S).done:
             call.result()
         else:
             self._overdue.append(call)
