@@ -131,7 +131,6 @@ class EmbeddedSession:
         return None
 
     def end_transfers(self) -> None:
-        """Tells peers that this rank will start no more sends or receives, while its collectives may go on."""
         if mailbox := self._engine.started_mailbox:
             mailbox.leave()
 

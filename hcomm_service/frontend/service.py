@@ -100,6 +100,12 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
         info.host_name, info.pid = request.host_name[:255], request.pid
         await self._leases.hold(lease, context, self.settings)
 
+    @interceptor.carrying_errors
+    async def EndTransfers(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Empty:
+        if mailbox := self._leases[request.handle].member.engine.started_mailbox:
+            mailbox.leave()
+        return pb.Empty()
+
     async def CommDestroy(self, request: pb.CommRequest, context: interceptor.RpcContext) -> pb.Empty:
         if lease := self._leases.get(request.handle):
             lease.ended_well = True

@@ -86,6 +86,8 @@ def _transfer_metrics(members: dict[tuple[str, str], Member]) -> Iterator[Metric
 class _QuietHandler(WSGIRequestHandler):
     """Limits the size of a request, and does not log it."""
 
+    raw_requestline: bytes
+
     def parse_request(self) -> bool:
         # The standard library would keep up to 100 lines of 64 KiB.
         headers = b""

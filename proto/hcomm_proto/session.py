@@ -127,6 +127,9 @@ class Session(Protocol):
     def explain(self, call: Call) -> Explanation:
         """What `call` would run, without running it."""
 
+    def end_transfers(self) -> None:
+        """Tells peers that this rank will start no more sends or receives, while its collectives may go on."""
+
     def destroy(self) -> None:
         """Delivers what was sent, and leaves in good order."""
 

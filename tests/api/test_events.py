@@ -16,10 +16,10 @@ def hold_back(comm, source_rank, **keywords):
     return x, comm.stream().wait(source.record(), **{"timeout": float("inf")} | keywords)
 
 
-def destroy_in_vain(comm, distance, has_collective):
+def destroy_in_vain(comm, distance):
     source_rank = (comm.rank + distance) % comm.size
     x, waiting = hold_back(comm, source_rank)
-    works = [waiting, comm.stream().all_reduce(x)] if has_collective else [waiting]
+    works = [waiting, comm.stream().all_reduce(x)]
     comm.destroy()
     for work in works:
         with raises(hcomm.PeerLostError, "cannot be matched", ranks=[source_rank]):
@@ -27,9 +27,9 @@ def destroy_in_vain(comm, distance, has_collective):
 
 
 @pytest.mark.parametrize("distance", [0, 1], ids=["from itself", "from a peer"])
-@setups(Setup(2), Setup(2, hosting="unix"))
+@setups(Setup(2), Setup(2, hosting="unix"), Setup(2, hosting="remote"))
 def test_destroy_does_not_wait_for_an_event_that_cannot_happen(cluster, setup, distance):
-    cluster.run(destroy_in_vain, setup, distance, setup.hosting == "embedded")
+    cluster.run(destroy_in_vain, setup, distance)
 
 
 def destroy_in_a_pipeline(comm):
@@ -48,8 +48,9 @@ def destroy_in_a_pipeline(comm):
     return total.wait(0).item()
 
 
-def test_destroy_waits_for_an_event_that_can_still_happen(cluster):
-    job = cluster.start(destroy_in_a_pipeline, Setup(3))
+@setups(Setup(3), Setup(3, hosting="unix"), Setup(3, hosting="remote"))
+def test_destroy_waits_for_an_event_that_can_still_happen(cluster, setup):
+    job = cluster.start(destroy_in_a_pipeline, setup)
     job.hear([1, 2])
     job.tell(ranks=[0])
     assert job.results() == [3, 3, 3]

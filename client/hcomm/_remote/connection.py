@@ -4,7 +4,7 @@ import os
 import queue
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -60,7 +60,8 @@ class StreamPipe:
             reply: M | None = next(self._replies, None)
         except grpc.RpcError as failure:
             error = rpc.carried_error(failure)  # A daemon on a Unix socket sends this as a reply.
-            return message_type(error=error_to_proto(error)) if error else None
+            make_reply: Callable[..., M] = message_type  # Every type of reply has that field.
+            return make_reply(error=error_to_proto(error)) if error else None
         return reply
 
     def stop_receiving(self) -> None:

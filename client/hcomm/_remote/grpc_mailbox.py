@@ -62,7 +62,7 @@ class GrpcMailbox(PythonMailbox):
             raise
 
     def await_posted(self) -> None:
-        """Waits until the daemon has every posted transfer, since the `CommDestroy` RPC could overtake them."""
+        """Waits until the daemon has every posted transfer, since a unary RPC could overtake them."""
         with self._sending:
             if self._failure or not self._pending:
                 return

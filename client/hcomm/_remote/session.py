@@ -140,6 +140,7 @@ class RemoteSession:
         self._mailbox: RingMailbox | GrpcMailbox | None = None
         self._failure: HcommError | None = None
         self._shortage: ResourceError | None = None  # One that has kept a pipe from being attached.
+        self._has_ended_transfers = False
         self._ended = threading.Event()
         self._lease.add_done_callback(self._lease_ended)
         start_reporting_threads(connection, self._handle, lambda: [*self._lanes, self._mailbox])
@@ -180,10 +181,11 @@ class RemoteSession:
         reply = self._connection.start("Explain", pb.ExplainRequest(handle=self._handle, call=call.proto))
         return Explanation(**{name: getattr(reply, name) for name in reply.DESCRIPTOR.fields_by_name})
 
+    def end_transfers(self) -> None:
+        self._send_after_transfers("EndTransfers")
+
     def destroy(self) -> None:
-        if self._mailbox:
-            self._mailbox.await_posted()
-        self._send_if_reachable("CommDestroy", pb.CommRequest(handle=self._handle))
+        self._send_after_transfers("CommDestroy")
         self._disconnect()
 
     def abort(self, reason: str, *, may_return: bool = False, error: HcommError | None = None) -> None:
@@ -268,6 +270,12 @@ class RemoteSession:
         except ValueError:  # Another thread has closed the channel.
             self._check_open()
             raise
+
+    def _send_after_transfers(self, method: str) -> None:
+        if self._mailbox and not self._has_ended_transfers:  # Once they have ended, the daemon would not answer.
+            self._mailbox.await_posted()
+        self._has_ended_transfers = True
+        self._send_if_reachable(method, pb.CommRequest(handle=self._handle))
 
     def _send_if_reachable(self, method: str, request: Message) -> None:
         with suppress(HcommError, ValueError):  # The daemon is gone, or another thread has closed the channel.

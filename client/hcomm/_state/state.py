@@ -7,7 +7,7 @@ import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias, runtime_checkable
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -36,13 +36,6 @@ DEFAULT_STREAM = "default"
 
 # Makes a new `hcomm.Communicator`, and gives its state. It is passed to code that lies below that class.
 StateFactory: TypeAlias = Callable[[Session, Settings, Origin], "CommunicatorState"]
-
-
-@runtime_checkable
-class _EndsTransfers(Protocol):
-    """A session that can end its sends and receives before it leaves. Only an embedded daemon's can."""
-
-    def end_transfers(self) -> None: ...
 
 
 class CommunicatorState:
@@ -209,7 +202,7 @@ class CommunicatorState:
             queue.await_held_transfers()
         is_waiting = any(queue.waits.holding for queue in self.queues())
         # Peers may access registered arrays until this rank's last collective, and that takes sends and receives.
-        if is_waiting and isinstance(self.session, _EndsTransfers) and not self.one_sided.target.has_arrays:
+        if is_waiting and not self.one_sided.target.has_arrays:
             self.session.end_transfers()
         for queue in self.queues():
             queue.drain_calls()

@@ -55,6 +55,11 @@ class DaemonStub:
                 request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
                 response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
                 _registered_method=True)
+        self.EndTransfers = channel.unary_unary(
+                '/hcomm.v1.Daemon/EndTransfers',
+                request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+                response_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+                _registered_method=True)
         self.CommAbort = channel.unary_unary(
                 '/hcomm.v1.Daemon/CommAbort',
                 request_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommAbortRequest.SerializeToString,
@@ -165,6 +170,13 @@ class DaemonServicer:
 
     def CommDestroy(self, request, context):
         """Delivers what was sent, and leaves.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EndTransfers(self, request, context):
+        """Tells the other ranks that this one will start no more sends or receives. Its collectives may go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -305,6 +317,11 @@ def add_DaemonServicer_to_server(servicer, server):
             ),
             'CommDestroy': grpc.unary_unary_rpc_method_handler(
                     servicer.CommDestroy,
+                    request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.FromString,
+                    response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
+            ),
+            'EndTransfers': grpc.unary_unary_rpc_method_handler(
+                    servicer.EndTransfers,
                     request_deserializer=hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.FromString,
                     response_serializer=hcomm__proto_dot_v1_dot_daemon__pb2.Empty.SerializeToString,
             ),
@@ -495,6 +512,33 @@ class Daemon:
             request,
             target,
             '/hcomm.v1.Daemon/CommDestroy',
+            hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
+            hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EndTransfers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/hcomm.v1.Daemon/EndTransfers',
             hcomm__proto_dot_v1_dot_daemon__pb2.CommRequest.SerializeToString,
             hcomm__proto_dot_v1_dot_daemon__pb2.Empty.FromString,
             options,
