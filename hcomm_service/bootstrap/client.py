@@ -81,8 +81,10 @@ async def _call(callee: Callee, method: str, make: Callable[[RendezvousStub, rpc
                 raise error from None
             if not await redials.is_worthwhile(failure):
                 kind = rpc.classify(failure)
+                may_be_refusal = callee.settings.tls and kind is rpc.TransportFailure.HUNG_UP
+                complaint = await callee.tls_complaint() if may_be_refusal else None
                 raise AbsentError(
-                    str(error or reason_of(failure)),
+                    complaint.text if complaint else str(error or reason_of(failure)),
                     is_dead=isinstance(error, NotFoundError) or kind is rpc.TransportFailure.REFUSED,
                     is_silent=kind is rpc.TransportFailure.SILENCE,
                 ) from None

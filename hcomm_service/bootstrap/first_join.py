@@ -142,7 +142,10 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
         except CALL_FAILURES as failure:
             error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None
             if isinstance(error, AuthError):
-                raise AuthError(f"the rendezvous at {root.address} refused this rank: {error}") from None
+                outcome = (
+                    "cannot be joined" if rpc.classify(failure) is rpc.TransportFailure.TLS else "refused this rank"
+                )
+                raise AuthError(f"the rendezvous at {root.address} {outcome}: {error}") from None
             if error and not isinstance(error, NotFoundError):
                 raise error from None
             reason, kind = reason_of(failure), rpc.classify(failure)
@@ -152,7 +155,7 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
             complaint = f"the host of the rendezvous at {root.address} went away while ranks were joining ({reason})"
             raise PeerLostError(complaint, [0] if root.fixed else [])
         if kind is rpc.TransportFailure.HUNG_UP and (complaint := await host.tls_complaint()):
-            raise AuthError(f"the rendezvous at {root.address} refused this rank: {complaint}")
+            raise AuthError(f"the rendezvous at {root.address} refused this rank: {complaint.text}")
         if not root.fixed:
             raise ConnectError(unreachable_root(root, reason))
         await retries.pause(root, reason)

@@ -7,14 +7,14 @@ from functools import cached_property
 from typing import Any
 
 from hcomm_proto.config.settings import Settings
-from hcomm_proto.errors import RankIdentity
+from hcomm_proto.errors import AuthError, RankIdentity
 from hcomm_proto.ipc.cores import CpuShare, share_of
 from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import LISTED_MEMBERS_MAX, Root
 from hcomm_proto.topology.table import group_by
 from hcomm_proto.v1.rendezvous_pb2 import MemberInfo, Membership
 from hcomm_service.bootstrap.rendezvous import name_member
-from hcomm_service.net.dialing import Callee
+from hcomm_service.net.dialing import Callee, evident_tls_complaint
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,19 @@ class Peers:
         info = self.membership.members[rank]
         address = Address(self.hosts[rank], info.control_port)
         return Callee(address, info.member_id, self.secret, self.settings)
+
+    async def certificate_error(self, rank: int, failure: BaseException | None = None) -> AuthError | None:
+        """The error if a certificate keeps this rank from calling another, as when it has expired since they joined.
+
+        `failure` is how a call failed. The other rank may have found the same fault and left, so it is asked last.
+        """
+        if not self.settings.tls:
+            return None
+        complaint = evident_tls_complaint(self.settings.tls, failure) or await self.callee(rank).tls_complaint()
+        if not complaint:
+            return None
+        message = f"{self.name(self.rank)} cannot connect to {self.name(rank)}: {complaint.text}"
+        return AuthError(message, [self.rank if complaint.is_callers_fault else rank])
 
     def participant_callee(self, rank: int) -> Callee:
         """How to call a rank whatever epoch it is in, as reconfiguration must."""

@@ -1,10 +1,12 @@
 """One address that a daemon listens on: a gRPC server, and sockets that accept links."""
 
 import asyncio
+import logging
 import secrets
 import socket
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, aclosing
+from functools import partial
 from typing import Any
 
 import grpc
@@ -12,7 +14,7 @@ import grpc
 from hcomm_proto import limits
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
-from hcomm_proto.errors import ConnectError, NotFoundError, ResourceError
+from hcomm_proto.errors import ConnectError, NotFoundError, NotSupportedError, ResourceError
 from hcomm_proto.ipc import forks
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address
@@ -23,7 +25,7 @@ from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, VoteReply, VoteRequest
 from hcomm_service.bootstrap.client import JOIN_METHOD, VOTE_METHOD
 from hcomm_service.bootstrap.first_join import HostedRendezvous
 from hcomm_service.membership.registry import Registry
-from hcomm_service.net import interceptor
+from hcomm_service.net import encryption, interceptor
 from hcomm_service.net.listener import BACKLOG, Listener, listen_unix
 from hcomm_service.net.strangers import Strangers
 from hcomm_service.tasks import Tasks, first_result
@@ -33,6 +35,8 @@ _DAEMON_SERVICE_PREFIX = "/hcomm.v1.Daemon/"
 
 # Adds the client-facing service to a server that has yet to start.
 ClientService = Callable[[grpc.aio.Server], None]
+
+logger = logging.getLogger("hcomm")
 
 
 class Endpoint:
@@ -74,15 +78,19 @@ class Endpoint:
         async with AsyncExitStack() as resources:
             if address.port:
                 _listen_tcp(address).close()  # gRPC would not say why it cannot bind.
-            if not self.tls:  # tcp links are not encrypted, so there are none with TLS.
-                data_socket = _listen_tcp(Address(address.host, data_port))
-                self.data_port = data_socket.getsockname()[1]
-                resources.push_async_callback(Listener(data_socket, self._registry.accept_link).close)
+            if not self.tls:
+                self._open_data_port(Address(address.host, data_port), resources)
             resources.push_async_callback(Listener(listen_unix(self.shm_socket), self._registry.accept_link).close)
             try:
                 self.address = Address(address.host, self._bind(server, str(address)))
             except RuntimeError:
                 raise ConnectError(f"cannot listen on {address}; choose another port") from None
+            if self.tls:
+                # A job with TLS may be set up for one port alone, with a `data_port` that is taken, even by the server.
+                try:
+                    self._open_data_port(Address(address.host, data_port), resources)
+                except (ConnectError, NotSupportedError) as error:
+                    logger.warning("there is no data port, so other hosts must use grpc, the slowest link: %s", error)
             resources.enter_context(forks.parent_only_grpc(self.address.port))
             await server.start()
             resources.push_async_callback(server.stop, STOP_GRACE_S)
@@ -92,6 +100,12 @@ class Endpoint:
 
     async def close(self) -> None:
         await self._resources.aclose()
+
+    def _open_data_port(self, address: Address, resources: AsyncExitStack) -> None:
+        context = encryption.context_for(self.tls) if self.tls else None
+        listening = _listen_tcp(address)
+        self.data_port = listening.getsockname()[1]
+        resources.push_async_callback(Listener(listening, partial(self._registry.accept_link, context=context)).close)
 
     def _bind(self, server: grpc.aio.Server, address: str) -> int:
         return (

@@ -163,6 +163,8 @@ class Diagnosis:
             if shortage := current_shortage():
                 return resource_error(shortage, self._peers.rank, self._peers.name(self._peers.rank))
             if not await self.inspect(peer, InspectRequest()):
+                if (refusal := await self._peers.certificate_error(peer)) and not is_gone():
+                    return refusal
                 # A network cut can close a link before the watch on the peer times out. Give the watch that long.
                 await self._liveness.until(is_gone, self._peers.settings.liveness_timeout + _ANSWER_S)
                 if not is_gone() and peer in self._view.shortages:  # It answers pings, but takes no new call.

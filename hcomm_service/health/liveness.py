@@ -237,12 +237,16 @@ class Liveness:
         if is_needed and finding.absence is Absence.ENDED and not view.is_gone(peer):
             await self.until(lambda: not self._is_growing)
             await self.inquire([peer], _BRIEF_INQUIRY_S if watch.was_hung_up_on else HANDSHAKE_S)
+        refusal = None
+        if is_needed and finding.absence is Absence.ENDED and watch.rejection:
+            refusal = await self._peers.certificate_error(peer, watch.rejection)
         if self._watches.get(peer) is not asyncio.current_task():
             return
         view.unanswering.add(peer)
         del self._watches[peer]
         if is_needed and not view.is_gone(peer):
-            self.publish(self._report(peer, finding, is_joining=is_first and not self._peers.is_reconfigured))
+            is_joining = is_first and not self._peers.is_reconfigured
+            self.publish(_failure(refusal) if refusal else self._report(peer, finding, is_joining=is_joining))
         self._rewatch()
 
     def _on_news(self, peer: int, news: News) -> None:

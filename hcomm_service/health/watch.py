@@ -55,6 +55,8 @@ class Watch:
         self.has_opened = False
         # Whether its last call was cut short while the peer was answering, as happens when the peer is killed.
         self.was_hung_up_on = False
+        # How a new connection last failed once it was made, as happens when a certificate is refused.
+        self.rejection: BaseException | None = None
         self._client = client
         self._peer = peer
         self._liveness_timeout_s = liveness_timeout_s
@@ -74,11 +76,12 @@ class Watch:
                         if self.has_opened and not is_open:
                             reopened(reason, self.was_hung_up_on)
                         self.has_opened = is_open = True
+                        self.rejection = None
                         heard(news)
                 reason = "it stopped reporting"
             except CALL_FAILURES as failure:
                 reason, kind = reason_of(failure), classify(failure)
-                if is_answer(failure):
+                if is_answer(failure) and kind is not TransportFailure.TLS:  # A damaged record fails TLS too.
                     return Finding(Absence.ENDED, reason)
             is_silent = kind is TransportFailure.SILENCE
             self.was_hung_up_on = is_open and not is_silent
@@ -125,5 +128,7 @@ class Watch:
         try:
             await self._client.probe(self._peer)
         except CALL_FAILURES as failure:
+            if classify(failure) in (TransportFailure.TLS, TransportFailure.HUNG_UP):
+                self.rejection = failure
             return failure
         return None

@@ -7,6 +7,7 @@ from typing import Any
 
 from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.errors import (
+    AuthError,
     Cause,
     ClosedError,
     ConnectError,
@@ -115,7 +116,7 @@ class Member:
             raise ConnectError(
                 f"{name_ranks(silent)} joined, but did not answer or call rank {self.peers.rank}", silent
             )
-        if isinstance(self.engine.failure, ConnectError):
+        if isinstance(self.engine.failure, ConnectError | AuthError):
             raise self.engine.failure
 
     async def leave(self, *, is_replaced: bool = False) -> None:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from hcomm_proto.errors import HcommError
+from hcomm_proto.errors import AuthError, HcommError
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net.rpc import TransportFailure, classify
 from hcomm_proto.resources import current_shortage
@@ -97,6 +97,8 @@ class Reconnections:
                     return "it does not answer"
             except (ClosedLinkError, AbandonedError):
                 return "the link was closed"
+            except AuthError as refusal:
+                return f"it could not be dialled again: {refusal}"
             except (*CALL_FAILURES, HcommError) as failure:
                 tries_after_goodbye += self._view.is_gone(peer) and not isinstance(failure, TimeoutError)
                 if tries_after_goodbye == _TRIES_AFTER_GOODBYE:

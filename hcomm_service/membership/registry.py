@@ -4,11 +4,11 @@ import asyncio
 import socket
 from dataclasses import dataclass, field
 
-from hcomm_proto.errors import InvalidArgumentError, NotFoundError
+from hcomm_proto.errors import AuthError, InvalidArgumentError, NotFoundError
 from hcomm_proto.limits import HANDSHAKE_S
-from hcomm_service.links.connection import Connection
+from hcomm_service.links.openssl import TlsContext
 from hcomm_service.membership.member import Member
-from hcomm_service.net import handshake
+from hcomm_service.net import encryption, handshake
 from hcomm_service.reconfiguration.participant import Participant
 
 
@@ -73,11 +73,15 @@ class Registry:
             raise NotFoundError("that rank is not here")
         return registration.member
 
-    async def accept_link(self, accepted: socket.socket) -> bool:
+    async def accept_link(self, accepted: socket.socket, context: TlsContext | None = None) -> bool:
         """Authenticates a new shm or tcp connection, and offers it to its member. Returns whether it was kept."""
-        connection = Connection(accepted)
+        connection = encryption.wrap(accepted, context, is_dialler=False)
         async with asyncio.timeout(HANDSHAKE_S):
-            hello = await handshake.read_hello(connection)
+            try:
+                hello = await handshake.read_hello(connection)
+            except AuthError as error:
+                await encryption.turn_away(accepted, error)
+                return False
             await handshake.verify(connection, hello, self.secret_of(hello.member_id))
             resumption = None if accepted.family == socket.AF_UNIX else await handshake.Resumption.read(connection)
         return await (await self.member(hello.member_id)).broker.accept_socket(connection, hello, resumption)

@@ -19,7 +19,7 @@ from hcomm_service.links.link import Backlog
 from hcomm_service.links.striped import StripedLink
 from hcomm_service.links.tcp import TcpLink
 from hcomm_service.membership.reconnections import CONNECT_S, BusyError, ClosedLinkError, Reconnections
-from hcomm_service.net import handshake, sockets
+from hcomm_service.net import encryption, handshake, sockets
 from hcomm_service.net.handshake import Decision, Resumption
 from hcomm_service.tasks import Tasks, poll_until
 
@@ -65,11 +65,13 @@ class TcpLinks:
         return True
 
     async def connect(self, peer: int, timeout_s: float) -> Connection:
-        port = self.peers.membership.members[peer].data_port
+        tls, port = self.peers.settings.tls, self.peers.membership.members[peer].data_port
+        context = encryption.context_for(tls) if tls else None
         if not port:
             raise ConnectionRefusedError("it has no data port")
         ip = await routes.resolve(self.peers.hosts[peer], self.peers.settings)
-        return await sockets.connect_tcp((ip, port), timeout_s)
+        connected = await sockets.connect_tcp((ip, port), timeout_s)
+        return encryption.wrap(connected.socket, context, is_dialler=True)
 
     def check(self, is_gone: Callable[[int], bool]) -> None:
         """Replaces connections that have failed or stalled while no thread was using them."""

@@ -6,6 +6,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import grpc
 
@@ -14,9 +15,9 @@ from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.ipc import forks
 from hcomm_proto.limits import HANDSHAKE_S
-from hcomm_proto.net import rpc
+from hcomm_proto.net import certificates, rpc
 from hcomm_proto.net.address import Address
-from hcomm_proto.net.tls import CERTIFIED_NAME, ssl_context
+from hcomm_proto.net.tls import Tls
 from hcomm_service.tasks import cancel_all
 
 # The exceptions that a call to another daemon can fail with.
@@ -24,6 +25,13 @@ CALL_FAILURES = (grpc.aio.AioRpcError, OSError)
 _STATE_POLL_S = 0.02
 _LAST_PROBE_S = 0.5
 _QUICK_FAILURES_MAX = 3
+
+
+class TlsComplaint(NamedTuple):
+    """Why TLS fails with a callee. `text` calls the callee "it"."""
+
+    text: str
+    is_callers_fault: bool
 
 
 @dataclass(frozen=True)
@@ -75,31 +83,45 @@ class Callee:
             ) as channel:
                 yield channel
 
-    async def tls_complaint(self) -> str:
-        """Explains a hang-up if TLS is the reason, and otherwise returns "".
+    async def tls_complaint(self) -> TlsComplaint | None:
+        """Explains a failed call if TLS is the reason.
 
-        A port with TLS closes the connection of a caller that it refuses, and gRPC does not say why. This makes a TLS
-        handshake of its own to find out.
+        gRPC's port closes the connection of a caller that it refuses, and sends no alert. So this makes a handshake of
+        its own, to tell that from any other hang-up, and then looks for the fault in its own certificate.
         """
         tls, connected = self.settings.tls, False
         try:
-            context = ssl_context(tls.directory, server_side=False) if tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context = tls.ssl_context(server_side=False) if tls else ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             context.set_alpn_protocols(["h2"])
             async with asyncio.timeout(HANDSHAKE_S):
+                ip = await routes.resolve(self.address.host, self.settings)
                 reader, writer = await asyncio.open_connection(
-                    *self.address, ssl=context, server_hostname=CERTIFIED_NAME
+                    ip, self.address.port, ssl=context, server_hostname=certificates.CERTIFIED_NAME
                 )
                 connected = True
                 try:
                     await reader.readexactly(1)  # An HTTP/2 server speaks first, if it has accepted us.
                 finally:
                     writer.transport.abort()
-        except ssl.SSLCertVerificationError:
-            return "" if tls else "it uses TLS, and this rank does not; set `tls` here too"
+        except ssl.SSLCertVerificationError as error:
+            if not tls:
+                return TlsComplaint("it uses TLS, and this rank does not; set `tls` here too", True)
+            return TlsComplaint(certificates.explain_refusing(error.verify_message), False)
         except (OSError, EOFError, ValueError) as error:
-            if connected and not isinstance(error, TimeoutError):
-                return "it does not accept this rank's TLS certificate; give both a `tls` from the same CA, in date"
-        return ""
+            if tls and connected and not isinstance(error, TimeoutError):
+                untrusted = TlsComplaint(certificates.explain_being_refused(certificates.NO_REASON), True)
+                return evident_tls_complaint(tls) or untrusted
+        return None
+
+
+def evident_tls_complaint(tls: Tls, failure: BaseException | None = None) -> TlsComplaint | None:
+    """What can be said without calling: this rank's certificate is out of date, or `failure` blames the callee's."""
+    with contextlib.suppress(OSError):
+        if fault := tls.own_fault():
+            return TlsComplaint(certificates.explain_being_refused(fault), True)
+    if failure and rpc.classify(failure) is rpc.TransportFailure.TLS:
+        return TlsComplaint(str(rpc.carried_error(failure)), False)
+    return None
 
 
 class Redials:

@@ -4,9 +4,10 @@
 2. The acceptor answers with its own nonce, and a proof.
 3. The dialler sends its proof. For a tcp link, its `Resumption` follows.
 4. The acceptor sends its `Decision`. If it accepts, the ring's descriptor or its own `Resumption` comes with that.
+
+On an encrypted connection, the TLS handshake comes before step 1.
 """
 
-import asyncio
 import hmac
 import secrets
 import socket
@@ -18,6 +19,8 @@ from hcomm_proto.ipc.regions import Region
 from hcomm_proto.net import auth
 from hcomm_service.links.connection import Connection
 from hcomm_service.links.descriptors import peek_descriptor
+from hcomm_service.net import encryption
+from hcomm_service.net.sockets import readable
 
 _MAGIC = b"hcomm\x00\x00\x01"
 _NONCE_BYTES = 16
@@ -88,7 +91,8 @@ class Hello(NamedTuple):
 
 
 async def introduce(connection: Connection, hello: Hello, secret: bytes) -> None:
-    """Runs the dialler's side of the proofs. Like every step here, it raises OSError."""
+    """Runs the dialler's side of the proofs. Like each step here, it raises OSError, or AuthError from TLS."""
+    await encryption.start(connection)
     connection.send_message(hello.pack())
     answer = await _read(connection, _NONCE_BYTES + _PROOF_BYTES)
     nonce = answer[:_NONCE_BYTES]
@@ -125,6 +129,7 @@ def finish(connection: socket.socket) -> None:
 
 async def read_hello(connection: Connection) -> Hello:
     """The acceptor's first step, which tells it whose secret to use."""
+    await encryption.start(connection)
     return Hello.parse(await _read(connection, _HELLO.size))
 
 
@@ -153,13 +158,3 @@ async def _read(connection: Connection, size_bytes: int) -> bytes:
         else:
             await readable(connection.socket)
     return message
-
-
-async def readable(connection: socket.socket) -> None:
-    """Waits until there is something to read, or the other end has closed."""
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(connection, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(connection)

@@ -12,7 +12,7 @@ from functools import partial
 from hcomm_proto.errors import ConnectError, HcommError
 from hcomm_proto.ipc import forks
 from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, socket_address
-from hcomm_service.net.handshake import readable
+from hcomm_service.net.sockets import readable
 from hcomm_service.tasks import Tasks
 
 BACKLOG = 4096

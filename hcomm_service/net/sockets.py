@@ -1,8 +1,9 @@
-"""Dialling the sockets of links, and reading a TCP connection's state from the kernel."""
+"""Dialling the sockets of links, waiting for them, and reading a TCP connection's state from the kernel."""
 
 import asyncio
 import socket
 import struct
+from collections.abc import Callable
 
 from hcomm_proto.config import routes
 from hcomm_proto.ipc import forks
@@ -33,6 +34,26 @@ async def connect_tcp(address: tuple[str, int], timeout_s: float) -> Connection:
         connection = await connect(routes.family_of(address[0]), socket.SOCK_STREAM, address)
     connection.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return connection
+
+
+async def readable(connection: socket.socket) -> None:
+    """Waits until there is something to read, or the other end has closed."""
+    loop = asyncio.get_running_loop()
+    await _ready(connection, loop.add_reader, loop.remove_reader)
+
+
+async def writable(connection: socket.socket) -> None:
+    loop = asyncio.get_running_loop()
+    await _ready(connection, loop.add_writer, loop.remove_writer)
+
+
+async def _ready(connection: socket.socket, watch: Callable[..., object], unwatch: Callable[..., object]) -> None:
+    ready = asyncio.Event()
+    watch(connection, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        unwatch(connection)
 
 
 def prepare_for_frames(connection: socket.socket) -> None:

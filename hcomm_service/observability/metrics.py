@@ -19,7 +19,7 @@ from prometheus_client.registry import Collector
 from hcomm_proto.errors import ConnectError
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net.address import Address
-from hcomm_proto.net.tls import Tls, ssl_context
+from hcomm_proto.net.tls import Tls
 from hcomm_service.membership.member import Member
 from hcomm_service.membership.registry import Registry
 from hcomm_service.net.dialing import reason_of
@@ -114,7 +114,7 @@ class _Server(ThreadingMixIn, WSGIServer):
 
     def __init__(self, address: Address, tls: Tls | None) -> None:
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
-        self._context = ssl_context(tls.directory, server_side=True) if tls else None
+        self._context = tls.ssl_context(server_side=True) if tls else None
         self._deadlines_s: dict[socket.socket, float] = {}  # Oldest first.
         super().__init__(address, _QuietHandler)
 

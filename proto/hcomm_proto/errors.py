@@ -133,6 +133,9 @@ class AuthError(HcommError):
 
     Only the caller is turned away: ranks that have joined, or are waiting to, are unaffected. Give every rank the same
     root info or token, and with TLS, certificates from the same CA.
+
+    The exception is a certificate that is refused in a running job, as when it has expired and a connection must be
+    made again. That breaks the communicator, and `ranks` has the rank whose certificate it is.
     """
 
     code = 11

@@ -126,9 +126,9 @@ class Touching:
         return ports in self._dialled or not self._listening.isdisjoint(ports)
 
 
-def start_behind(relay, cluster, function, setup, *args, **config):
+def start_behind(relay, cluster, function, setup, *args, rank_config=None, **config):
     """The job also has `data_ports`."""
-    rank_config, daemons, data_ports = {}, {}, set()
+    extras, rank_config, daemons, data_ports = rank_config or {}, {}, {}, set()
     for rank in range(setup.size):
         listen, data = cluster.free_address(), cluster.free_address()
         port, data_port = (int(address.rpartition(":")[2]) for address in (listen, data))
@@ -136,9 +136,10 @@ def start_behind(relay, cluster, function, setup, *args, **config):
         relay.forward(data_port)
         data_ports.add(data_port)
         if setup.hosting_of(rank) == "embedded":
-            rank_config[rank] = {"listen": listen, "data_port": data_port, "advertise": HOST}
+            rank_config[rank] = {"listen": listen, "data_port": data_port, "advertise": HOST, **extras.get(rank, {})}
         else:
             flags = ["--listen", listen, "--data-port", data_port, "--advertise", HOST]
+            flags += ["--tls", config["tls"]] if config.get("tls") else []
             daemons[rank] = cluster.daemon(*flags, env={"HCOMM_TOKEN": TOKEN})
     for rank, daemon in daemons.items():
         rank_config[rank] = {"daemon": daemon.address("remote"), "token": TOKEN}

@@ -126,7 +126,7 @@ def test_a_shared_volume_is_enough_for_shared_memory(own_stack):
 def test_tls_carries_every_collective_and_refuses_a_client_without_it(own_stack):
     [in_clear] = own_stack.start_job("all_reduce", [2], HCOMM_TLS="")
     assert "ConnectError: no daemon answers at daemon2:7700" in in_clear.finish(exit_code=1)
-    assert_linked_by("grpc", own_stack.start_job("every_collective"))
+    assert_linked_by("tcp", own_stack.start_job("every_collective"))
 
 
 def test_daemons_start_in_any_order_with_the_root_late(late_root):

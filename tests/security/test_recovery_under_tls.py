@@ -6,12 +6,12 @@ import hcomm
 from harness import TOKEN, Checker, Setup, hear, raises, setups, tell
 from harness.cluster import Job
 from harness.faults import SMALL
-from security.test_tls import OTHER_CA, certify, listening_ports, start_daemon
+from security.test_tls import CA, OTHER_CA, certify, start_daemon
 
 
 def check(comm):
     Checker(comm).check(SMALL, operations=("all_reduce", "send_recv"))
-    assert set(comm.describe()["links"].values()) == {"grpc"}
+    assert set(comm.describe()["links"].values()) == {"tcp"}
 
 
 def resume_and_save(comm):
@@ -57,7 +57,7 @@ def restore(snapshot, config, root):
         return step, comm.rank
 
 
-@setups(Setup(3, "grpc"))
+@setups(Setup(3, "tcp"))
 def test_a_job_shrinks_grows_resumes_and_is_recovered(cluster, tmp_path, setup):
     """Rank 2 is a client over TCP, and the others are embedded."""
     tls, foreign = certify(tmp_path / "good"), certify(tmp_path / "foreign", OTHER_CA, (OTHER_CA,))
@@ -68,15 +68,15 @@ def test_a_job_shrinks_grows_resumes_and_is_recovered(cluster, tmp_path, setup):
     job.workers[0].signal(signal.SIGKILL)
     root_info, _ = job.hear([1, 2])
     stranger = cluster.worker()
-    for wrong, cause in ((foreign, "CERTIFICATE_VERIFY_FAILED"), ("", "no member answers")):
+    untrusted = certify(tmp_path / "untrusted", OTHER_CA, (CA, OTHER_CA))
+    for wrong, cause in ((foreign, "certificate is untrusted"), (untrusted, "which is untrusted"), ("", "no member")):
         stranger.start(be_refused, root_info, wrong, cause)
         Job([stranger]).results()
-    embedded = hcomm.Config(tls=tls, link="grpc", token=TOKEN)
+    embedded = hcomm.Config(tls=tls, link="tcp", token=TOKEN)
     stranger.start(come_in, root_info, embedded)
     job.workers = [*job.workers[1:], stranger]
     job.tell(ranks=[0, 1])
     job.hear([1, 2])
-    assert [len(listening_ports(worker.pid)) for worker in job.workers] == [1, 0, 1], "a data port would be in clear"
     job.tell(ranks=[0])
     root = cluster.free_address()
     for worker, snapshot in zip(job.workers, job.results(), strict=True):

@@ -14,7 +14,6 @@ from pathlib import Path
 
 import grpc
 import numpy as np
-import psutil
 import pytest
 import trustme
 from cryptography.hazmat.primitives import serialization
@@ -25,11 +24,22 @@ from harness.cluster import Job
 from harness.relay import HOST, Relay
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import rpc
+from hcomm_proto.net.tls import Tls
+from hcomm_service.net.handshake import Hello
 
 MANUAL = Path(__file__).parents[2] / "docs" / "howto" / "security.md"
 CA, OTHER_CA = trustme.CA(), trustme.CA()
 EXPIRED = {"not_before": datetime.datetime(2001, 1, 1), "not_after": datetime.datetime(2002, 1, 1)}
 PAYLOAD, NAME = b"<the data of a job>", "the-name-of-a-job"
+LINK_GREETING = Hello("00" * 16, 0, 0, 0, bytes(16)).pack()[:8]
+EARLY = {"not_before": datetime.datetime(2201, 1, 1), "not_after": datetime.datetime(2202, 1, 1)}
+# What an error must say of a certificate, and how to make one like that.
+FAULTS = {
+    "has expired": EXPIRED,
+    "is not valid yet": EARLY,
+    "is untrusted": {"issuer": OTHER_CA},
+    "is misnamed": {"name": "another.example"},
+}
 
 
 def certify(directory, issuer=CA, trusted=(CA,), name="hcomm", **dates):
@@ -39,6 +49,11 @@ def certify(directory, issuer=CA, trusted=(CA,), name="hcomm", **dates):
     (directory / "tls.crt").write_bytes(b"".join(pem.bytes() for pem in leaf.cert_chain_pems))
     leaf.private_key_pem.write_to_path(directory / "tls.key")
     return directory
+
+
+def unchecked(directory):
+    """As a process has its files whose clock or CAs differ, or that loaded them long ago."""
+    return Tls(directory, *((directory / name).read_bytes() for name in ("ca.crt", "tls.crt", "tls.key")))
 
 
 @pytest.fixture(scope="module")
@@ -60,10 +75,6 @@ def daemon(pool, tls):
     assert "Traceback" not in daemon.stderr
 
 
-def listening_ports(pid):
-    return {each.laddr.port for each in psutil.Process(pid).net_connections() if each.status == psutil.CONN_LISTEN}
-
-
 def work_in_groups(comm):
     Checker(comm).check(100_000)
     with comm.create_sub_comm([2, 1, 0]) as backwards, comm.split(comm.rank % 2) as half:
@@ -73,16 +84,14 @@ def work_in_groups(comm):
         hear()
 
 
-@setups(Setup(3, "grpc"), Setup(3, "auto"), Setup(3, "grpc", "mixed"))
-def test_jobs_and_their_groups_work_with_no_data_port(cluster, daemon, tls, setup):
-    unix, remote, metrics = daemon.addresses
+@setups(Setup(3, "grpc"), Setup(3, "auto"), Setup(3, "tcp"), Setup(3, "grpc", "mixed"), Setup(3, "tcp", "mixed"))
+def test_jobs_and_their_groups_work(cluster, daemon, tls, setup):
+    unix, remote, _ = daemon.addresses
     clients = (
         {0: {"daemon": unix, "tls": ""}, 2: {"daemon": remote, "token": TOKEN}} if setup.hosting == "mixed" else {}
     )
     job = cluster.start(work_in_groups, setup._replace(hosting="embedded"), config={"tls": tls}, rank_config=clients)
     assert job.hear() == [{setup.link_between(0, 1)}] * 3
-    assert [len(listening_ports(worker.pid)) for worker in job.workers] == ([0, 1, 0] if clients else [1, 1, 1])
-    assert listening_ports(daemon.pid) == {int(remote.rpartition(":")[2]), urllib.parse.urlsplit(metrics).port}
     job.tell()
     job.results()
 
@@ -94,20 +103,24 @@ def exchange_payloads(comm):
         assert group.all_gather_object(PAYLOAD) == [PAYLOAD] * 2
 
 
+@pytest.mark.parametrize("link", ["tcp", "grpc"])
 @pytest.mark.parametrize("encrypted", [True, False])
-def test_nothing_crosses_in_clear(cluster, tls, encrypted):
+def test_nothing_crosses_in_clear(cluster, tls, encrypted, link):
     """Rank 0 is embedded. Rank 1 is a client over TCP, and that connection goes through the relay too."""
-    tls, addresses = tls if encrypted else "", [cluster.free_address() for _ in range(2)]
+    tls, addresses = tls if encrypted else "", [cluster.free_address() for _ in range(4)]
     ports = [int(address.rpartition(":")[2]) for address in addresses]
-    assert start_daemon(cluster, tls, "--listen", addresses[1], "--advertise", HOST).addresses
-    ranks = {0: {"listen": addresses[0], "advertise": HOST}, 1: {"daemon": f"{HOST}:{ports[1]}", "token": TOKEN}}
+    assert start_daemon(cluster, tls, "--listen", addresses[1], "--advertise", HOST, "--data-port", ports[3]).addresses
+    ranks = {
+        0: {"listen": addresses[0], "advertise": HOST, "data_port": ports[2]},
+        1: {"daemon": f"{HOST}:{ports[1]}", "token": TOKEN},
+    }
     with contextlib.closing(Relay()) as relay:
         relay.recordings = []
         for port in ports:
             relay.forward(port)
-        cluster.run(exchange_payloads, Setup(2, "grpc"), config={"tls": tls, "name": NAME}, rank_config=ranks)
+        cluster.run(exchange_payloads, Setup(2, link), config={"tls": tls, "name": NAME}, rank_config=ranks)
     assert relay.carried_bytes > 5 * 10_000 * len(PAYLOAD)
-    words = {PAYLOAD, NAME.encode(), b"hcomm-proof", b"PRI * HTTP/2.0"}
+    words = {PAYLOAD, NAME.encode(), b"hcomm-proof", b"PRI * HTTP/2.0", *[LINK_GREETING] * (link == "tcp")}
     seen = {word for word in words for recording in relay.recordings if word in recording}
     assert seen == (set() if encrypted else words)
     tls_handshake_record = b"\x16\x03"
@@ -143,6 +156,7 @@ def test_windows_files_work_and_a_silent_caller_holds_up_neither_metrics_nor_sto
     daemon = start_daemon(cluster, tls, "--listen", "127.0.0.1:0")
     address, url = daemon.addresses
     assert cluster.call(add_up_alone, hcomm.Config(daemon=address, token=TOKEN, tls=tls)) == 7
+    cluster.run(exchange_payloads, Setup(2, "tcp"), config={"tls": tls})
     with socket.create_connection(("127.0.0.1", urllib.parse.urlsplit(url).port)):
         assert "hcomm_communicators" in scrape(url, leaf=CA.issue_cert("hcomm"))
         daemon.signal(signal.SIGTERM)
@@ -152,7 +166,7 @@ def test_windows_files_work_and_a_silent_caller_holds_up_neither_metrics_nor_sto
 def test_the_manuals_commands_make_certificates_that_work(cluster, tmp_path):
     (commands,) = re.findall("```sh\n(.*?)```", MANUAL.read_text(), re.DOTALL)
     subprocess.run(["sh", "-ec", commands], cwd=tmp_path, check=True, timeout=60)
-    cluster.run(exchange_payloads, Setup(2, "grpc"), config={"tls": tmp_path / "tls"})
+    cluster.run(exchange_payloads, Setup(2, "tcp"), config={"tls": tmp_path / "tls"})
 
 
 def test_a_caller_that_never_finishes_its_handshake_is_dropped(daemon):
@@ -184,28 +198,29 @@ def test_the_port_answers_only_a_valid_certificate_from_its_ca(cluster, daemon):
     assert [outcome(leaf) for leaf in refused] == ["UNAVAILABLE"] * 3
 
 
-def dial_a_server_with(key, certificate, tls):
+def dial_a_server_with(key, certificate, tls, fault):
     server = grpc.server(ThreadPoolExecutor(1))
     port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(key, certificate)]))
     server.start()
     try:
-        with raises(hcomm.AuthError, port, "TLS", "'hcomm'"):
+        with raises(hcomm.AuthError, port, f"its TLS certificate {fault}"):
             hcomm.init(hcomm.Config(daemon=f"127.0.0.1:{port}", token=TOKEN, tls=tls))
-        with raises(hcomm.AuthError, port, "TLS", "'hcomm'"):
+        with raises(hcomm.AuthError, port, f"its TLS certificate {fault}"):
             hcomm.comm_init_root_info(2, f"127.0.0.1:{port}", 1, hcomm.Config(tls=tls, connect_timeout=20))
     finally:
         server.stop(None).wait()
 
 
-def test_a_server_with_a_bad_certificate_is_refused(cluster, tls):
-    for leaf in (OTHER_CA.issue_cert("hcomm"), CA.issue_cert("hcomm", **EXPIRED), CA.issue_cert("another.example")):
-        cluster.call(dial_a_server_with, leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes(), tls)
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_server_with_a_bad_certificate_is_refused(cluster, tls, tmp_path, fault):
+    bad = unchecked(certify(tmp_path / "bad", **FAULTS[fault]))
+    cluster.call(dial_a_server_with, bad.key, bad.certificate, tls, fault)
 
 
-def join_after_a_refusal(root, rank, config, wrong_config):
+def join_after_a_refusal(root, rank, config, wrong_config, words):
     """A wait for `connect_timeout` would end in another type of error."""
     if rank == 1:
-        with raises(hcomm.AuthError, "TLS", "`tls`"):
+        with raises(hcomm.AuthError, words, "`tls`"):
             hcomm.comm_init_root_info(2, root, rank, wrong_config)
     with hcomm.comm_init_root_info(2, root, rank, config) as comm:
         return comm.all_reduce(rank + 1)
@@ -214,11 +229,11 @@ def join_after_a_refusal(root, rank, config, wrong_config):
 @pytest.mark.parametrize("fixed", [True, False], ids=["fixed", "root_info"])
 @pytest.mark.parametrize("case", ["another_ca", "untrusted_by_the_root", "only_the_root", "only_the_joiner"])
 def test_a_rank_whose_tls_does_not_fit_is_told_so_and_the_job_goes_on(cluster, tls, tmp_path, case, fixed):
-    right, wrong = {
-        "another_ca": (tls, certify(tmp_path / "other", OTHER_CA, [OTHER_CA])),
-        "untrusted_by_the_root": (tls, certify(tmp_path / "both", OTHER_CA, [CA, OTHER_CA])),
-        "only_the_root": (tls, ""),
-        "only_the_joiner": ("", tls),
+    right, wrong, words = {
+        "another_ca": (tls, certify(tmp_path / "other", OTHER_CA, [OTHER_CA]), "its TLS certificate is untrusted"),
+        "untrusted_by_the_root": (tls, certify(tmp_path / "both", OTHER_CA, [CA, OTHER_CA]), "which is untrusted"),
+        "only_the_root": (tls, "", "it uses TLS"),
+        "only_the_joiner": ("", tls, "TLS failed"),
     }[case]
     configs = [hcomm.Config(tls=each, connect_timeout=15) for each in (right, wrong)]
     job = Job([cluster.worker(), cluster.worker()])
@@ -228,7 +243,7 @@ def test_a_rank_whose_tls_does_not_fit_is_told_so_and_the_job_goes_on(cluster, t
         job.workers[0].start(hcomm.get_root_info, configs[0])
         (root,) = job.results([0])
     for rank, worker in enumerate(job.workers):
-        worker.start(join_after_a_refusal, root, rank, *configs)
+        worker.start(join_after_a_refusal, root, rank, *configs, words)
     assert job.results() == [3, 3]
 
 
@@ -241,12 +256,9 @@ def use_daemons(secure, plain, tls, other):
     ]:
         with raises(error_type, word):
             hcomm.init(hcomm.Config(daemon=address, token=TOKEN, tls=own))
-    for config in (hcomm.Config(daemon=secure[0], link="tcp"), hcomm.Config(tls=tls, link="tcp")):
-        with raises(hcomm.InvalidArgumentError, "tcp", "not encrypted"):
-            hcomm.init(config)
     with raises(hcomm.AuthError, "token"):
         hcomm.init(hcomm.Config(daemon=secure[1], token="not the token", tls=tls))
-    for config, change in [({"tls": tls}, {"link": "tcp"}), ({"tls": tls}, {"tls": ""}), ({}, {"tls": tls})]:
+    for config, change in [({"tls": tls}, {"tls": ""}), ({}, {"tls": tls})]:
         with hcomm.init(hcomm.Config(**config)) as comm, raises(hcomm.InvalidArgumentError, "tls"):
             comm.create_sub_comm([0], config=hcomm.Config(**change))
 
@@ -263,13 +275,10 @@ def test_health_takes_tls_from_the_environment(cluster, daemon, tls):
     assert "`tls`" in without.stderr
 
 
-@pytest.mark.parametrize(
-    ("options", "word"),
-    [({"issuer": OTHER_CA}, "issuer"), (EXPIRED, "expired"), ({"name": "another.example"}, "mismatch")],
-)
-def test_a_certificate_that_peers_would_refuse_is_refused_at_once(tmp_path, options, word):
-    with raises(hcomm.InvalidArgumentError, tmp_path, "tls.crt", word):
-        hcomm.Config(tls=certify(tmp_path / "tls", **options))
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_certificate_that_peers_would_refuse_is_refused_at_once(tmp_path, fault):
+    with raises(hcomm.InvalidArgumentError, tmp_path, "tls.crt", fault):
+        hcomm.Config(tls=certify(tmp_path / "tls", **FAULTS[fault]))
 
 
 def with_passphrase(pem):

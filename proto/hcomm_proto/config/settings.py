@@ -106,10 +106,6 @@ class Settings:
     base_port: int = 0
     prefers_ipv6: bool = False
 
-    def __post_init__(self) -> None:
-        if self.tls and self.link == "tcp":
-            raise InvalidArgumentError("link='tcp' is not encrypted, so it cannot go with tls; use 'auto' or 'grpc'")
-
     @classmethod
     def resolve(
         cls, config: Config | None, environment: Mapping[str, str] = os.environ, *, saved: Config | None = None

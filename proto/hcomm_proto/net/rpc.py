@@ -20,8 +20,8 @@ from hcomm_proto.errors import (
     printable,
 )
 from hcomm_proto.limits import GRPC_MESSAGE_BYTES_MAX, HANDSHAKE_S
-from hcomm_proto.net import auth
-from hcomm_proto.net.tls import CERTIFIED_NAME
+from hcomm_proto.net import auth, certificates
+from hcomm_proto.net.certificates import CERTIFIED_NAME
 from hcomm_proto.v1 import common_pb2
 
 ERROR_KEY = "hcomm-error-bin"
@@ -54,7 +54,10 @@ _GRPC_FAILURES = (
     (re.compile("refused", re.IGNORECASE), TransportFailure.REFUSED),
     (re.compile("closed|reset|broken pipe|end of tcp stream", re.IGNORECASE), TransportFailure.HUNG_UP),
 )
-_TLS_WORDS = re.compile(r"\w*(?:CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_)\w*|(?:Peer name|Hostname Verification)[\w ]*")
+_TLS_WORDS = re.compile(
+    r"CERTIFICATE_VERIFY_FAILED: [a-z][\w -]*|\w*(?:CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_)\w*"
+    r"|(?:Peer name|Hostname Verification)[\w ]*"
+)
 # When gRPC cannot make a socket, it appends the raw `sockaddr` to its message. That starts with a control character.
 _FROM_CONTROL_CHARACTER = re.compile(r"[\x00-\x1f].*", re.DOTALL)
 _MILLISECONDS_MAX = 2**31 - 1  # gRPC takes this as infinite.
@@ -191,9 +194,6 @@ def carried_error(failure: Any) -> HcommError | None:
     """The error that the callee raised, or an AuthError if TLS failed. None if the call failed in another way."""
     if classify(failure) is TransportFailure.TLS:
         reason = printable(_TLS_WORDS.findall(failure.details())[0])  # The message's last words may be just "OK".
-        return AuthError(
-            f"TLS failed ({reason}); both ends need `tls`, with certificates from the same CA that "
-            f"are in date and carry the DNS name {CERTIFIED_NAME!r}"
-        )
+        return AuthError(certificates.explain(reason))
     encoded = metadata_value(failure.trailing_metadata(), ERROR_KEY)
     return error_from_proto(common_pb2.Error.FromString(encoded)) if encoded else None

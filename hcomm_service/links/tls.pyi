@@ -1,0 +1,11 @@
+import socket as sockets
+
+from typing_extensions import disjoint_base
+
+from hcomm_service.links.connection import Connection
+from hcomm_service.links.openssl import TlsContext
+
+@disjoint_base
+class TlsConnection(Connection):
+    def __init__(self, socket: sockets.socket, context: TlsContext, *, is_dialler: bool) -> None: ...
+    def try_handshake(self) -> int: ...
