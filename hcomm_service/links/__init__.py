@@ -1,7 +1,7 @@
 """The transports that carry frames between two ranks.
 
 `link` is their common interface, and `frames` the header of a frame. `shm` implements it over shared memory, staging
-large payloads in an `outbox`; `grpc_link` over a gRPC stream; and `loopback` from a rank to itself. `tcp` implements it
+large payloads in an `outbox`; `grpc_link` over gRPC streams of `chunks`; and `loopback` to the same rank. `tcp` does so
 over a `connection` that can be replaced, with a `send_log` and a `receive_buffer`, and `striped` joins several of those
 into one link. `tls` encrypts a connection, with the library that `openssl` finds.
 `group` holds one lane's links, and lets its thread sleep until one of them is ready. `descriptors`

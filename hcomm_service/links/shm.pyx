@@ -171,6 +171,10 @@ cdef class ShmLink(Link):
         self._end.read_socket()
         return not self._end.has_ended
 
+    def is_withdrawn(self):
+        """After `try_view`, returns whether the sender may have changed a lent payload while it was being read."""
+        return self._is_viewing_lent and self._viewed != NULL and self._end.is_hung_up()
+
     def poison(self):
         self._end.hang_up()
 

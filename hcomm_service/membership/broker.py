@@ -8,12 +8,9 @@ from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
-import grpc
-
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ipc.regions import Region, mapped_only
 from hcomm_proto.ipc.ring import RingEnd, create_ring
-from hcomm_proto.net import rpc
 from hcomm_proto.net.address import Address, socket_address
 from hcomm_proto.ops import LINKS
 from hcomm_proto.resources import check_descriptors, shortage_behind
@@ -21,8 +18,8 @@ from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.health.view import LivenessView
 from hcomm_service.links.connection import Connection
 from hcomm_service.links.group import LinkGroup
-from hcomm_service.links.grpc_link import EMPTY_CHUNK, GrpcLink
 from hcomm_service.links.shm import ShmLink
+from hcomm_service.membership.grpc_links import GrpcLinks, Offer, StreamKeeper, decline
 from hcomm_service.membership.reconnections import Reconnections
 from hcomm_service.membership.shortages import AbandonedError, Shortages
 from hcomm_service.membership.tcp_links import TcpLinks
@@ -32,9 +29,6 @@ from hcomm_service.net.handshake import Decision, Hello, Resumption
 from hcomm_service.tasks import Tasks
 
 T = TypeVar("T")
-
-STREAM_METHOD = "/hcomm.v1.Link/Stream"
-RANK_KEY, LANE_KEY, STAMP_KEY = "hcomm-rank", "hcomm-lane", "hcomm-stamp"
 
 logger = logging.getLogger("hcomm")
 
@@ -67,6 +61,7 @@ class Broker:
         self._shortages = Shortages(peers, break_everywhere)
         self.reconnections = Reconnections(peers, view, self._shortages)
         self._tcp = TcpLinks(peers, self.reconnections)
+        self._grpc = GrpcLinks(peers, self.reconnections, self._shortages)
         self._loop = asyncio.get_running_loop()
         self._tasks = Tasks()
         self._dialling: set[tuple[int, int]] = set()
@@ -113,23 +108,19 @@ class Broker:
         return False
 
     async def accept_stream(self, context: interceptor.RpcContext) -> None:
-        """Accepts or declines a grpc link, and carries its data until it closes."""
-        numbers = [rpc.metadata_value(context.invocation_metadata(), key) for key in (LANE_KEY, RANK_KEY)]
-        numbers.append(rpc.metadata_value(context.invocation_metadata(), STAMP_KEY) or "0")
+        """Accepts or declines a stream for a grpc link, and carries its data until it ends."""
 
-        async def add_link() -> GrpcLink | None:
-            if not (group := self._group_if_acceptable(*map(int, numbers))):
-                return None
-            group.add(link := GrpcLink(int(numbers[1]), group))
-            return link
+        async def find_or_add(offer: Offer) -> StreamKeeper | None:
+            if keeper := self._grpc.find(offer):  # Even as this rank leaves, since it may have more to deliver.
+                return keeper
+            group = self._group_if_acceptable(offer.lane_id, offer.rank, offer.stamp)
+            return self._grpc.add_accepted(group, offer.rank) if group else None
 
-        link = None
-        if all(map(str.isdecimal, numbers)):
+        keeper = None
+        if offer := Offer.of(context):
             with suppress(AbandonedError):
-                link = await self._retry(add_link, int(numbers[1]))
-        if not link:
-            await context.abort(grpc.StatusCode.ALREADY_EXISTS, "this rank's own attempt at the link stands")
-        await link.pump.run(context, greeting=EMPTY_CHUNK)
+                keeper = await self._retry(partial(find_or_add, offer), offer.rank)
+        await (keeper.answer(context, offer) if keeper and offer else decline(context, is_closed=self._closed))
 
     def stop_accepting(self) -> None:
         self._closed = True
@@ -138,6 +129,7 @@ class Broker:
         self.stop_accepting()
         await self._tasks.cancel()
         await self._tcp.close()
+        await self._grpc.close()
 
     async def _retry(self, attempt: Callable[[], Awaitable[T]], peer: int, group: LinkGroup | None = None) -> T:
         """Repeats a step through a shortage, unless `peer` goes, or its own attempt gives `group` the link."""
@@ -168,7 +160,7 @@ class Broker:
     async def _dial(self, group: LinkGroup, peer: int) -> None:
         """Tries each kind of link in turn, and tells `group` why if none works."""
         info = self._peers.membership.members[peer]
-        attempts = {"shm": self._dial_shm, "tcp": self._tcp.dial, "grpc": self._dial_grpc}
+        attempts = {"shm": self._dial_shm, "tcp": self._tcp.dial, "grpc": self._grpc.dial}
         failures: list[str] = []
         try:
             for kind in link_kinds(info.link, self._peers.settings.link):
@@ -234,33 +226,3 @@ class Broker:
     ) -> ShmLink:
         importer = self._shortages.importer(connection)
         return ShmLink(peer, group, RingEnd(connection, ring.as_array(), is_first=dialled, importer=importer))
-
-    async def _dial_grpc(self, group: LinkGroup, peer: int) -> None:
-        opened = self._loop.create_future()
-
-        async def add_link() -> GrpcLink:
-            group.add(link := GrpcLink(peer, group))
-            return link
-
-        async def carry() -> None:
-            try:
-                async with self._peers.callee(peer).call(STREAM_METHOD) as (channel, metadata):
-                    metadata += ((RANK_KEY, str(self._peers.rank)), (LANE_KEY, str(group.lane_id)))
-                    metadata += ((STAMP_KEY, str(self._peers.membership.stamp)),)
-                    open_stream: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(STREAM_METHOD)
-                    stream = open_stream(metadata=metadata)
-                    if await stream.read() != EMPTY_CHUNK:
-                        raise ConnectionError("it ended the stream")
-                    link = await self._retry(add_link, peer)
-                    opened.set_result(None)
-                    await link.pump.run(stream)
-            except (*CALL_FAILURES, AbandonedError) as failure:
-                with suppress(asyncio.InvalidStateError):
-                    opened.set_exception(failure)
-
-        self._tasks.spawn(carry())
-        try:
-            await opened
-        except grpc.aio.AioRpcError as failure:
-            if failure.code() != grpc.StatusCode.ALREADY_EXISTS:
-                raise

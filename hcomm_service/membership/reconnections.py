@@ -2,8 +2,9 @@
 
 import asyncio
 import collections
+import itertools
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import suppress
 
 from hcomm_proto.errors import AuthError, HcommError
@@ -17,6 +18,7 @@ from hcomm_service.net.dialing import CALL_FAILURES, is_absence, reason_of
 
 # A firewall that drops packets shows only as silence. This lets the kernel send its SYN twice.
 CONNECT_S = 1.5
+_QUICK_CONNECT_S, _QUICK_CONNECTS_IN_A_ROW = 0.3, 3
 _FIRST_PAUSE_S, _PAUSE_S_MAX = 0.005, 0.25
 _HANG_UPS_MAX = 8
 _SILENT_DIALS_MAX = 2
@@ -32,6 +34,11 @@ class BusyError(Exception):
 
 class ClosedLinkError(Exception):
     """The peer has closed its end of the link for good."""
+
+
+def connect_timeouts_s() -> Iterator[float]:
+    """The time for each attempt after a failure. Most get little: one begun in an outage waits for TCP's back-off."""
+    return itertools.cycle([_QUICK_CONNECT_S] * _QUICK_CONNECTS_IN_A_ROW + [CONNECT_S])
 
 
 class Reconnections:

@@ -41,7 +41,7 @@ class Shortages:
                 if not (shortage := current_shortage() if is_vague else shortage_behind(failure)):
                     raise
             if (pause_s := next(pauses_s, None)) is None:
-                self._report(shortage)
+                self.report(shortage)
                 raise AbandonedError
             await asyncio.sleep(pause_s)
             if not is_needed():
@@ -52,7 +52,7 @@ class Shortages:
         return PatientImporter(connection, self._patience_s, self._report_from_any_thread)
 
     def _report_from_any_thread(self, shortage: str) -> None:
-        self._loop.call_soon_threadsafe(self._report, shortage)
+        self._loop.call_soon_threadsafe(self.report, shortage)
 
-    def _report(self, shortage: str) -> None:
+    def report(self, shortage: str) -> None:
         self._break_everywhere(resource_error(shortage, self._peers.rank, self._peers.name(self._peers.rank)))

@@ -18,14 +18,16 @@ from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.link import Backlog
 from hcomm_service.links.striped import StripedLink
 from hcomm_service.links.tcp import TcpLink
-from hcomm_service.membership.reconnections import CONNECT_S, BusyError, ClosedLinkError, Reconnections
+from hcomm_service.membership.reconnections import (
+    CONNECT_S,
+    BusyError,
+    ClosedLinkError,
+    Reconnections,
+    connect_timeouts_s,
+)
 from hcomm_service.net import encryption, handshake, sockets
 from hcomm_service.net.handshake import Decision, Resumption
 from hcomm_service.tasks import Tasks, poll_until
-
-# After a failure, most attempts are given less. One that began during an outage would wait for TCP's back-off.
-_QUICK_CONNECT_S = 0.3
-_QUICK_CONNECTS_IN_A_ROW = 3
 
 
 class TcpLinks:
@@ -120,14 +122,14 @@ class _Stripe:
         # Each new connection gets a higher serial number. The peer has certainly seen the last that we dialled.
         self._serial = self._dialled_serial = 0
         self._is_offering = False
-        self._attempt_count = 0
+        self._timeouts_s = connect_timeouts_s()
         self._reason = ""
         self._redialling: asyncio.Task[None] | None = None
 
     def redial(self, reason: str) -> None:
         """Starts replacing the connection, unless that is under way."""
         if not self._redialling and not self.link.is_closed:
-            self._reason, self._attempt_count = reason, 0
+            self._reason, self._timeouts_s = reason, connect_timeouts_s()
             self._redialling = self._owner.tasks.spawn(self._redial())
 
     async def offer(self, connection: Connection) -> Decision:
@@ -189,10 +191,10 @@ class _Stripe:
         self._redialling = None
 
     async def _attempt(self) -> None:
-        self._attempt_count += 1
-        is_patient = self._attempt_count % (_QUICK_CONNECTS_IN_A_ROW + 1) == 0 or not self._serial
         with ExitStack() as cleanup:
-            connection = await self._owner.connect(self.link.peer, CONNECT_S if is_patient else _QUICK_CONNECT_S)
+            connection = await self._owner.connect(
+                self.link.peer, next(self._timeouts_s) if self._serial else CONNECT_S
+            )
             cleanup.callback(connection.close)
             try:
                 async with asyncio.timeout(HANDSHAKE_S) as timer:

@@ -1,11 +1,17 @@
 """The pump between a grpc stream and the engine's ring, with both sides played by the test."""
 
 import asyncio
+from contextlib import asynccontextmanager
+
+import pytest
 
 from fuzz.rig import LANE_ID, Rig
+from hcomm_proto.ipc.regions import Region
+from hcomm_proto.v1.link_pb2 import Chunk
+from hcomm_service.links.chunks import decode_frame, encode_frame
 from hcomm_service.links.frames import HEADER
-from hcomm_service.links.grpc_link import GrpcLink, encode_chunk
-from hcomm_service.links.link import Mode
+from hcomm_service.links.grpc_link import GrpcLink
+from hcomm_service.links.link import LinkClosedError, Mode
 
 LARGE = bytes(20_000)
 CHUNKS = 5  # One more than the window holds.
@@ -32,17 +38,17 @@ async def test_the_pump_notices_room_that_came_along_with_a_new_region():
         read = incoming.get
 
         async def write(self, chunk):
-            """During the first write, the engine's thread empties the ring and sends its first large frame."""
-            if not received:
+            """During the first frame's write, the engine empties the ring and sends its first large frame."""
+            if not received and decode_frame(chunk):
                 receive_all()
                 assert link.try_send(header_of(LARGE), LARGE, Mode.CAPTURE)
 
     with Rig(2) as rig:
         group = rig.lane(0).group
         group.add(link := GrpcLink(1, group))
-        pump = asyncio.create_task(link.pump.run(Stream()))
+        pump = asyncio.create_task(link.pump.carry(Stream(), 0))
         for _ in range(CHUNKS):
-            incoming.put_nowait(encode_chunk(header_of(LARGE), LARGE))
+            incoming.put_nowait(encode_frame(header_of(LARGE), LARGE))
         await let_the_pump_run()
         assert link.try_send(header_of(b""), None, Mode.CAPTURE)
         await let_the_pump_run()
@@ -50,4 +56,101 @@ async def test_the_pump_notices_room_that_came_along_with_a_new_region():
         incoming.put_nowait(None)
         link.poison()
         await pump
+        link.pump.stop()
     assert received == [LARGE] * CHUNKS
+
+
+class Peer:
+    """The far end of a stream, which a pump carries from the start."""
+
+    def __init__(self, pump, received_count=0):
+        self._incoming, self.chunks = asyncio.Queue(), []
+        self.read, self.send = self._incoming.get, self._incoming.put_nowait
+        self.carrying = asyncio.create_task(pump.carry(self, received_count))
+
+    async def write(self, chunk):
+        self.chunks.append(Chunk.FromString(chunk))
+
+    async def payloads(self):
+        await let_the_pump_run()
+        return [chunk.payload for chunk in self.chunks if chunk.header]
+
+    async def say(self, **fields):
+        self.send(Chunk(**fields).SerializeToString())
+        await let_the_pump_run()
+
+
+@asynccontextmanager
+async def new_link():
+    with Rig(2) as rig:
+        group = rig.lane(0).group
+        group.add(link := GrpcLink(1, group))
+        try:
+            yield link, group
+        finally:
+            link.pump.stop()
+            await let_the_pump_run()
+
+
+async def test_a_new_stream_goes_on_after_what_the_peer_has_and_repeats_the_end():
+    payloads = [b"a", b"b", b"c"]
+    async with new_link() as (link, _):
+        first = Peer(link.pump)
+        for payload in payloads:
+            assert link.try_send(header_of(payload), payload, Mode.CAPTURE)
+        assert not link.finish()
+        assert await first.payloads() == payloads and first.chunks[-1].is_last
+        await first.say(consumed_count=1)
+        assert [link.pump.can_resume(count) for count in range(5)] == [False, True, True, True, False]
+        second = Peer(link.pump, 2)
+        assert await second.payloads() == [b"c"] and second.chunks[-1].is_last and first.carrying.done()
+        assert not link.finish() and link.has_lost_frames()
+        await second.say(received_count=3, is_closed=True)
+        assert link.finish() and not link.has_lost_frames()
+
+
+async def test_a_full_window_opens_although_the_engine_reads_nothing():
+    async with new_link() as (link, group):
+        peer, payload = Peer(link.pump), bytes(group.frame_bytes_max)
+        for _ in range(40):  # More than the ring holds.
+            peer.send(encode_frame(header_of(b""), b""))
+        while link.try_send(header_of(payload), payload, Mode.CAPTURE):
+            await let_the_pump_run()
+        count = len(await peer.payloads())
+        assert 0 < (count - 1) * len(payload) < group.window_bytes and not link.try_flush()
+        await peer.say(consumed_count=count)
+        assert len(await peer.payloads()) > count
+
+
+@pytest.mark.parametrize(
+    "chunks, complaint",
+    [
+        ([Chunk(consumed_count=1).SerializeToString()], "never sent"),
+        ([encode_frame(header_of(b""), b"", 1)], "never sent"),
+        ([encode_frame(header_of(LARGE), LARGE)] * 1000, "more than its window"),
+        ([b"\xff"], "cannot be parsed"),
+    ],
+    ids=["notice", "frame", "flood", "garbage"],
+)
+async def test_a_peer_that_breaks_the_rules_gets_no_new_stream(chunks, complaint):
+    async with new_link() as (link, _):
+        peer = Peer(link.pump)
+        for chunk in chunks:
+            peer.send(chunk)
+        await peer.carrying
+        assert not link.pump.needs_stream
+        with pytest.raises(LinkClosedError, match=complaint):
+            for _ in range(len(chunks) + 1):
+                link.read_socket()
+                link.try_read_into(bytearray(len(LARGE)))
+                await asyncio.sleep(0)
+
+
+async def test_memory_that_was_withdrawn_is_not_sent():
+    async with new_link() as (link, _):
+        peer, payload = Peer(link.pump), Region.create(len(LARGE)).as_array()
+        await let_the_pump_run()
+        assert link.try_send(header_of(payload), payload, Mode.LEND)
+        link.poison()
+        await peer.say()  # The pump wakes for this chunk before it looks at its socket.
+        assert await peer.payloads() == []

@@ -146,9 +146,9 @@ def send_and_leave(comm, call):
     return "".join(each.args[0] % each.args[1:] for each in warning.call_args_list)
 
 
-@pytest.mark.parametrize("link, call", [("tcp", "broadcast"), ("grpc", "broadcast"), ("grpc", "send")])
-def test_data_that_is_lost_as_its_sender_leaves_is_blamed_on_the_link(cluster, relay, link, call):
-    job = start_behind(relay, cluster, send_and_leave, Setup(2, link), call)
+def lose_data_as_its_sender_leaves(cluster, relay, link, call, **config):
+    """Returns the job, its control connections, and those that have swallowed the data."""
+    job = start_behind(relay, cluster, send_and_leave, Setup(2, link), call, **config)
     job.hear()
     control = relay.open_connections()
     job.tell()
@@ -157,9 +157,24 @@ def test_data_that_is_lost_as_its_sender_leaves_is_blamed_on_the_link(cluster, r
     relay.stall(links.__contains__)
     job.tell(ranks=[0])
     job.hear([1])
-    relay.cut(lambda ports: ports in links or job.data_ports & ports)
+    return job, control, links
+
+
+@pytest.mark.parametrize("link, call", [("tcp", "broadcast"), ("grpc", "broadcast"), ("grpc", "send")])
+def test_data_that_is_lost_as_its_sender_leaves_is_blamed_on_the_link(cluster, relay, link, call):
+    job, control, links = lose_data_as_its_sender_leaves(cluster, relay, link, call, liveness_timeout=LIVENESS_S)
+    relay.cut(lambda ports: ports not in control if link == "grpc" else ports in links or job.data_ports & ports)
     (warnings,) = job.results([0])
     if call == "send":  # The receiver has yet to miss anything, so only the sender can tell.
         assert "may not have reached rank 1" in warnings
     job.tell(ranks=[1])
     assert_all(job.outcomes([1]), hcomm.ConnectError, "rank 0", "its link", ranks=[0])
+
+
+@pytest.mark.parametrize("call", ["broadcast", "send"])
+def test_a_leaving_rank_sends_again_what_its_grpc_stream_lost(cluster, relay, call):
+    job, _, links = lose_data_as_its_sender_leaves(cluster, relay, "grpc", call)
+    relay.cut(links.__contains__)
+    assert job.results([0]) == [""]
+    job.tell(ranks=[1])
+    job.results([1])

@@ -47,7 +47,7 @@ def work_until_file_exists(comm, path):
     return comm.describe()["retries"]
 
 
-@setups(Setup(2, "tcp"), Setup(4, "tcp"), Setup(3, "tcp", "remote"))
+@setups(Setup(2, "tcp"), Setup(4, "tcp"), Setup(3, "tcp", "remote"), Setup(3, "grpc"))
 def test_resets_in_the_middle_of_calls_are_unseen(cluster, relay, setup, tmp_path):
     job, dice = start_behind(relay, cluster, work_until_file_exists, setup, tmp_path / "stop"), random.Random(1)
     job.hear()
@@ -68,7 +68,7 @@ def check_around_a_reset(comm):
     return [each.args[1] % each.args[2:] for each in log.call_args_list if each.args[0] == logging.WARNING]
 
 
-@setups(Setup(2, "tcp"))
+@setups(Setup(2, "tcp"), Setup(2, "grpc"))
 def test_a_reset_between_calls_is_mended_at_once_and_logged(cluster, relay, setup):
     job = start_behind(relay, cluster, check_around_a_reset, setup)
     job.hear()
@@ -89,7 +89,7 @@ def send_and_go_elsewhere(comm):
         assert_same(out, x)
 
 
-@setups(Setup(2, "tcp"))
+@setups(Setup(2, "tcp"), Setup(2, "grpc"))
 def test_what_was_lost_is_sent_again_while_its_sender_makes_no_call(cluster, relay, setup):
     job = start_behind(relay, cluster, send_and_go_elsewhere, setup)
     job.hear()
@@ -102,9 +102,27 @@ def test_what_was_lost_is_sent_again_while_its_sender_makes_no_call(cluster, rel
     job.results()
 
 
-def test_a_rank_that_is_killed_as_its_link_is_dialled_again_is_named(cluster, relay):
-    job = start_behind(relay, cluster, work_until_stopped, Setup(3, "tcp"), "all_reduce", LARGE)
+@setups(Setup(3, "tcp"), Setup(3, "grpc"))
+def test_a_rank_that_is_killed_as_its_link_is_dialled_again_is_named(cluster, relay, setup):
+    job = start_behind(relay, cluster, work_until_stopped, setup, "all_reduce", LARGE)
     await_random_moment(job)
-    relay.cut(job.data_ports.intersection)
+    relay.cut(job.data_ports.intersection) if setup.link == "tcp" else reset(relay)
     job.workers[1].signal(signal.SIGKILL)
     assert_others_lose(job, 1, "killed")
+
+
+def check_before_and_after(comm):
+    Checker(comm).check(SMALL)
+    tell()
+    hear()
+    Checker(comm).check(100_000)
+    return comm.describe()["retries"]
+
+
+def test_a_grpc_stream_that_stays_silent_is_replaced(cluster, relay):
+    """After an outage, the old connections are silent for as long as TCP backs off, while new ones work."""
+    job = start_behind(relay, cluster, check_before_and_after, Setup(2, "grpc"))
+    job.hear()
+    relay.stall(relay.open_connections().__contains__)
+    job.tell()
+    assert all(counts["grpc"] for counts in job.results())

@@ -1,7 +1,9 @@
 """Targets that give any bytes to the engine as a peer's frames, over each kind of link, and then end the link."""
 
 import asyncio
+import collections
 import concurrent.futures
+import itertools
 import socket
 import struct
 
@@ -12,10 +14,12 @@ from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.parts import Transfer
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ops import Op
+from hcomm_proto.v1.link_pb2 import Chunk
 from hcomm_service.engine.context import Symptom
+from hcomm_service.links.chunks import decode_frame, encode_frame
 from hcomm_service.links.connection import Connection
 from hcomm_service.links.frames import HEADER, HEADER_BYTES, Kind
-from hcomm_service.links.grpc_link import GrpcLink, encode_chunk
+from hcomm_service.links.grpc_link import STREAM_CLOSED, GrpcLink
 from hcomm_service.links.tcp import TcpLink
 
 MESSAGE_BYTES = 8
@@ -38,7 +42,7 @@ def frame(kind, sequence=0, whole_bytes=0, payload=b"", payload_bytes=None, tag=
 def encode(link, *frames):
     """The input that sends those frames over that kind of link."""
     if link == "grpc":
-        frames = [encode_chunk(each[:HEADER_BYTES], each[HEADER_BYTES:]) for each in frames]
+        frames = [encode_frame(each[:HEADER_BYTES], each[HEADER_BYTES:]) for each in frames]
     if link == "tcp":
         return b"".join(RECORD_PREFIX.pack(0, FRAME) + each for each in frames)
     return _SEPARATOR.join(frames)
@@ -76,21 +80,33 @@ def _over_shm(group, data, use):
 
 
 def _over_grpc(group, data, use):
-    chunks = iter(data.split(_SEPARATOR))
+    """The stream fails after every third chunk, and the next one goes on from there."""
+    chunks = collections.deque(data.split(_SEPARATOR))
 
     class Stream:
+        def __init__(self):
+            self._left_count = 3
+
         async def read(self):
-            return next(chunks, None)
+            await asyncio.sleep(0)  # So that there are frames to acknowledge.
+            self._left_count -= 1
+            return chunks.popleft() if chunks and self._left_count >= 0 else None
 
         async def write(self, chunk):
             pass
 
+    async def carry(pump):
+        while chunks and pump.needs_stream:
+            await pump.carry(Stream(), next(filter(pump.can_resume, itertools.count())))
+        pump.give_up(STREAM_CLOSED)
+
     async def run():
         group.add(link := GrpcLink(1, group))
-        pump = asyncio.create_task(link.pump.run(Stream()))
+        carrying = asyncio.create_task(carry(link.pump))
         await asyncio.to_thread(use)
         link.poison()
-        await asyncio.wait_for(pump, DEADLINE_S)
+        await asyncio.wait_for(carrying, DEADLINE_S)
+        link.pump.stop()
 
     asyncio.run(run())
 
@@ -143,7 +159,7 @@ def collective(link, data):
     if link == "tcp":
         assert header + payload in data
     elif link == "grpc":
-        chunk = data.split(_SEPARATOR)[0]
+        chunk = next(filter(decode_frame, data.split(_SEPARATOR)))
         assert (chunk[2 : 2 + HEADER_BYTES], chunk[-MESSAGE_BYTES:]) == (header, payload)
     else:
         cell = next(each for each in data.split(_SEPARATOR) if len(each) >= HEADER_BYTES)
@@ -177,6 +193,9 @@ def _transfer_seeds(link):
         large = frame(Kind.DATA, 1, 0, REFERENCE.pack(_REGION_ID, 0, False), _LARGE_BYTES)
     offer = frame(Kind.OFFER, 1, _LARGE_BYTES, tag=1)
     seeds = [encode(link, *_FRAMES), encode(link, offer, large), *(encode(link, each) for each in _FRAMES)]
+    if link == "grpc":
+        notices = Chunk(received_count=1), Chunk(consumed_count=1), Chunk(is_last=True), Chunk(is_closed=True)
+        seeds += [seeds[0] + _SEPARATOR + each.SerializeToString() for each in notices]
     return seeds + [notice(ACKNOWLEDGEMENT, 1) + seeds[0] + notice(END)] * (link == "tcp")
 
 

@@ -19,7 +19,7 @@ from hcomm_proto.v1.link_pb2 import Chunk
 from hcomm_service.algorithms.schedule import LINK_WINDOW_FRAMES
 from hcomm_service.daemon import Client
 from hcomm_service.embedded import EmbeddedDaemon
-from hcomm_service.links import grpc_link, receive_buffer, shm, tcp
+from hcomm_service.links import chunks, receive_buffer, shm, tcp
 from hcomm_service.links.frames import HEADER, Header
 from hcomm_service.links.link import LinkClosedError, Mode
 
@@ -283,5 +283,5 @@ def test_a_reset_is_told_from_the_end_that_a_leaving_peer_makes(ends):
 @pytest.mark.parametrize("size_bytes", [0, 1, 127, 128, 20_000, FRAME_BYTES_MAX])
 def test_a_hand_made_chunk_is_valid_protobuf(size_bytes):
     payload = payload_of(3, size_bytes)
-    chunk = Chunk.FromString(grpc_link.encode_chunk(header_of(3, payload), payload))
-    assert (chunk.header, chunk.payload) == (header_of(3, payload), payload.tobytes())
+    chunk = Chunk.FromString(chunks.encode_frame(header_of(3, payload), payload, 2**40))
+    assert chunk == Chunk(header=header_of(3, payload), consumed_count=2**40, payload=payload.tobytes())

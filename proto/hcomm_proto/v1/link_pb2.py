@@ -24,15 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19hcomm_proto/v1/link.proto\x12\x08hcomm.v1\"(\n\x05\x43hunk\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x0f\n\x07payload\x18\x02 \x01(\x0c\x32\x36\n\x04Link\x12.\n\x06Stream\x12\x0f.hcomm.v1.Chunk\x1a\x0f.hcomm.v1.Chunk(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19hcomm_proto/v1/link.proto\x12\x08hcomm.v1\"\x8c\x01\n\x05\x43hunk\x12\x0e\n\x06header\x18\x01 \x01(\x0c\x12\x16\n\x0e\x63onsumed_count\x18\x02 \x01(\x06\x12\x0f\n\x07payload\x18\x03 \x01(\x0c\x12\x16\n\x0ereceived_count\x18\x04 \x01(\x04\x12\x0e\n\x06serial\x18\x05 \x01(\x04\x12\x0f\n\x07is_last\x18\x06 \x01(\x08\x12\x11\n\tis_closed\x18\x07 \x01(\x08\x32\x36\n\x04Link\x12.\n\x06Stream\x12\x0f.hcomm.v1.Chunk\x1a\x0f.hcomm.v1.Chunk(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'hcomm_proto.v1.link_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_CHUNK']._serialized_start=39
-  _globals['_CHUNK']._serialized_end=79
-  _globals['_LINK']._serialized_start=81
-  _globals['_LINK']._serialized_end=135
+  _globals['_CHUNK']._serialized_start=40
+  _globals['_CHUNK']._serialized_end=180
+  _globals['_LINK']._serialized_start=182
+  _globals['_LINK']._serialized_end=236
 # @@protoc_insertion_point(module_scope)

@@ -45,9 +45,12 @@ class LinkServicer:
     """Missing associated documentation comment in .proto file."""
 
     def Stream(self, request_iterator, context):
-        """One lane's frames, both ways. The caller sends the metadata "hcomm-rank" (its own), "hcomm-lane", and
-        "hcomm-stamp" (`Membership.stamp`, unless that is 0). The callee accepts with one chunk that has no header, or
-        ends with ALREADY_EXISTS if both ranks dialled at once and its own attempt wins.
+        """One lane's frames, both ways. When a stream fails, either end may open another, which goes on where it stopped.
+
+        The caller sends these numbers as metadata, and may leave out those that are 0: "hcomm-rank" (its own),
+        "hcomm-lane", "hcomm-stamp" (`Membership.stamp`), "hcomm-received" (as `Chunk.received_count`), and "hcomm-serial"
+        (that of the last stream that it used). The callee's first chunk has no header. Or the call ends with
+        ALREADY_EXISTS, if both ranks dialled at once and the callee's own attempt wins.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
