@@ -9,7 +9,7 @@ from hcomm_proto.threads import describe_threads
 
 
 def descend(depth):
-    return descend(depth - 1) if depth else time.sleep(0)
+    return descend(depth - 1) if depth else time.sleep(0.0001)
 
 
 def read_stacks_of_threads_that_end():
@@ -26,7 +26,7 @@ def read_stacks_of_threads_that_end():
     with ThreadPoolExecutor(1) as pool:
         pool.submit(start_threads)
         seen_count = 0
-        while seen_count < 5:
+        while seen_count < 30:
             seen_count += any(stack.omitted_count > 100 for stack in describe_threads([], with_stacks=True).stacks)
         stop.set()
     gc.callbacks.pop()
