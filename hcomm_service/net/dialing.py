@@ -144,11 +144,17 @@ class Redials:
         if not (is_silent or kind is rpc.TransportFailure.HUNG_UP) or self._quick_failures > _QUICK_FAILURES_MAX:
             return False
         has_had_its_time = is_silent and not clock.paused_since_s(self._called_at_s)
-        with contextlib.suppress(*CALL_FAILURES):
-            async with asyncio.timeout(_LAST_PROBE_S if has_had_its_time else self._callee.settings.liveness_timeout):
-                await self._callee.probe()
-            self._called_at_s = time.monotonic()
-            return True
+        patience_s = _LAST_PROBE_S if has_had_its_time else self._callee.settings.liveness_timeout
+        for _ in range(_QUICK_FAILURES_MAX):
+            try:
+                async with asyncio.timeout(patience_s):
+                    await self._callee.probe()
+            except CALL_FAILURES as probe_failure:
+                if rpc.classify(probe_failure) is not rpc.TransportFailure.HUNG_UP:  # A probe can be reset too.
+                    break
+            else:
+                self._called_at_s = time.monotonic()
+                return True
         return False
 
 

@@ -95,7 +95,9 @@ class RendezvousClient:
 
     async def _answers(self, callee, patience_s):
         with suppress(OSError):
-            async with asyncio.timeout(patience_s):
-                await _call(self._node, callee)
-            return True
+            for _ in range(dialing._QUICK_FAILURES_MAX):
+                with suppress(ConnectionResetError):
+                    async with asyncio.timeout(patience_s):
+                        await _call(self._node, callee)
+                    return True
         return False
