@@ -154,8 +154,8 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
         if accepted:
             complaint = f"the host of the rendezvous at {root.address} went away while ranks were joining ({reason})"
             raise PeerLostError(complaint, [0] if root.fixed else [])
-        if kind is rpc.TransportFailure.HUNG_UP and (complaint := await host.tls_complaint()):
-            raise AuthError(f"the rendezvous at {root.address} refused this rank: {complaint.text}")
+        if kind is rpc.TransportFailure.HUNG_UP and (refusal := await host.tls_complaint()):
+            raise AuthError(f"the rendezvous at {root.address} refused this rank: {refusal.text}")
         if not root.fixed:
             raise ConnectError(unreachable_root(root, reason))
         await retries.pause(root, reason)

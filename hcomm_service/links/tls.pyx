@@ -32,10 +32,11 @@ cdef enum:
 
 cdef enum:
     RECORD_BYTES = 16 << 10
-    # A record once it is encrypted, and a key update before it, with room to spare.
-    ENCRYPTED_RECORD_BYTES_MAX = RECORD_BYTES + 1024
-    # A batch stays in the core's own cache, and the peer decrypts one while the next is encrypted.
-    BATCH_BYTES = 8 * ENCRYPTED_RECORD_BYTES_MAX
+    # What encryption adds to a record, and a key update before it, with room to spare.
+    OVERHEAD_BYTES_MAX = 1024
+    # A batch stays in the core's own cache, and the peer decrypts one while the next is encrypted. It has room
+    # for a short record more, since a frame is often a power of two and a header.
+    BATCH_BYTES = 8 * RECORD_BYTES + 4 * OVERHEAD_BYTES_MAX
 
 
 cdef struct Buffers:
@@ -115,14 +116,17 @@ cdef class TlsConnection(Connection):
         return 0
 
     cdef Status write(self, const iovec* pieces, int piece_count, size_t* count_bytes) noexcept nogil:
-        cdef size_t total_bytes = 0, taken_bytes = 0
+        cdef size_t total_bytes = 0, taken_bytes = 0, record_bytes
         cdef int index
         cdef Status status = self.drain()
         for index in range(piece_count):
             total_bytes += pieces[index].iov_len
         while status == READY and taken_bytes < total_bytes:
-            while taken_bytes < total_bytes and self._outgoing_stop + ENCRYPTED_RECORD_BYTES_MAX <= <size_t>BATCH_BYTES:
-                if not self._encrypt(pieces, &taken_bytes, min(total_bytes - taken_bytes, <size_t>RECORD_BYTES)):
+            while taken_bytes < total_bytes:
+                record_bytes = min(total_bytes - taken_bytes, <size_t>RECORD_BYTES)
+                if self._outgoing_stop + record_bytes + OVERHEAD_BYTES_MAX > <size_t>BATCH_BYTES:
+                    break
+                if not self._encrypt(pieces, &taken_bytes, record_bytes):
                     return self._fail()
             status = self.drain()
         if status == CLOSED or not taken_bytes:
