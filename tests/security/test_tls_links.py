@@ -52,7 +52,7 @@ def test_traffic_may_come_in_tiny_pieces(cluster, tls):
         assert start_behind(relay, cluster, check, Setup(2, "tcp"), 100, tls=tls).results() == [({"tcp"}, {})] * 2
 
 
-@setups(Setup(3, "tcp"), Setup(2, "tcp", "remote"))
+@setups(Setup(3, "tcp"), Setup(2, "tcp", "remote"), Setup(2, "grpc"))
 def test_resets_in_the_middle_of_calls_are_unseen(cluster, relay, tls, setup, tmp_path):
     job = start_behind(relay, cluster, work_until_file_exists, setup, tmp_path / "stop", tls=tls)
     job.hear()
@@ -62,7 +62,7 @@ def test_resets_in_the_middle_of_calls_are_unseen(cluster, relay, tls, setup, tm
         reset(relay, lambda ports: turn % 4 == 0 or dice.random() < 0.5)  # noqa: B023
     (tmp_path / "stop").touch()
     retries = job.results()
-    assert all(any(counts.get(kind) for counts in retries) for kind in ("tcp", "control")), retries
+    assert all(any(counts.get(kind) for counts in retries) for kind in (setup.link, "control")), retries
 
 
 def test_a_killed_rank_behind_a_proxy_is_not_taken_for_a_bad_certificate(cluster, relay, tls):
