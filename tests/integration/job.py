@@ -1,7 +1,9 @@
 """What the tests run in each client container. The argument names a function, whose result is printed as JSON."""
 
+import itertools
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -44,6 +46,17 @@ def all_reduce_until_error(comm):
     except hcomm.HcommError as error:
         return {"error": type(error).__name__, "ranks": error.ranks, "message": str(error)}
     raise TimeoutError("no fault came")
+
+
+def all_reduce_until_told(comm):
+    checker = Checker(comm)
+    for turn in itertools.count():
+        checker.check((500_000,), operations=["all_reduce"])
+        if turn == 0:
+            print("reducing")
+        if comm.all_reduce(int(Path("/mounted/stop").exists()), op="min"):
+            break
+    return every_collective(comm) | {"retries": comm.describe()["retries"]}
 
 
 if __name__ == "__main__":

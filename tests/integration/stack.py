@@ -118,6 +118,16 @@ class Stack(Project):
         """`name` is that of a function in job.py."""
         return [self.execute(CLIENTS[rank], "python", "/mounted/job.py", name, **variables) for rank in ranks]
 
+    def address(self, service):
+        return inspect(self.container(service))["NetworkSettings"]["Networks"][self.network]["IPAddress"]
+
+    def disconnect(self, service):
+        docker("network", "disconnect", self.network, self.container(service))
+
+    def connect(self, service):
+        """It gets the lowest free address, and its name only because that is asked for."""
+        docker("network", "connect", "--alias", service, self.network, self.container(service))
+
     def _start(self, service):
         docker("start", self.container(service))
         if service in DAEMONS:

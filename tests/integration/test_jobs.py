@@ -12,6 +12,7 @@ from .stack import CLIENTS, DAEMONS, RANKS, Stack
 pytestmark = pytest.mark.timeout(1200)  # The first test may have to make the base image.
 
 ROOT_DELAY_S = 20
+OUTAGE_S = 5
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +83,25 @@ def test_every_collective(stack, link, kind):
     assert_linked_by(kind, stack.start_job("every_collective", HCOMM_LINK=link))
 
 
+def test_a_job_outlasts_a_container_that_is_off_its_network_for_a_while(stack):
+    """The others know daemon0 by its name, which Docker's DNS forgets meanwhile. Its client needs no network."""
+    address = stack.address("daemon0")
+    # On a busy machine, Docker's two commands add seconds to the outage.
+    clients = stack.start_job("all_reduce_until_told", HCOMM_LIVENESS_TIMEOUT=15)
+    for client in clients:
+        client.hear("reducing")
+    stack.disconnect("daemon0")
+    try:
+        time.sleep(OUTAGE_S)
+    finally:
+        stack.connect("daemon0")
+        (stack.folder / "mounted/stop").touch()
+    assert stack.address("daemon0") == address
+    outcomes = results(clients)
+    assert [set(outcome["links"].values()) for outcome in outcomes] == [{"tcp"}] * len(RANKS)
+    assert outcomes[0]["retries"].get("tcp"), outcomes
+
+
 @pytest.mark.parametrize(("fault", "victim"), [("kill", 0), ("pause", 1), ("disconnect", 2)])
 def test_survivors_name_the_rank_whose_daemon_is_lost(stack, fault, victim):
     daemon = DAEMONS[victim]
@@ -89,10 +109,7 @@ def test_survivors_name_the_rank_whose_daemon_is_lost(stack, fault, victim):
     cause, mend = {
         "kill": (["kill"], lambda: stack.start(daemon)),
         "pause": (["pause"], lambda: docker("unpause", container)),
-        "disconnect": (
-            ["network", "disconnect", stack.network],
-            lambda: docker("network", "connect", "--alias", daemon, stack.network, container),
-        ),
+        "disconnect": (["network", "disconnect", stack.network], lambda: stack.connect(daemon)),
     }[fault]
     clients = start_reducing(stack)
     docker(*cause, container)
