@@ -31,6 +31,14 @@ class Node:
     def drop(self, hook, match):
         self.nft(f"table inet wall {{ chain {hook} {{ type filter hook {hook} priority 0; {match} drop; }}; }}\n")
 
+    def drop_all(self):
+        """Until `open_firewall`, what other hosts send it vanishes, and so does what it sends them."""
+        self.drop("input", "iif != lo")
+        self.drop("output", "oif != lo")
+
+    def open_firewall(self):
+        self.nft("delete table inet wall\n")
+
     def firewall(self, *open_ports):
         """Silently drops connections from outside to any other port."""
         others = "".join(f"tcp dport != {port} " for port in open_ports)
