@@ -27,7 +27,9 @@ class Host:
         return ["ip", "netns", "exec", self.namespace]
 
     def run(self, command: str) -> None:
-        subprocess.run([*self.prefix, *command.split()], check=True)
+        program, *words = command.split()
+        start = ["ip", "-netns", self.namespace] if program == "ip" else [*self.prefix, program]  # It saves an exec.
+        subprocess.run([*start, *words], check=True)
 
     def output(self, command: str) -> str:
         return subprocess.check_output([*self.prefix, *command.split()], text=True)
@@ -54,6 +56,9 @@ class Host:
 
     def unplug(self) -> None:
         self.run(f"ip link set {INTERFACE} down")
+
+    def plug_in(self) -> None:
+        self.run(f"ip link set {INTERFACE} up")
 
 
 @contextlib.contextmanager

@@ -9,18 +9,20 @@ import time
 
 import click
 
+from benchmarks.options import list_option
 from chaos import faults, harmless
 from chaos.job import RANKS_DEFAULT, RANKS_MIN, Shape
 from chaos.run import FAILURES, Goal, Run, cpu_key
 
 _DEFAULT_S = 1800
 _REPORT_PAUSE_S = 60
+_OTHER_GROUPS = "connections destroyed", "connections replaced", "right results", "links seen", "also"
 
 
 def report(counts: collections.Counter[str], elapsed_s: float) -> None:
     """Counts are named "group" or "group: kind"."""
     click.echo(f"After {elapsed_s:,.0f} s: {counts['epochs']:,} epochs, and {counts[FAILURES]} failures")
-    for group in (faults.GROUP, harmless.GROUP, "right results", "links seen", "also"):
+    for group in (faults.GROUP, harmless.GROUP, *_OTHER_GROUPS):
         kinds = [f"{n:,} {key.partition(': ')[2]}" for key, n in sorted(counts.items()) if key.startswith(f"{group}: ")]
         total = f"{counts[group]:,} " if counts[group] else ""
         cost = f" at {counts[cpu_key(group)] / counts[group]:.3f} CPU-s each" if counts[cpu_key(group)] else ""
@@ -69,6 +71,7 @@ def run_jobs(shape: Shape, goal: Goal, seeds: range) -> bool:
 @click.command(help=__doc__, context_settings={"show_default": True})
 @click.option("--faults", "fault_count", type=click.IntRange(1), help="Run until this many faults, in all jobs.")
 @click.option("--harmless", "harmless_count", type=click.IntRange(1), help="And until this many harmless events.")
+@list_option("--only", "kinds", click.Choice(harmless.KINDS), harmless.KINDS, "The kinds of harmless event to use.")
 @click.option("--seconds", type=click.FloatRange(1, 86400), help=f"Stop by then.  [with no count: {_DEFAULT_S}]")
 @click.option("--jobs", type=click.IntRange(1, 64), default=1, help="How many independent jobs run at once.")
 @click.option("--ranks", type=click.IntRange(RANKS_MIN, 32), default=RANKS_DEFAULT, help="The size of each job.")
@@ -78,21 +81,26 @@ def run_jobs(shape: Shape, goal: Goal, seeds: range) -> bool:
     default=3.0,
     help="In seconds. The machine must never keep a process waiting for more than a third of it.",
 )
+@click.option("--embedded", is_flag=True, help="Use no separate daemons, which costs less.")
+@click.option("--tls", "has_tls", is_flag=True, help="Encrypt all that crosses the network. It needs `openssl`.")
 @click.option("--seed", type=int, default=1, help="The first job's. It decides the events, though not their races.")
 @click.option("--keep-going", is_flag=True, help="Replace a job that fails, and do not stop the others.")
 def main(
     fault_count: int | None,
     harmless_count: int | None,
+    kinds: list[str],
     seconds: float | None,
     jobs: int,
     ranks: int,
     liveness_timeout: float,
+    embedded: bool,
+    has_tls: bool,
     seed: int,
     keep_going: bool,
 ) -> None:
     counts = {group: n for group, n in ((faults.GROUP, fault_count), (harmless.GROUP, harmless_count)) if n}
-    goal = Goal(counts, time.monotonic() + (seconds or (math.inf if counts else _DEFAULT_S)), keep_going)
-    if not run_jobs(Shape(ranks, liveness_timeout), goal, range(seed, seed + jobs)):
+    goal = Goal(counts, time.monotonic() + (seconds or (math.inf if counts else _DEFAULT_S)), keep_going, kinds)
+    if not run_jobs(Shape(ranks, liveness_timeout, has_tls, has_daemons=not embedded), goal, range(seed, seed + jobs)):
         raise click.ClickException("the run failed, as shown above")
     click.echo("No hang, wrong result, wrong name, false alarm or growth")
 

@@ -75,14 +75,10 @@ def _if_mortal(job: Job, slot: Slot) -> list[Slot]:
     return [] if slot.number in LASTING_SLOTS else [slot]
 
 
-def _whole_host(job: Job, slot: Slot) -> list[Slot]:
-    return [each for each in job.slots if each.host is slot.host]
-
-
 FAULTS = (
     Fault("killed", Fate.KILLED, 7, _if_mortal, _kill),
     Fault("frozen", Fate.FROZEN, 2, lambda job, slot: [slot], _freeze),
-    Fault("cut off", Fate.CUT_OFF, 2, _whole_host, _cut_off),
+    Fault("cut off", Fate.CUT_OFF, 2, Job.neighbours, _cut_off),
     Fault("left", Fate.LEFT, 2, lambda job, slot: [slot], _leave),
 )
 

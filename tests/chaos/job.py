@@ -13,8 +13,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from benchmarks import certificates
 from benchmarks.hosts import Host, Switch
 from chaos import ChaosError, blame
+from chaos.connections import Connection, Connections
 from chaos.processes import DUMP_STACKS, Child
 from chaos.rank import Rank
 from hcomm.cli.daemon import daemon
@@ -27,6 +29,8 @@ RANKS_MIN = 3
 UNIX_DAEMON_SLOT, TCP_DAEMON_SLOT = 1, 2
 # The first client of this slot, or else of the last, asks for grpc. Only some later ones do, since it costs most.
 _GRPC_SLOT, _GRPC_SHARE = 3, 0.4
+# The share of clients that ask for their tcp links to be striped.
+_STRIPED_SHARE = 0.25
 # Never killed, so that a leak has the whole run to show in. No daemon is killed either.
 LASTING_SLOTS = (0, 1)
 _DAEMON_PORT = 7800
@@ -44,6 +48,8 @@ class Shape:
 
     ranks: int
     liveness_timeout_s: float
+    has_tls: bool
+    has_daemons: bool
 
 
 @dataclass(eq=False)
@@ -63,6 +69,8 @@ class Slot:
     progress: tuple[int, int] = -1, 0
     # How often the client has reported each action as done.
     did: collections.Counter[str] = field(default_factory=collections.Counter)
+    # An epoch, and how many connections of each kind the client has reported as replaced in it.
+    retries: tuple[int, dict[str, int]] = -1, {}
     unread: bytes = b""
 
     @property
@@ -82,12 +90,17 @@ class Job:
         variables = switch.hosts[0].job_variables(shape.ranks) | {
             "HCOMM_LIVENESS_TIMEOUT": str(self.liveness_timeout_s)
         }
+        if shape.has_tls:
+            variables["HCOMM_TLS"] = str(certificates.make(directory / "tls"))
+        self.connections = {host: Connections(host) for host in switch.hosts}
         self.slots = [Slot(number, switch.hosts[number % HOSTS], dict(variables)) for number in range(shape.ranks)]
         self.epoch = -1
+        self._has_daemons = shape.has_daemons
         # Both since the job last settled.
         self.strikes: list[blame.Strike] = []
         self.complaints: list[blame.Complaint] = []
         self._memberships: dict[int, list[int]] = {}
+        self._control_ends: set[tuple[str, int]] = set()
         self._goal = -1, 0
         self._next_round_s = 0.0
         self._root_info: str | None = None
@@ -99,9 +112,9 @@ class Job:
 
     async def start(self) -> None:
         for slot in self.slots:
-            if slot.number == UNIX_DAEMON_SLOT:
+            if slot.number == UNIX_DAEMON_SLOT and self._has_daemons:
                 self._start_daemon(slot, "--socket", f"unix:{self._directory / 'daemon.sock'}")
-            if slot.number == TCP_DAEMON_SLOT:
+            if slot.number == TCP_DAEMON_SLOT and self._has_daemons:
                 self._start_daemon(slot, "--listen", f"{slot.host.address}:{_DAEMON_PORT}")
             slot.variables["HCOMM_RANK"] = str(slot.number)
             self._start_client(slot)
@@ -110,6 +123,8 @@ class Job:
     def close(self) -> None:
         for child in list(self._children):
             self._end(child)
+        for table in self.connections.values():
+            table.close()
         os.close(self._log)
 
     @property
@@ -120,6 +135,21 @@ class Job:
 
     def is_member(self, pid: int) -> bool:
         return pid in self._memberships[self.epoch]
+
+    def neighbours(self, slot: Slot) -> list[Slot]:
+        """The slots on its host, including itself."""
+        return [each for each in self.slots if each.host is slot.host]
+
+    def may_be_reset(self, connection: Connection) -> bool:
+        """Whether it is surely between ranks. One to a daemon from that daemon's own host may be its client's."""
+        near, far = connection.near, connection.far
+        return near.address != far.address or _DAEMON_PORT not in (near.port, far.port)
+
+    def port_kind(self, connection: Connection) -> str:
+        """A grpc link goes to a control port too."""
+        return (
+            "to data ports" if self._control_ends.isdisjoint([connection.near, connection.far]) else "to control ports"
+        )
 
     def cpu_s(self) -> float:
         """What this process and all that it has started have used."""
@@ -200,6 +230,13 @@ class Job:
         self.counts["also: errors checked"] += len(self.complaints)
         self.strikes, self.complaints = [], []
 
+    async def count_retries(self) -> None:
+        """Adds what the ranks have replaced in this epoch to the counts. The job must have settled."""
+        before = {slot: slot.did["retries"] for slot in self.slots}
+        for slot in self.slots:
+            slot.order("retries")
+        await self.until(lambda: all(slot.did["retries"] > count for slot, count in before.items()))
+
     def _start_daemon(self, slot: Slot, flag: str, address: str) -> None:
         slot.daemon = self._fork(partial(daemon.main, [flag, address]), slot)
         if not slot.daemon.connection.recv(1000):
@@ -210,6 +247,9 @@ class Job:
         may_use_grpc = slot is self.slots[: _GRPC_SLOT + 1][-1]
         uses_grpc = may_use_grpc and (self.epoch < 0 or self.dice.random() < _GRPC_SHARE)
         slot.variables["HCOMM_LINK"] = "grpc" if uses_grpc else "auto"
+        is_striped = self.dice.random() < _STRIPED_SHARE
+        slot.variables["HCOMM_CONNECTIONS"] = str(self.dice.randint(2, 3) if is_striped else 1)
+        self.counts["also: clients with striped links"] += is_striped and not uses_grpc
         slot.client = self._fork(lambda: Rank().run(), slot)
         slot.is_out, slot.progress, slot.unread = True, (-1, 0), b""
         slot.order("work", *self._goal)
@@ -252,7 +292,13 @@ class Job:
                 self.counts.update(f"links seen: {kind}" for kind in report["links"])
             case "member":
                 slot.is_joining = False
-                self._note_membership(report["epoch"], report["pids"], root_info)
+                self._note_membership(report["epoch"], report["pids"], report["ends"], root_info)
+            case "retries":
+                earlier = slot.retries[1] if slot.retries[0] == report["epoch"] else {}
+                for kind, count in report["counts"].items():
+                    self.counts[f"connections replaced: {kind}"] += count - earlier.get(kind, 0)
+                slot.retries = report["epoch"], report["counts"]
+                slot.did["retries"] += 1
             case "error":
                 self.complaints.append(blame.Complaint(**report))
             case "did":
@@ -262,11 +308,11 @@ class Job:
             case "wrong":
                 self._fail(f"slot {slot.number} got a wrong result: {report}")
 
-    def _note_membership(self, epoch: int, pids: list[int], root_info: str) -> None:
+    def _note_membership(self, epoch: int, pids: list[int], ends: list[Any], root_info: str) -> None:
         if epoch > self.epoch:
             self.counts["epochs"] += epoch - self.epoch
             self.counts["also: ranks added"] += len(set(pids) - set(self._memberships.get(self.epoch, pids)))
-            self.epoch, self._root_info = epoch, root_info
+            self.epoch, self._root_info, self._control_ends = epoch, root_info, set(map(tuple, ends))
         if self._memberships.setdefault(epoch, pids) != pids:
             self._fail(f"epoch {epoch} has two memberships: {self._memberships[epoch]} and {pids}")
 

@@ -46,7 +46,7 @@ class Rank:
         self._ordered = threading.Condition()
         # An epoch, and how many rounds to have done in it. A rank of an earlier epoch works until it is stopped.
         self._goal = -1, 0
-        self._must_leave = False
+        self._must_leave = self._must_count = False
         self._epoch: int | None = None
         self._pids: list[int] = []
         self._checked: collections.Counter[str] = collections.Counter()
@@ -71,6 +71,8 @@ class Rank:
                     self._goal = epoch, rounds
                 case ["leave"]:
                     self._must_leave = True
+                case ["retries"]:
+                    self._must_count = True
                 case [action, duration_s]:
                     threading.Thread(target={"hold_gil": hold_gil, "fork": fork}[action], args=[duration_s]).start()
             with self._ordered:
@@ -97,10 +99,10 @@ class Rank:
         """Gives the communicator of the next epoch, or None to leave."""
         description = comm.describe()
         self._epoch, self._pids = epoch, pids = description["epoch"], [rank["pid"] for rank in description["ranks"]]
-        say("member", epoch=epoch, pids=pids, root_info=str(comm.root_info))
+        ends = [(rank["address"], rank["port"]) for rank in description["ranks"]]
+        say("member", epoch=epoch, pids=pids, ends=ends, root_info=str(comm.root_info))
         for done in itertools.count():
-            with self._ordered:
-                self._ordered.wait_for(lambda: self._must_leave or (epoch, done) < self._goal)  # noqa: B023
+            self._await_work(comm, epoch, done)
             if self._must_leave:
                 return None
             work.run_round(comm, pids, epoch, done, self._note_result)
@@ -110,6 +112,15 @@ class Rank:
             say("worked", epoch=epoch, rounds=done + 1, checked=self._checked, links=links)
             self._checked.clear()
         raise AssertionError
+
+    def _await_work(self, comm: hcomm.Communicator, epoch: int, done: int) -> None:
+        while True:
+            with self._ordered:
+                self._ordered.wait_for(lambda: self._must_leave or self._must_count or (epoch, done) < self._goal)
+            if not self._must_count:
+                return
+            self._must_count = False
+            say("retries", epoch=epoch, counts=comm.describe()["retries"])
 
     def _note_result(self, operation: str, is_right: bool) -> None:
         self._checked[operation] += 1

@@ -21,7 +21,7 @@ from chaos.job import HOSTS, LASTING_SLOTS, TCP_DAEMON_SLOT, Job, Shape
 from chaos.processes import end_with_parent
 
 FAILURES = "failures"
-_PHASES = {faults.GROUP: faults.burst, harmless.GROUP: harmless.volley}
+_GROUPS = faults.GROUP, harmless.GROUP
 _STRAY_ERROR = re.compile("Traceback|Exception ignored|never retrieved|never awaited|Task was destroyed")
 # A wake-up that came late would turn a brief freeze into a fault.
 _PRIORITY = -10
@@ -37,12 +37,14 @@ class Goal(NamedTuple):
     counts: dict[str, int]
     end_s: float
     keeps_going: bool
+    # Of harmless events.
+    kinds: list[str]
 
     def next_group(self, done: collections.Counter[str]) -> str | None:
         shares = {group: done[group] / count for group, count in self.counts.items() if done[group] < count}
         if time.monotonic() >= self.end_s or (self.counts and not shares):
             return None
-        return min(shares, key=shares.__getitem__) if shares else min(_PHASES, key=done.__getitem__)
+        return min(shares, key=shares.__getitem__) if shares else min(_GROUPS, key=done.__getitem__)
 
     def share(self, jobs: int) -> "Goal":
         return self._replace(counts={group: math.ceil(count / jobs) for group, count in self.counts.items()})
@@ -93,17 +95,14 @@ class Run:
     async def _run_job(self, switch: hosts.Switch, directory: Path) -> None:
         with contextlib.closing(Job(self._shape, switch, directory, self._dice, self._counts)) as job:
             await job.start()
-            embedded, client = (job.slots[number] for number in LASTING_SLOTS)
-            watched = {
-                "an embedded rank": embedded.client,
-                "a client": client.client,
-                "its daemon": client.daemon,
-                "a TCP daemon": job.slots[TCP_DAEMON_SLOT].daemon,
-            }
+            embedded, other = (job.slots[number] for number in LASTING_SLOTS)
+            watched = {"an embedded rank": embedded.client, "a client" if other.daemon else "another": other.client}
+            if self._shape.has_daemons:
+                watched |= {"its daemon": other.daemon, "a TCP daemon": job.slots[TCP_DAEMON_SLOT].daemon}
             samples: dict[str, list[growth.Sample]] = collections.defaultdict(list)
             cpu_s = job.cpu_s()
             while group := self._next_group():
-                await _PHASES[group](job)
+                await (faults.burst(job) if group == faults.GROUP else harmless.volley(job, self._goal.kinds))
                 earlier_cpu_s, cpu_s = cpu_s, job.cpu_s()
                 self._counts[cpu_key(group)] += cpu_s - earlier_cpu_s
                 self._parent.send(self._counts)
