@@ -180,6 +180,13 @@ def test_the_delay_line_joins_every_pair_of_hosts_and_is_never_early():
                     assert far.recv(len(data), socket.MSG_WAITALL) == data
 
 
+@pytest.mark.usefixtures("network")
+def test_hosts_sets_each_figure_beside_its_target():
+    rows = rows_of(output_of("hosts", "--part", "tls", "--peer", "none", "--up-to", "8", "--turns", "1"))
+    ratio, target, verdict = rows["8 B, 2 hosts: tcp with TLS, speed over tcp"]
+    assert float(ratio) > 0 and target == "at least 0.3" and verdict in ("met", "MISSED")
+
+
 def test_join():
     [row] = benchmark("join", "--path", "shm", "--ranks", "2", "--turns", "1")
     assert 0 < row["join_s"][0] < row["first_barrier_s"][0]
