@@ -21,6 +21,8 @@ _STARVED_RUN_S = 0.05
 # Time for a timer that expired during an event to do its harm.
 _AFTERMATH_S = 0.5
 _MID_CALL_SHARE = 0.7
+# An outage holds up every call, so only the other volleys have resets of idle links and of flowing data.
+_OUTAGE_VOLLEY_SHARE = 0.5
 _STARVE, _RESET, _OUTAGE = "starve", "reset", "outage"
 
 # A connection, and the host's table through which to destroy it.
@@ -173,6 +175,8 @@ KINDS = tuple(dict.fromkeys(event.kind for event in EVENTS))
 async def volley(job: Job, kinds: Sequence[str]) -> None:
     """Harmless events of those kinds, which overlap one another and the ranks' calls."""
     dice, epoch, allowed = job.dice, job.epoch, [event for event in EVENTS if event.kind in kinds]
+    if dice.random() >= _OUTAGE_VOLLEY_SHARE:
+        allowed = [event for event in allowed if event.kind != _OUTAGE] or allowed
     used: set[tuple[str, Slot]] = set()
     begun: set[str] = set()
     async with asyncio.TaskGroup() as events:
