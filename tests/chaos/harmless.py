@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.hosts import Host
+from benchmarks.timing import cpu_s_of
 from chaos import ChaosError
 from chaos.connections import Connection, Connections
 from chaos.job import Job, Slot
@@ -56,8 +57,12 @@ async def _starve(job: Job, slots: list[Slot]) -> None:
     while time.monotonic() < end_s:
         process.signal(signal.SIGSTOP)
         await asyncio.sleep(job.dice.uniform(0.05, 0.25) * job.liveness_timeout_s)
+        turn_end_cpu_s = cpu_s_of(process.pid) + _STARVED_RUN_S
         process.signal(signal.SIGCONT)
         await asyncio.sleep(_STARVED_RUN_S)
+        # On a busy machine it may not have had its turn yet, and would in effect be frozen for good.
+        while cpu_s_of(process.pid) < turn_end_cpu_s and process.wants_core():
+            await asyncio.sleep(_STARVED_RUN_S)
 
 
 async def _have_client(job: Job, slot: Slot, action: str, duration_s: float) -> None:

@@ -3,6 +3,7 @@
 The parent has imported hcomm, but must never use it: gRPC does not survive a fork.
 """
 
+import contextlib
 import ctypes
 import faulthandler
 import gc
@@ -11,6 +12,7 @@ import signal
 import socket
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
@@ -43,6 +45,14 @@ class Child:
 
     def signal(self, number: int) -> None:
         os.kill(self.pid, number)
+
+    def wants_core(self) -> bool:
+        """Whether any of its threads is running, or waiting to."""
+        for path in Path(f"/proc/{self.pid}/task").glob("*/stat"):
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                if path.read_text().rpartition(")")[2].split()[0] == "R":
+                    return True
+        return False
 
     def kill(self) -> None:
         self.signal(signal.SIGKILL)
