@@ -48,6 +48,7 @@ nav:
   - How-to guides:
       - howto/launchers.md
       - howto/containers.md
+      - howto/distant-hosts.md
       - howto/torch.md
       - howto/recovery.md
       - howto/monitoring.md

@@ -75,6 +75,7 @@ class EmbeddedSession:
         self.size = member.peers.size
         self.reach = Reach.EVERYTHING
         self.segment_bytes = member.engine.context.geometry.segment_bytes
+        self.round_bytes_max = member.engine.context.geometry.round_bytes_max
         self.previous: Sequence[Past] = [info.past for info in member.peers.membership.members]
         self._host = host
         self._member = member

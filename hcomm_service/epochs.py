@@ -89,6 +89,7 @@ class Epochs:
         request.info.member_id = registration.member_id
         request.info.participant_id = participant.id
         request.info.link = settings.link
+        request.info.MergeFrom(MemberInfo(connections=settings.connections, round_trip=settings.round_trip))
         try:
             peers = await agree(request)
             registration.member = member = Member(peers, unregister, self._broke, participant.abstain)

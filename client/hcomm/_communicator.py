@@ -236,6 +236,8 @@ class Communicator(BlockingOperations):
                 `links` has the kind of each link built so far, by peer. `buffer_size` is a stream's staging memory,
                 and `segment_bytes` the most of a part that is staged at once. `streams` counts the collectives that
                 have `started` and `finished` on each. `error` says why it is broken, or is None.
+                `round_trip` is the longest that a rank stated or measured, `has_long_links` says what follows from
+                that, and `connections` is the most that one link has.
 
         Raises:
             ClosedError: The communicator is closed.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, Op, algorithm_for, part_counts
-from hcomm_service.algorithms.compose import BUILDERS, STRICT_ALGORITHMS, Call
+from hcomm_service.algorithms.compose import BUILDERS, DIRECT_BUILDERS, STRICT_ALGORITHMS, Call
 from hcomm_service.algorithms.phases import INPUT, OUTPUT
 from hcomm_service.algorithms.schedule import Copy, Schedule
 from hcomm_service.algorithms.two_level import Hosts
@@ -29,6 +29,10 @@ FLAT_MAX_BYTES = 256 * KIB  # Of all the ranks' vectors together.
 SMALL_FRAME_MAX_BYTES = 64 * KIB
 # A chain pays once there are enough rounds to keep all of it busy.
 PIPELINE_MIN_BYTES_PER_RANK = 512 * KIB
+# Over long links, steps cost more than connections do, so a mesh pays on more ranks.
+LONG_MESH_MAX_RANKS = 64
+# Up to this size the delay of a long link outweighs a form's extra bytes or copies.
+LONG_SMALL_MAX_BYTES = 512 * KIB
 
 _MESH_FAMILY = frozenset({"one_shot", "two_shot", "mesh"})
 _ONE_PASS_FORMS = _MESH_FAMILY | {"flat"}
@@ -44,10 +48,20 @@ class Layout:
     strict: bool
     hosts: Hosts = ()  # The ranks of each. Empty if they are all on one.
     small_frames: bool = False  # Reductions are faster in frames that fit the buffers of a `shm` link.
+    # It may have been measured, and so differ from run to run. It must decide nothing that can change a result.
+    has_long_links: bool = False
 
 
 def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool, averages: bool = False) -> str:
     """The algorithm for a call. `part_bytes` must be the same on every rank, even where parts are uneven."""
+    algorithm = _choose_order(op, part_bytes, layout, floating=floating, averages=averages)
+    if not layout.has_long_links or algorithm == _override(op, part_bytes, layout):
+        return algorithm
+    return _with_fewest_steps(op, algorithm, part_bytes, layout.size, floating=floating, averages=averages)
+
+
+def _choose_order(op: Op, part_bytes: int, layout: Layout, *, floating: bool, averages: bool) -> str:
+    """The algorithm for short links. That fixes the order of a sum for long ones too."""
     strict = layout.strict and floating and op in REDUCING_OPS
     # A partial sum that overflows is scaled down as a whole, which rounds tiny values. These forms pass none on.
     strict_forms = _ONE_PASS_FORMS if averages and layout.size <= MESH_MAX_RANKS else STRICT_ALGORITHMS
@@ -63,11 +77,29 @@ def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool,
 @lru_cache(maxsize=128)
 def build_schedule(op: Op, algorithm: str, rank: int, root: int, layout: Layout) -> Schedule:
     """What `rank` does in one round. Ops without a root ignore `root`."""
-    build = BUILDERS[op][algorithm]
+    build = BUILDERS[op].get(algorithm) or DIRECT_BUILDERS[op][algorithm]
     if layout.size == 1:
         has_output = part_counts(op, rank, layout.size, root=rank)[1] > 0
         return Schedule((Copy(OUTPUT, INPUT),) if has_output else ())
     return build(Call(rank, layout.size, root, layout.hosts or (tuple(range(layout.size)),)))
+
+
+def _with_fewest_steps(op: Op, algorithm: str, part_bytes: int, size: int, *, floating: bool, averages: bool) -> str:
+    """The form for long links, which gives the same bits as `algorithm`."""
+    has_order = op in REDUCING_OPS and (floating or averages)
+    if algorithm.startswith("two_level"):
+        return algorithm if has_order or op in ROOTED_OPS else "two_level_nhr"
+    if size > LONG_MESH_MAX_RANKS:
+        return algorithm
+    if op in (Op.BROADCAST, Op.REDUCE):  # Rounds overlap in their trees, and a star gives the root all the bytes.
+        return "mesh" if part_bytes <= LONG_SMALL_MAX_BYTES and not has_order else algorithm
+    if op not in REDUCING_OPS:
+        return "mesh"
+    # Forms with one order may still scale an average that overflows differently. Two values have only one order.
+    if not averages and (algorithm in STRICT_ALGORITHMS or not floating or size == 2):
+        is_one_step = op is Op.ALL_REDUCE and size == 2 and part_bytes <= LONG_SMALL_MAX_BYTES
+        return "one_shot" if is_one_step else _mesh_form(op, part_bytes, size)
+    return f"direct_{algorithm}" if algorithm in ("ring", "nhr") and size > 2 else algorithm
 
 
 def _override(op: Op, part_bytes: int, layout: Layout) -> str | None:

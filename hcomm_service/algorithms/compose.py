@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from hcomm_proto.ops import Op
-from hcomm_service.algorithms import all_to_all, doubling, mesh, nhr, ring, rooted, two_level
+from hcomm_service.algorithms import all_to_all, direct, doubling, mesh, nhr, ring, rooted, two_level
 from hcomm_service.algorithms.phases import INPUT, OUTPUT, Blocks, Group, input_block, output_block
 from hcomm_service.algorithms.schedule import Block, Copy, Schedule, Send, Space, Step
 
@@ -170,6 +170,18 @@ BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
         "mesh": partial(_barrier, mesh.barrier),
         "flat": partial(_barrier, partial(mesh.flat, source=None, target=None)),
         "recursive_doubling": partial(_barrier, doubling.barrier),
+    },
+}
+_direct_ring, _direct_nhr = partial(direct.reduce_scatter, ring.swaps), partial(direct.reduce_scatter, nhr.swaps)
+# These stand in for `ring` and `nhr` over long links. The `algorithm` setting cannot name them.
+DIRECT_BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
+    Op.ALL_REDUCE: {
+        "direct_ring": partial(_all_reduce, _direct_ring, mesh.all_gather),
+        "direct_nhr": partial(_all_reduce, _direct_nhr, mesh.all_gather),
+    },
+    Op.REDUCE_SCATTER: {
+        "direct_ring": partial(_reduce_scatter, _direct_ring),
+        "direct_nhr": partial(_reduce_scatter, _direct_nhr),
     },
 }
 # These reduce in the strict order.

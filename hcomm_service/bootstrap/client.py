@@ -10,6 +10,7 @@ from hcomm_proto.errors import AuthError, NotFoundError
 from hcomm_proto.net import auth, rpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership, VoteReply, VoteRequest
 from hcomm_proto.v1.rendezvous_pb2_grpc import RendezvousStub
+from hcomm_service.bootstrap.round_trips import with_round_trip
 from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of
 
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class RendezvousClient:
         """Asks to be in the next membership, and waits until that is decided."""
 
         async def join(stub: RendezvousStub, metadata: rpc.Metadata) -> list[JoinReply]:
-            return [reply async for reply in stub.Join(request, metadata=metadata)]
+            return [reply async for reply in stub.Join(await with_round_trip(request, callee), metadata=metadata)]
 
         replies = await _call(callee, JOIN_METHOD, join)
         if not replies or not is_sealed(callee.secret, replies[-1]):

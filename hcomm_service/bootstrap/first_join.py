@@ -17,6 +17,7 @@ from hcomm_proto.v1 import rendezvous_pb2_grpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership
 from hcomm_service.bootstrap.client import JOIN_METHOD, is_sealed, seal
 from hcomm_service.bootstrap.rendezvous import Outcome, Rendezvous
+from hcomm_service.bootstrap.round_trips import with_round_trip
 from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of
 
 _FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
@@ -129,7 +130,8 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
                 asyncio.timeout(None if math.isinf(request.timeout) else request.timeout + _HOST_GRACE_S),
                 callee.call(JOIN_METHOD) as (channel, metadata),
             ):
-                async for reply in rendezvous_pb2_grpc.RendezvousStub(channel).Join(request, metadata=metadata):
+                measured = await with_round_trip(request, callee)
+                async for reply in rendezvous_pb2_grpc.RendezvousStub(channel).Join(measured, metadata=metadata):
                     accepted = True
                     if reply.membership:
                         if not is_sealed(root.secret, reply):

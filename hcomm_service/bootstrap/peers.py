@@ -9,6 +9,7 @@ from typing import Any
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import AuthError, RankIdentity
 from hcomm_proto.ipc.cores import CpuShare, share_of
+from hcomm_proto.limits import LONG_ROUND_TRIP_S_MIN
 from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import LISTED_MEMBERS_MAX, Root
 from hcomm_proto.topology.table import group_by
@@ -38,6 +39,15 @@ class Peers:
     def is_reconfigured(self) -> bool:
         """Whether this membership came from a shrink, grow or resume, and not from a rendezvous."""
         return bool(self.membership.stamp)
+
+    @cached_property
+    def round_trip_s(self) -> float:
+        """The longest that any member has stated or measured. It is the same on every rank."""
+        return max(info.round_trip for info in self.membership.members)
+
+    @property
+    def has_long_links(self) -> bool:
+        return self.round_trip_s >= LONG_ROUND_TRIP_S_MIN
 
     def name(self, rank: int) -> str:
         """Describes a rank for an error message, with its host and pid."""

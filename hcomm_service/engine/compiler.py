@@ -7,9 +7,9 @@ from typing import NamedTuple
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging import Geometry, floor_power_of_two
 from hcomm_proto.dtypes import FLOATING_DTYPES
-from hcomm_proto.limits import FRAME_BYTES_MAX
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_proto.session import Explanation
+from hcomm_service.algorithms.batches import stages_of
 from hcomm_service.algorithms.choice import Layout, build_schedule, choose_algorithm
 from hcomm_service.algorithms.schedule import (
     SLOTS_PER_RANK,
@@ -35,13 +35,8 @@ _NO_BLOCK = _SCRATCH = _LONGEST_PART = -1
 _kernel_for = lru_cache(Kernel)
 
 
-def frame_bytes_max(geometry: Geometry) -> int:
-    """Returns the largest payload that one frame of a collective may have."""
-    return min(FRAME_BYTES_MAX, geometry.split_segment_bytes)
-
-
 def scratch_bytes(geometry: Geometry) -> int:
-    return SLOTS_PER_RANK * geometry.size * frame_bytes_max(geometry)
+    return SLOTS_PER_RANK * geometry.size * geometry.batch_rounds_max * geometry.frame_bytes_max
 
 
 class Location(NamedTuple):
@@ -67,6 +62,7 @@ class Instruction(NamedTuple):
     block: int
     operands: list[Operand]
     mode: Mode = Mode.CAPTURE
+    starts_stage: bool = False
 
 
 class Compiler:
@@ -89,7 +85,7 @@ class Compiler:
                 del self._routines[next(iter(self._routines))]
             self._routines[key] = self._translate(*key)
         routine = self._routines[key]
-        frame_bytes = frame_bytes_max(geometry)
+        frame_bytes = geometry.frame_bytes_max
         # In these algorithms, the order of a sum does not depend on where a call is cut.
         if layout.small_frames and (algorithm == "two_shot" or (call.op, algorithm) == (Op.REDUCE_SCATTER, "mesh")):
             frame_bytes = min(frame_bytes, SMALL_FRAME_BYTES)
@@ -100,7 +96,7 @@ class Compiler:
             routine,
             algorithm=algorithm,
             kernel=_kernel_for(call.wire_dtype.name, call.reduction) if call.op in REDUCING_OPS else None,
-            window_bytes=min(floor_power_of_two(frame_bytes * routine.schedule.pieces), geometry.segment_bytes),
+            window_bytes=min(floor_power_of_two(frame_bytes * routine.schedule.pieces), geometry.round_bytes_max),
         )
 
     def explain(self, call: Call) -> Explanation:
@@ -146,7 +142,12 @@ class Compiler:
 
         input_count = part_counts(op, rank, size, root)[0]
         locations = [_locate(block, op, input_count) for block in blocks]
-        return Routine(schedule, locations, list(map(translate, schedule.steps)))
+        instructions = [
+            translate(step)._replace(starts_stage=index == 0)
+            for stage in stages_of(schedule.steps)
+            for index, step in enumerate(stage)
+        ]
+        return Routine(schedule, locations, instructions, self._geometry.batch_rounds_max)
 
 
 def _locate(block: Block, op: Op, input_count: int) -> Location:

@@ -65,6 +65,8 @@ class Context:
     first_sequences: Mapping[str, int] = field(default_factory=dict)
     # The same facts as `name_rank`, for code to compare.
     identify_rank: Callable[[int], RankIdentity] = lambda rank: RankIdentity(rank, "", 0)
+    # What each link of a lane may keep in flight, if that is to be more than it would by itself.
+    window_bytes: int = 0
 
     def next_stall_report_s(self, waited_s: float) -> float:
         """How long a call must have waited before its stall is next reported.

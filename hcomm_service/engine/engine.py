@@ -10,13 +10,15 @@ from hcomm_proto.ipc.cores import CpuShare
 from hcomm_proto.limits import PIECE_BYTES, STREAMS_MAX
 from hcomm_proto.resources import reporting_shortage
 from hcomm_proto.session import Explanation
-from hcomm_service.engine.compiler import Compiler, frame_bytes_max
+from hcomm_service.algorithms.schedule import LINK_WINDOW_FRAMES
+from hcomm_service.engine.compiler import Compiler
 from hcomm_service.engine.context import Context
 from hcomm_service.engine.lane import Lane
 from hcomm_service.engine.p2p.mailbox import Mailbox
 from hcomm_service.engine.stalls import StallWatch
 from hcomm_service.links.frames import TRANSFER_LANE_ID, lane_id_of
 from hcomm_service.links.group import LinkGroup
+from hcomm_service.links.windows import BatchingGroup, window_bytes_for
 
 
 class Engine:
@@ -75,10 +77,8 @@ class Engine:
                 return self._groups[lane_id]
             if lane_id != TRANSFER_LANE_ID and len(self._groups.keys() - {TRANSFER_LANE_ID}) >= STREAMS_MAX:
                 raise InvalidArgumentError(f"a communicator has at most {STREAMS_MAX} streams; reuse their names")
-            frame_bytes = PIECE_BYTES if lane_id == TRANSFER_LANE_ID else frame_bytes_max(self.context.geometry)
             with self._reporting_shortage():
-                epoch, size = self.context.epoch, self.context.layout.size
-                group = LinkGroup(epoch, lane_id, size, frame_bytes, share=self.share, dial=self._dial)
+                group = self._new_group(lane_id)
                 if self.is_closed:
                     group.close()
                 if lane_id == TRANSFER_LANE_ID:
@@ -123,6 +123,17 @@ class Engine:
                 lane.free_buffers()
             if self._mailbox:
                 self._mailbox.free_buffers()
+
+    def _new_group(self, lane_id: int) -> LinkGroup:
+        context, geometry = self.context, self.context.geometry
+        frame_bytes, batch_rounds = geometry.frame_bytes_max, geometry.batch_rounds_max
+        if lane_id == TRANSFER_LANE_ID:
+            frame_bytes, batch_rounds = PIECE_BYTES, 1
+        kind = BatchingGroup if batch_rounds > 1 else LinkGroup
+        group = kind(context.epoch, lane_id, geometry.size, frame_bytes, share=self.share, dial=self._dial)
+        needed_bytes = window_bytes_for(LINK_WINDOW_FRAMES * batch_rounds, frame_bytes)
+        group.window_bytes = max(group.window_bytes, needed_bytes, context.window_bytes)
+        return group
 
     def _start_mailbox(self, group: LinkGroup) -> None:
         try:

@@ -27,6 +27,8 @@ cdef class Executor(CompiledLane):
     cdef Gil* _gil
     cdef Record* _record
     cdef Header _header
+    # Those of the round whose steps are running.
+    cdef Block* _blocks
     cdef bint _streams_outputs
     cdef int64_t _timeout_ns
     cdef int64_t _deadline_ns
@@ -39,12 +41,16 @@ cdef class Executor(CompiledLane):
     cdef bint abandon(self, Program program, error) noexcept
     cdef void end(self, Program program) noexcept nogil
 
-    cdef void _lay_out_round(self, Program program, char** parts, size_t offset_bytes, size_t span_bytes) noexcept nogil
-    cdef bint _run_round(self, Program program, bint is_first) noexcept nogil
+    cdef void _lay_out_round(
+        self, Program program, char** parts, size_t offset_bytes, size_t span_bytes, size_t turn
+    ) noexcept nogil
+    cdef bint _run_batch(self, Program program, size_t round_count, bint is_first) noexcept nogil
+    cdef bint _run_steps(self, Program program, size_t start, size_t stop, bint is_first) noexcept nogil
     cdef void _set_header(self, Program program, const Block* block) noexcept nogil
     cdef bint _send(self, Program program, Link link, const Block* block, int mode) noexcept nogil
     cdef bint _receive(self, Program program, Link link, Block* block) noexcept nogil
     cdef bint _reduce(self, Program program, const Instruction* instruction, Block* target) noexcept nogil
+    cdef bint _expect_all(self, Program program, const Instruction* instruction, Block target) noexcept nogil
     cdef bint _expect(self, Program program, Link link, Block* block) noexcept nogil
     cdef bint _view(self, Link link, const char** payload) noexcept nogil
     cdef bint _flush(self) noexcept nogil

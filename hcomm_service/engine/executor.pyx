@@ -132,15 +132,18 @@ cdef class Executor(CompiledLane):
     cdef bint run_span(self, Program program, char** parts, size_t start_bytes, size_t stop_bytes) noexcept nogil:
         """Runs the rounds that cover bytes `start_bytes` to `stop_bytes` of each of the call's parts.
 
-        `parts` holds the addresses of the start of that range, and `start_bytes` is a multiple of the window.
+        `parts` holds the addresses of the start of that range, and `start_bytes` is where a batch starts.
         """
-        cdef size_t offset_bytes = start_bytes
+        cdef size_t offset_bytes = start_bytes, round_count
+        cdef bint is_first
         stop_bytes = min(stop_bytes, program.length_bytes)
         while True:
-            self._lay_out_round(program, parts, offset_bytes, offset_bytes - start_bytes)
-            if (offset_bytes and not self._check_if_due(False)) or not self._run_round(program, offset_bytes == 0):
+            round_count, is_first = 0, offset_bytes == 0
+            while not round_count or (round_count < program.batch_rounds and offset_bytes < stop_bytes):
+                self._lay_out_round(program, parts, offset_bytes, offset_bytes - start_bytes, round_count)
+                round_count, offset_bytes = round_count + 1, offset_bytes + program.window_bytes
+            if not (is_first or self._check_if_due(False)) or not self._run_batch(program, round_count, is_first):
                 return self._note_call(program)
-            offset_bytes += program.window_bytes
             if offset_bytes >= stop_bytes:
                 return not self.group.backlog.link_count or self._flush() or self._note_call(program)
 
@@ -155,33 +158,47 @@ cdef class Executor(CompiledLane):
         unlock(&self._running)
 
     cdef void _lay_out_round(
-        self, Program program, char** parts, size_t offset_bytes, size_t span_bytes
+        self, Program program, char** parts, size_t offset_bytes, size_t span_bytes, size_t turn
     ) noexcept nogil:
-        """Works out the address and size of each block in the next round.
+        """Works out the address and size of each block in the round that has this turn in the next batch.
 
         The round starts at `offset_bytes` of the call's parts, which is `span_bytes` into `parts`.
         """
         cdef Block* block
         cdef size_t index, start_bytes = 0
         for index in range(program.routine.block_count):
-            block = &program.routine.blocks[index]
+            block = &program.routine.blocks[turn * program.routine.block_count + index]
             block.size_bytes = program.measure(block, offset_bytes, &start_bytes)
             block.term_count, block.is_scaled = 1, False
             if block.part == SCRATCH:
-                block.address = self._scratch + block.slot * self.group.frame_bytes_max
+                block.address = self._scratch + (block.slot * program.batch_rounds + turn) * self.group.frame_bytes_max
             else:
                 block.address = parts[block.part] + span_bytes + start_bytes if block.size_bytes else NULL
 
-    cdef bint _run_round(self, Program program, bint is_first) noexcept nogil:
+    cdef bint _run_batch(self, Program program, size_t round_count, bint is_first) noexcept nogil:
+        """Runs each stage for all the rounds that are laid out. algorithms/batches.py explains why."""
+        cdef size_t start = 0, stop, turn, instruction_count = program.routine.instruction_count
+        while start < instruction_count:
+            stop = start + 1 if round_count > 1 else instruction_count
+            while stop < instruction_count and not program.routine.instructions[stop].starts_stage:
+                stop += 1
+            for turn in range(round_count):
+                self._blocks = &program.routine.blocks[turn * program.routine.block_count]
+                if not self._run_steps(program, start, stop, is_first and turn == 0):
+                    return False
+            start = stop
+        return True
+
+    cdef bint _run_steps(self, Program program, size_t start, size_t stop, bint is_first) noexcept nogil:
         cdef Block bare = Block(SCRATCH, 0, 0, 0, NULL, 0, 0, False)
         cdef const Instruction* instruction
         cdef Block* block
         cdef Block* source
         cdef size_t index, each
         cdef bint is_ok = True
-        for index in range(program.routine.instruction_count):
+        for index in range(start, stop):
             instruction = &program.routine.instructions[index]
-            block = &bare if instruction.block == NO_BLOCK else &program.routine.blocks[instruction.block]
+            block = &bare if instruction.block == NO_BLOCK else &self._blocks[instruction.block]
             if not block.size_bytes and not is_first:  # The first round has compared signatures.
                 continue
             if instruction.action == SEND:
@@ -195,7 +212,7 @@ cdef class Executor(CompiledLane):
             elif instruction.action == RECEIVE:
                 is_ok = self._receive(program, <Link>self.group.by_peer[instruction.operands[0].index], block)
             elif instruction.action == COPY:
-                source = &program.routine.blocks[instruction.operands[0].index]
+                source = &self._blocks[instruction.operands[0].index]
                 copy(block.address, source.address, block.size_bytes, self._streams_outputs)
                 block.term_count, block.is_scaled = source.term_count, source.is_scaled
             else:
@@ -238,9 +255,11 @@ cdef class Executor(CompiledLane):
         cdef Place place
         cdef size_t index
         cdef uint32_t term_count = 0
+        if program.routine.batch_rounds_max > 1 and not self._expect_all(program, instruction, target[0]):
+            return False
         for index in range(instruction.operand_count):
             operand = instruction.operands[index]
-            source = target[0] if operand.is_peer else program.routine.blocks[operand.index]
+            source = target[0] if operand.is_peer else self._blocks[operand.index]
             operands.sources[index] = source.address
             if operand.is_peer and not (
                 self._expect(program, <Link>self.group.by_peer[operand.index], &source)
@@ -266,6 +285,14 @@ cdef class Executor(CompiledLane):
             operand = instruction.operands[index]
             if operand.is_peer and (<Link>self.group.by_peer[operand.index]).release() != READY:
                 return self._note_closed(<Link>self.group.by_peer[operand.index])
+        return True
+
+    cdef bint _expect_all(self, Program program, const Instruction* instruction, Block target) noexcept nogil:
+        """Waits for every frame of a reduction. While a ring's frame is viewed, room for its queue wakes nobody."""
+        cdef Operand operand
+        for operand in instruction.operands[:instruction.operand_count]:
+            if operand.is_peer and not self._expect(program, <Link>self.group.by_peer[operand.index], &target):
+                return False
         return True
 
     cdef bint _expect(self, Program program, Link link, Block* block) noexcept nogil:

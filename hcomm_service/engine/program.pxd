@@ -30,6 +30,7 @@ cdef struct Instruction:
     Mode mode
     # The next instruction sends this one's result over shared memory, so it is worth staging in the same pass.
     bint is_sent_next
+    bint starts_stage
 
 
 cdef struct Block:
@@ -50,8 +51,10 @@ cdef class Routine:
     cdef readonly tuple peers
     cdef Instruction* instructions
     cdef size_t instruction_count
+    # `block_count` for each round of a batch.
     cdef Block* blocks
     cdef size_t block_count
+    cdef size_t batch_rounds_max
     cdef uint32_t pieces
     cdef bint is_linked
     cdef Operand* _operands
@@ -68,6 +71,7 @@ cdef class Program(PreparedCall):
     cdef bint is_uneven
     cdef size_t item_bytes
     cdef readonly size_t window_bytes
+    cdef readonly size_t batch_rounds
     cdef Header header
     cdef bint is_preamble
     cdef public unsigned long long serial

@@ -16,25 +16,25 @@ SMALL_FRAME_BYTES = BUFFER_BYTES
 cdef class Routine:
     """A schedule as arrays of instructions and blocks, which calls of any size can share."""
 
-    def __init__(self, schedule, list blocks, list instructions):
+    def __init__(self, schedule, list blocks, list instructions, size_t batch_rounds_max):
         """`blocks` and `instructions` are the `Location`s and `Instruction`s of compiler.py."""
         cdef size_t operand_count = sum([len(each.operands) for each in instructions]), index
         self.instructions = <Instruction*>PyMem_Calloc(len(instructions), sizeof(Instruction))
-        self.blocks = <Block*>PyMem_Calloc(len(blocks), sizeof(Block))
+        self.blocks = <Block*>PyMem_Calloc(len(blocks) * batch_rounds_max, sizeof(Block))
         self._operands = <Operand*>PyMem_Calloc(operand_count, sizeof(Operand))
         self.sources = <const char**>PyMem_Calloc(operand_count, sizeof(char*))
         self.is_scaled = <uint8_t*>PyMem_Calloc(operand_count, 1)
         if not (self.instructions and self.blocks and self._operands and self.sources and self.is_scaled):
             raise MemoryError
-        self.schedule, self.pieces = schedule, schedule.pieces
+        self.schedule, self.pieces, self.batch_rounds_max = schedule, schedule.pieces, batch_rounds_max
         self.peers = tuple(sorted({index_ for each in instructions for is_peer, index_ in each.operands if is_peer}))
         self.block_count, self.instruction_count = len(blocks), len(instructions)
-        for index, block in enumerate(blocks):
+        for index, block in enumerate(blocks * batch_rounds_max):
             self.blocks[index] = Block(block.part, block.measured_part, block.piece, block.slot, NULL, 0, 0, False)
         cdef Operand* operand = self._operands
         for index, each in enumerate(instructions):
             self.instructions[index] = Instruction(
-                each.action, each.block, operand, len(each.operands), each.mode, False
+                each.action, each.block, operand, len(each.operands), each.mode, False, each.starts_stage
             )
             for is_peer, number in each.operands:
                 operand[0] = Operand(is_peer, number)
@@ -72,6 +72,8 @@ cdef class Program(PreparedCall):
         """A round takes `window_bytes` of every part. Only a call that reduces has a kernel."""
         PreparedCall.__init__(self, call, lane, geometry.rank, geometry.size)
         self.routine, self.algorithm, self.kernel, self.window_bytes = routine, algorithm, kernel, window_bytes
+        segment_bytes = geometry.segment_bytes if self.has_one_part else geometry.split_segment_bytes
+        self.batch_rounds = min(routine.batch_rounds_max, segment_bytes // window_bytes)
         self.averages = call.reduction == "avg"
         self.is_uneven, self.is_preamble = bool(call.send_counts), bool(call.preamble_of)
         self.item_bytes = call.wire_dtype.itemsize

@@ -11,7 +11,7 @@ from hcomm_service.links.link cimport CLOSED, PENDING, READY, STRIPES_MAX, Backl
 cdef class StripedLink(Link):
     """One link made of several, its stripes, which both ends list in the same order."""
 
-    cdef tuple _owned
+    cdef readonly tuple stripes
     cdef PyObject* _stripes[STRIPES_MAX]
     cdef int _count
     cdef int _sending
@@ -24,7 +24,7 @@ cdef class StripedLink(Link):
         if not 0 < len(stripes) <= STRIPES_MAX:
             raise ValueError(f"a link has 1 to {STRIPES_MAX} stripes")
         Link.__init__(self, peer, "tcp", group.backlog, group.frame_bytes_max)
-        self._owned, self._count, self._stripe_backlog = stripes, len(stripes), stripe_backlog
+        self.stripes, self._count, self._stripe_backlog = stripes, len(stripes), stripe_backlog
         for index in range(self._count):
             self._stripes[index] = <PyObject*>(<Link?>stripes[index])
 
@@ -77,20 +77,21 @@ cdef class StripedLink(Link):
         return Link.fail(self, reason)
 
     def poison(self):
-        for stripe in self._owned:
+        for stripe in self.stripes:
             stripe.poison()
 
     def finish(self):
-        return all([stripe.finish() for stripe in self._owned])
+        # Without a connection, a stripe could not tell the peer that the link has ended in good order.
+        return all([stripe.finish() and (stripe.connection is not None or stripe.is_closed) for stripe in self.stripes])
 
     def has_lost_frames(self):
-        return any([stripe.has_lost_frames() for stripe in self._owned])
+        return any([stripe.has_lost_frames() for stripe in self.stripes])
 
     def cut_reason(self):
-        return self._owned[self._receiving].cut_reason()
+        return self.stripes[self._receiving].cut_reason()
 
     def close(self):
-        for stripe in self._owned:
+        for stripe in self.stripes:
             stripe.close()
 
     def closed_error(self):

@@ -22,6 +22,7 @@ from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.links.chunks import BadChunkError, decode_notice
 from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.grpc_link import STREAM_CLOSED, ChunkStream, GrpcLink, Pump
+from hcomm_service.links.windows import holds
 from hcomm_service.membership.reconnections import CONNECT_S, BusyError, Reconnections, connect_timeouts_s
 from hcomm_service.membership.shortages import Shortages
 from hcomm_service.net import interceptor
@@ -80,7 +81,7 @@ class GrpcLinks:
         try:
             await keeper.offer(lambda: self._add(group, link, keeper))
         finally:
-            if group.links.get(peer) is not link:
+            if not holds(group, link):
                 link.pump.stop()
                 link.close()
 

@@ -204,8 +204,11 @@ class Member:
             # A separate daemon lends its client's staging memory to peers, and so does not use the link's buffers.
             shared_memory
             and all(info.cores.has_slow_shared_cache and not info.cores.has_local_client for info in infos),
+            peers.has_long_links,
         )
-        geometry = Geometry.for_buffer(peers.rank, peers.size, settings.buffer_size)
+        geometry = Geometry.for_buffer(
+            peers.rank, peers.size, settings.buffer_size, has_long_links=peers.has_long_links
+        )
         context = Context(
             peers.membership.epoch,
             layout,
@@ -216,6 +219,8 @@ class Member:
             peers.name,
             peers.first_sequences(),
             peers.identity,
+            # Long links share half of the buffer.
+            settings.buffer_size // 2 // max(peers.size - 1, 1) if peers.has_long_links else 0,
         )
         return Engine(context, self.broker.request, share=peers.cpu_share)
 

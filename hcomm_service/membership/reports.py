@@ -7,6 +7,7 @@ from hcomm_proto.errors import SuspendedError, printable
 from hcomm_proto.v1.peer_pb2 import InspectRequest, RankReport
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.engine.engine import Engine
+from hcomm_service.links.striped import StripedLink
 from hcomm_service.membership import client_threads
 
 
@@ -37,6 +38,7 @@ def describe(peers: Peers, engine: Engine, retries: dict[str, int]) -> dict[str,
     """What `Communicator.describe` returns."""
     membership, geometry = peers.membership, engine.context.geometry
     streams, carried_over = inspect(peers, engine, InspectRequest()).streams, engine.context.first_sequences
+    links = [link for group in engine.groups for link in group.links.copy().values()]
     return {
         "name": membership.name,
         "rank": peers.rank,
@@ -45,6 +47,9 @@ def describe(peers: Peers, engine: Engine, retries: dict[str, int]) -> dict[str,
         "ranks": peers.describe(),
         "local_ranks": list(peers.local_ranks),
         "links": {peer: link.kind for group in engine.groups for peer, link in sorted(group.links.copy().items())},
+        "connections": max((len(link.stripes) for link in links if isinstance(link, StripedLink)), default=1),
+        "round_trip": peers.round_trip_s,
+        "has_long_links": peers.has_long_links,
         "retries": dict(retries),
         "buffer_size": peers.settings.buffer_size,
         "segment_bytes": geometry.segment_bytes,

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from functools import partial
 
 from hcomm_proto.config import routes
-from hcomm_proto.limits import HANDSHAKE_S
+from hcomm_proto.limits import CONNECTIONS_PER_LINK_MAX, HANDSHAKE_S
 from hcomm_proto.resources import check_descriptors
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.links.connection import Connection
@@ -18,6 +18,7 @@ from hcomm_service.links.group import LinkGroup
 from hcomm_service.links.link import Backlog
 from hcomm_service.links.striped import StripedLink
 from hcomm_service.links.tcp import TcpLink
+from hcomm_service.links.windows import connections_to_fill, stripe_window_bytes
 from hcomm_service.membership.reconnections import (
     CONNECT_S,
     BusyError,
@@ -95,9 +96,10 @@ class TcpLinks:
     def _new_link(self, group: LinkGroup, peer: int) -> "tuple[list[_Stripe], Callable[[], None]]":
         """The stripes of a link that is not in use yet, and a function that puts it in use."""
         infos = self.peers.membership.members
-        count = max(infos[peer].connections, infos[self.peers.rank].connections, 1)
+        stated = min(max(infos[peer].connections, infos[self.peers.rank].connections), CONNECTIONS_PER_LINK_MAX)
+        count = stated or (connections_to_fill(group.window_bytes) if self.peers.has_long_links else 1)
         backlog = Backlog() if count > 1 else group.backlog
-        stripes = [_Stripe(self, group, peer, index, backlog) for index in range(count)]
+        stripes = [_Stripe(self, group, peer, index, count, backlog) for index in range(count)]
         links = tuple(stripe.link for stripe in stripes)
         link = StripedLink(peer, group, links, backlog) if count > 1 else links[0]
 
@@ -112,10 +114,9 @@ class TcpLinks:
 class _Stripe:
     """Keeps one `TcpLink` connected."""
 
-    def __init__(self, owner: TcpLinks, group: LinkGroup, peer: int, index: int, backlog: Backlog) -> None:
+    def __init__(self, owner: TcpLinks, group: LinkGroup, peer: int, index: int, count: int, backlog: Backlog) -> None:
         interrupted = partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_interruption)
-        # Frames take the stripes in turn whatever their sizes, so each needs the whole window.
-        self.link = TcpLink(peer, group, interrupted, group.window_bytes, backlog)
+        self.link = TcpLink(peer, group, interrupted, stripe_window_bytes(group, count), backlog)
         self._owner = owner
         self._lane_id = group.lane_id
         self._index = index

@@ -14,6 +14,7 @@ STREAMS_MAX = 64
 CONNECTIONS_MAX = 2 * RANKS_MAX  # To one gRPC port, if `ulimit -n` allows: see `connections_max`.
 # What one gRPC port leaves of `ulimit -n`. It is no more, since every rank of a job connects to its rendezvous at once.
 SPARE_DESCRIPTORS = 64
+CONNECTIONS_PER_LINK_MAX = 16
 CALLS_PER_CONNECTION_MAX = 4  # A daemon makes one at a time.
 CALLS_PER_CLIENT_MAX = 2 * STREAMS_MAX  # Instead, on a port that serves clients. They keep one open for each stream.
 REQUEST_METADATA_BYTES_MAX = 8 << 10
@@ -26,6 +27,7 @@ GRPC_MESSAGE_BYTES_MAX = SEGMENT_BYTES_MAX + (1 << 20)
 FRAME_BYTES_MAX = 512 << 10  # The most data in one frame of a collective.
 EAGER_BYTES_MAX = 64 << 10  # A send up to this size goes out without waiting for its receive.
 PIECE_BYTES = 512 << 10  # Larger messages move in pieces of this size.
+LONG_ROUND_TRIP_S_MIN = 0.002  # From here up, links count as long.
 QUEUED_CALLS_MAX = 1 << 16
 PENDING_TRANSFERS_MAX = 1 << 16
 RECORDS_MAX = 256  # Calls in each stream's flight recorder.

@@ -102,7 +102,7 @@ class Session(Protocol):
     """A client's handle on one rank of one communicator, for one epoch.
 
     `previous` says what each rank was before this epoch. `segment_bytes` is the most of one part that is staged at
-    once.
+    once, and `round_bytes_max` the most that one round takes, which does not depend on how long links are.
     """
 
     name: str
@@ -110,6 +110,7 @@ class Session(Protocol):
     size: int
     reach: Reach
     segment_bytes: int
+    round_bytes_max: int
     previous: Sequence[Past]
 
     def lane(self, stream: str) -> Lane:

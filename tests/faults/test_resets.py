@@ -49,7 +49,17 @@ def work_until_file_exists(comm, path):
 
 @setups(Setup(2, "tcp"), Setup(4, "tcp"), Setup(3, "tcp", "remote"), Setup(3, "grpc"))
 def test_resets_in_the_middle_of_calls_are_unseen(cluster, relay, setup, tmp_path):
-    job, dice = start_behind(relay, cluster, work_until_file_exists, setup, tmp_path / "stop"), random.Random(1)
+    reset_in_the_middle_of_calls(cluster, relay, setup, tmp_path)
+
+
+@setups(Setup(3, "tcp"), Setup(2, "grpc"))
+def test_resets_are_unseen_on_long_links_with_several_connections(cluster, relay, setup, tmp_path):
+    reset_in_the_middle_of_calls(cluster, relay, setup, tmp_path, connections=3, round_trip=0.1)
+
+
+def reset_in_the_middle_of_calls(cluster, relay, setup, tmp_path, **config):
+    job = start_behind(relay, cluster, work_until_file_exists, setup, tmp_path / "stop", **config)
+    dice = random.Random(1)
     job.hear()
     for turn in range(RESET_COUNT):
         time.sleep(dice.uniform(0, 0.15))

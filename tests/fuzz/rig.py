@@ -14,7 +14,6 @@ from hcomm_proto.ipc.regions import RegionImporter
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import PIECE_BYTES
 from hcomm_service.algorithms.choice import Layout
-from hcomm_service.engine.compiler import frame_bytes_max
 from hcomm_service.engine.context import Context, Symptom
 from hcomm_service.engine.lane import Lane
 from hcomm_service.engine.p2p.mailbox import Mailbox
@@ -72,7 +71,7 @@ class Rig:
 
     def lane(self, rank):
         context = self._context(rank)
-        self._lanes.append(Lane("default", context, self._group(LANE_ID, frame_bytes_max(context.geometry))))
+        self._lanes.append(Lane("default", context, self._group(LANE_ID, context.geometry.frame_bytes_max)))
         return self._lanes[-1]
 
     def mailbox(self, rank):

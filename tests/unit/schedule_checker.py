@@ -79,6 +79,17 @@ def check(op, schedules, root=0, *, strict=False):
         _Run(op, schedules, root, strict, in_place=True).finish(1)
 
 
+def sums_of(op, schedules, root=0):
+    """Every rank's outputs, as trees of the ranks whose values they add."""
+
+    def ranks_in(value):
+        return Pair(*map(ranks_in, value)) if isinstance(value, Pair) else value.rank
+
+    run = _Run(op, schedules, root, strict=False, in_place=False)
+    run.finish(1)
+    return [ranks_in(value) for rank in run.ranks for value in rank.results]
+
+
 def _check_limits(op, schedules):
     size = len(schedules)
     pieces = {schedule.pieces for schedule in schedules}

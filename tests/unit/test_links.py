@@ -87,9 +87,14 @@ def pool():
         yield threads
 
 
-@pytest.fixture(params=LINKS)
+# Striped links, and rings behind a queue.
+VARIANTS = {"tcp-striped": {"connections": 3}, "shm-long": {"round_trip": 1}, "grpc-long": {"round_trip": 1}}
+
+
+@pytest.fixture(params=[*LINKS, *VARIANTS])
 def ends(request, daemons, pool):
-    settings = Settings(link=request.param, connect_timeout=20)
+    kind = request.param.partition("-")[0]
+    settings = Settings(link=kind, connect_timeout=20, **VARIANTS.get(request.param, {}))
     root = daemons[0].get_root_info(settings)
 
     def join(rank):
@@ -97,7 +102,7 @@ def ends(request, daemons, pool):
         return member, End(member.engine.group(LANE_ID), 1 - rank)  # Both dial at once.
 
     members, pair = zip(*pool.map(join, range(2)), strict=True)
-    assert [end.link.kind for end in pair] == [request.param] * 2
+    assert [end.link.kind for end in pair] == [kind] * 2
     yield pair
     for host, member in zip(daemons, members, strict=True):
         host.loop.call_soon_threadsafe(member.abort, "the test is over")

@@ -166,7 +166,7 @@ class Plan(RecordedOperations):
             self._check_open()
             session, helpers = self._queue.session, [queue_of(helper) for helper in self._helpers]
             wire = steps.to_steps(
-                self._tag, self._recorded, [each.name for each in self._helpers], session.segment_bytes
+                self._tag, self._recorded, [each.name for each in self._helpers], session.round_bytes_max
             )
             sizes = [handoffs.staged_bytes(step, session) or 0 for step in wire]
             least_bytes = max(

@@ -75,9 +75,9 @@ def aligned(size_bytes: int) -> int:
     return -(-size_bytes // ALIGNMENT_BYTES) * ALIGNMENT_BYTES
 
 
-def to_steps(tag: str, recorded: Sequence[Recorded], stream_names: Sequence[str], segment_bytes: int) -> list[Step]:
+def to_steps(tag: str, recorded: Sequence[Recorded], stream_names: Sequence[str], round_bytes: int) -> list[Step]:
     """The plan's steps. Each one's label has a digest of the whole plan, so any difference fails the first call."""
-    groups = _fuse(recorded, min(FUSED_BYTES_MAX, segment_bytes))
+    groups = _fuse(recorded, min(FUSED_BYTES_MAX, round_bytes))
     whole = ascii(([[member.call.signature for member in group] for group in groups], stream_names))
     label = f"plan {tag}: {len(recorded)} calls, digest {hashlib.blake2b(whole.encode(), digest_size=8).hexdigest()}"
     return [

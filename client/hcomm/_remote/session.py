@@ -125,9 +125,10 @@ class RemoteSession:
                 )
             on_failure.pop_all()
         self.name, self.rank, self.size = info.name, info.rank, info.size
-        self._geometry = Geometry(info.rank, info.size, info.segment_bytes, info.split_segment_bytes)
+        self._geometry = Geometry._make(getattr(info, name) for name in Geometry._fields)
         self.reach = Reach.SHARED if connection.is_local else Reach.NOTHING
         self.segment_bytes = info.segment_bytes
+        self.round_bytes_max = info.round_bytes_max or info.segment_bytes  # An older daemon sends none.
         self.previous: Sequence[Past] = info.previous
         self.config, self.client_state = info.config, info.client_state
         self._handle = info.handle

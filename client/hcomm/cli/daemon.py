@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from hcomm_proto.config.settings import Config, Settings, read_token
+from hcomm_proto.limits import CONNECTIONS_PER_LINK_MAX
 from hcomm_proto.net.address import UNIX_SCHEME, Address
 from hcomm_service import server
 from hcomm_service.loop import ControlLoop
@@ -19,6 +20,17 @@ from hcomm_service.loop import ControlLoop
     "--advertise", metavar="HOST[:PORT]", help="What other ranks should dial, if not the address listened on."
 )
 @click.option("--data-port", type=click.IntRange(0, 65535), help="The port for tcp links.  [default: any]")
+@click.option(
+    "--connections",
+    type=click.IntRange(1, CONNECTIONS_PER_LINK_MAX),
+    help="Connections for each tcp link, unless a client says.  [default: 1, or up to 8 on long links]",
+)
+@click.option(
+    "--round-trip",
+    type=float,
+    metavar="SECONDS",
+    help="The longest round trip between ranks, unless a client says.  [default: measured]",
+)
 @click.option(
     "--token-file",
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
@@ -34,6 +46,8 @@ def daemon(
     listen: str | None,
     advertise: str | None,
     data_port: int | None,
+    connections: int | None,
+    round_trip: float | None,
     token_file: Path | None,
     tls: str | None,
     metrics: str | None,
@@ -41,7 +55,8 @@ def daemon(
 ) -> None:
     """Run a rank daemon, for any number of clients and communicators, until SIGTERM."""
     token = read_token(token_file, source="--token-file") if token_file else None
-    settings = Settings.resolve(Config(listen=listen, advertise=advertise, data_port=data_port, token=token, tls=tls))
+    config = Config(listen=listen, advertise=advertise, data_port=data_port, token=token, tls=tls)
+    settings = Settings.resolve(config).updated(Config(connections=connections, round_trip=round_trip))
     if not socket_path and not settings.listen:
         raise click.UsageError("clients need a way in: give --socket, --listen, or both")
     try:

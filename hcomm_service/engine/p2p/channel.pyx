@@ -30,7 +30,7 @@ from hcomm_service.links.link cimport (
 from hcomm_proto import limits
 
 cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
-cdef uint64_t CREDIT_BYTES = 1 << 20
+cdef uint64_t CREDIT_BYTES_MIN = 1 << 20
 cdef uint64_t MESSAGE_OVERHEAD_BYTES = 256  # Counted against the credit, so that empty messages are bounded too.
 # Over shared memory, the receiver copies one piece out while the sender copies the next one in.
 # The first piece has nothing to overlap with, and each costs a little, so a long message has longer ones.
@@ -57,7 +57,7 @@ cdef class Channel:
         init_list(&self._inflows)
 
     def __init__(self, int32_t peer, Progress lane not None, Matcher matcher not None):
-        self.peer, self._lane, self._matcher, self._credit_bytes = peer, lane, matcher, CREDIT_BYTES
+        self.peer, self._lane, self._matcher, self._credit_bytes = peer, lane, matcher, _full_credit_bytes(lane)
 
     def __dealloc__(self):
         while first(&self._frames):
@@ -124,7 +124,7 @@ cdef class Channel:
             return
         self._owed_bytes += receive.size_bytes + MESSAGE_OVERHEAD_BYTES
         self._finish(receive)
-        if self._owed_bytes >= CREDIT_BYTES // 4:
+        if self._owed_bytes >= CREDIT_BYTES_MIN // 4:
             self._send_control(CREDIT, 0, self._owed_bytes)
             self._lent_bytes, self._owed_bytes = self._lent_bytes - self._owed_bytes, 0
 
@@ -279,7 +279,7 @@ cdef class Channel:
             else:
                 self._lane.end(request, DECLINED)
         elif header.kind == CREDIT:
-            self._credit_bytes = min(self._credit_bytes + min(header.whole_bytes, CREDIT_BYTES), CREDIT_BYTES)
+            self._credit_bytes += min(header.whole_bytes, _full_credit_bytes(self._lane) - self._credit_bytes)
         elif header.kind == LEAVING:
             self.peer_is_leaving = True
         else:
@@ -293,7 +293,7 @@ cdef class Channel:
             return status
         if header.kind % (1 << PURPOSE_SHIFT) == EAGER:
             self._lent_bytes += header.payload_bytes + MESSAGE_OVERHEAD_BYTES
-            if self._lent_bytes > CREDIT_BYTES:
+            if self._lent_bytes > _full_credit_bytes(self._lane):
                 return self.link.fail("it sent more than its credit")
         cdef Request* receive = self._matcher.find_receive(self.peer, header)
         if receive:
@@ -337,6 +337,11 @@ cdef class Channel:
             (<object>self._lane).report_mismatch(describe(receive), self.peer, header.whole_bytes, signature)
         except BaseException as error:
             self._lane.keep_error(error)
+
+
+cdef inline uint64_t _full_credit_bytes(Progress lane) noexcept nogil:
+    """Credit takes a round trip to come back, so it grows with the window of a long link."""
+    return max(CREDIT_BYTES_MIN, lane.group.window_bytes // 4)
 
 
 cdef void _move_first(Node* source, Node* target) noexcept nogil:

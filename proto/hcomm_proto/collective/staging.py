@@ -10,11 +10,12 @@ from typing import NamedTuple, Self
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.parts import Part, read_part, write_part
 from hcomm_proto.dtypes import Array
-from hcomm_proto.limits import SEGMENT_BYTES_MAX
+from hcomm_proto.limits import FRAME_BYTES_MAX, SEGMENT_BYTES_MAX
 from hcomm_proto.ops import SINGLE_PART_OPS
 
 _SPLIT_SEGMENT_BYTES_MIN = 64
 # A stream's memory, in segments: four for frames in flight, two for scratch, two for staging.
+# Over long links, a batch of frames is in flight for each of two steps, and staging takes the other half.
 _SEGMENTS_PER_BUFFER = 8
 
 
@@ -22,23 +23,43 @@ def floor_power_of_two(value: int) -> int:
     return 1 << max(value.bit_length() - 1, 0)
 
 
+def _split(whole_bytes: int, size: int) -> int:
+    return max(floor_power_of_two(whole_bytes // size), _SPLIT_SEGMENT_BYTES_MIN)
+
+
 class Geometry(NamedTuple):
     """How one rank cuts calls into segments.
 
     A segment holds at most `segment_bytes` of a call that has a single part, and `split_segment_bytes` of each part of
     any other. Both are powers of two, so that none of the engine's rounds straddles two segments.
+
+    Over long links the engine runs up to `batch_rounds_max` rounds together. A batch must not straddle two segments
+    either, so segments are then twice as large. Rounds stay as they are, since they can decide the order of a sum.
     """
 
     rank: int
     size: int
     segment_bytes: int
     split_segment_bytes: int
+    # The most of a single part that one round takes.
+    round_bytes_max: int
+    batch_rounds_max: int
 
     @classmethod
-    def for_buffer(cls, rank: int, size: int, buffer_bytes: int) -> Self:
+    def for_buffer(cls, rank: int, size: int, buffer_bytes: int, *, has_long_links: bool = False) -> Self:
         """The geometry that keeps a stream's memory within the `buffer_size` setting."""
-        whole = min(floor_power_of_two(buffer_bytes // _SEGMENTS_PER_BUFFER), SEGMENT_BYTES_MAX)
-        return cls(rank, size, whole, max(floor_power_of_two(whole // size), _SPLIT_SEGMENT_BYTES_MIN))
+        round_bytes = min(floor_power_of_two(buffer_bytes // _SEGMENTS_PER_BUFFER), SEGMENT_BYTES_MAX)
+        geometry = cls(rank, size, round_bytes, _split(round_bytes, size), round_bytes, 1)
+        if not has_long_links:
+            return geometry
+        whole = min(2 * round_bytes, SEGMENT_BYTES_MAX)
+        batch_rounds = whole // min(floor_power_of_two(geometry.frame_bytes_max * size), round_bytes)
+        return cls(rank, size, whole, _split(whole, size), round_bytes, batch_rounds)
+
+    @property
+    def frame_bytes_max(self) -> int:
+        """The largest payload that one frame of a collective may have."""
+        return min(FRAME_BYTES_MAX, _split(self.round_bytes_max, self.size))
 
     @property
     def staging_bytes(self) -> int:

@@ -46,6 +46,8 @@ cdef class StagingRing:
         # The least that hold a whole round of any algorithm, so that a segment stays in cache from start to end.
         self._single_step_bytes = min(floor_power_of_two(FRAME_BYTES_MAX * geometry.size), geometry.segment_bytes)
         self._split_step_bytes = min(FRAME_BYTES_MAX, geometry.split_segment_bytes)
+        if geometry.batch_rounds_max > 1:
+            self._single_step_bytes, self._split_step_bytes = geometry.segment_bytes, geometry.split_segment_bytes
 
     cdef Layout lay_out(self, PreparedCall prepared) noexcept nogil:
         """Works out how a call is cut into segments and where they lie. Both ends get the same answer."""

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from hcomm_proto.config.hccl_variables import read as read_hccl_variables
 from hcomm_proto.errors import InvalidArgumentError
-from hcomm_proto.limits import BUFFER_BYTES_MIN, NAME_CHARS_MAX
+from hcomm_proto.limits import BUFFER_BYTES_MIN, CONNECTIONS_PER_LINK_MAX, NAME_CHARS_MAX
 from hcomm_proto.net.address import UNIX_SCHEME, Address
 from hcomm_proto.net.tls import Tls
 from hcomm_proto.ops import ALGORITHMS, LINKS, Op
@@ -43,6 +43,10 @@ class Config:
         strict: Whether every floating-point element is reduced in one fixed order. The default is `False`.
         buffer_size: The most staging memory for one stream, in bytes. Larger messages run in rounds. The default is 32
             MiB, and the least is 64 KiB.
+        connections: How many connections each `tcp` link has, from 1 to 16, for paths that limit each flow. A link
+            takes the larger number of its two ranks. The default is 1, or up to 8 if links are long.
+        round_trip: The longest round trip between two ranks. If any rank's is 0.002 or more, links count as long, and
+            calls keep more in flight. No result changes. By default it is measured as ranks join.
         connect_timeout: How long joining may take. Root info that nobody uses for this long expires. The default is
             120.
         timeout: How long one operation may take, unless the call gives its own. The default is 1800.
@@ -67,6 +71,8 @@ class Config:
     algorithm: str | None = None
     strict: bool | None = None
     buffer_size: int | None = None
+    connections: int | None = None
+    round_trip: float | None = None
     connect_timeout: float | None = None
     timeout: float | None = None
     liveness_timeout: float | None = None
@@ -91,6 +97,9 @@ class Settings:
     algorithm: str = "auto"
     strict: bool = False
     buffer_size: int = 32 << 20
+    # None leaves these two to the daemon.
+    connections: int | None = None
+    round_trip: float | None = None
     connect_timeout: float = 120.0
     timeout: float = 1800.0
     liveness_timeout: float = 10.0
@@ -179,6 +188,13 @@ def _seconds_or_zero(value: Any) -> float:
     if not is_number or not value >= 0:
         raise ValueError("must be 0 or more seconds, or inf for ever")
     return _seconds(value) if value else 0.0
+
+
+def _finite_seconds(value: Any) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= value <= sys.float_info.max:
+        raise ValueError("must be 0 or more seconds, such as 0.1")
+    return float(value)
 
 
 def _short_text(value: Any) -> str:
@@ -280,6 +296,8 @@ _FIELD_RULES: dict[str, tuple[Callable[[str], Any], Callable[[Any], Any]]] = {
     "algorithm": (str.lower, _algorithm),
     "strict": (_flag_from_text, _flag),
     "buffer_size": (parse_size, _whole_number(BUFFER_BYTES_MIN, 1 << 40)),
+    "connections": (_number_from_text, _whole_number(1, CONNECTIONS_PER_LINK_MAX)),
+    "round_trip": (_number_from_text, _finite_seconds),
     "connect_timeout": (_number_from_text, _seconds),
     "timeout": (_number_from_text, _seconds),
     "liveness_timeout": (_number_from_text, _seconds),

@@ -38,7 +38,7 @@ class RankIdentity(_message.Message):
     def __init__(self, rank: _Optional[int] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ...) -> None: ...
 
 class Config(_message.Message):
-    __slots__ = ("name", "link", "algorithm", "strict", "buffer_size", "connect_timeout", "timeout", "liveness_timeout", "requires_tls", "reattach_timeout")
+    __slots__ = ("name", "link", "algorithm", "strict", "buffer_size", "connect_timeout", "timeout", "liveness_timeout", "requires_tls", "reattach_timeout", "connections", "round_trip")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LINK_FIELD_NUMBER: _ClassVar[int]
     ALGORITHM_FIELD_NUMBER: _ClassVar[int]
@@ -49,6 +49,8 @@ class Config(_message.Message):
     LIVENESS_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
     REQUIRES_TLS_FIELD_NUMBER: _ClassVar[int]
     REATTACH_TIMEOUT_FIELD_NUMBER: _ClassVar[int]
+    CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
     name: str
     link: str
     algorithm: str
@@ -59,7 +61,9 @@ class Config(_message.Message):
     liveness_timeout: float
     requires_tls: bool
     reattach_timeout: float
-    def __init__(self, name: _Optional[str] = ..., link: _Optional[str] = ..., algorithm: _Optional[str] = ..., strict: _Optional[bool] = ..., buffer_size: _Optional[int] = ..., connect_timeout: _Optional[float] = ..., timeout: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., requires_tls: _Optional[bool] = ..., reattach_timeout: _Optional[float] = ...) -> None: ...
+    connections: int
+    round_trip: float
+    def __init__(self, name: _Optional[str] = ..., link: _Optional[str] = ..., algorithm: _Optional[str] = ..., strict: _Optional[bool] = ..., buffer_size: _Optional[int] = ..., connect_timeout: _Optional[float] = ..., timeout: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., requires_tls: _Optional[bool] = ..., reattach_timeout: _Optional[float] = ..., connections: _Optional[int] = ..., round_trip: _Optional[float] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("op", "dtype", "item_bytes", "count", "reduction", "root", "label", "counts", "send_counts", "recv_counts", "preamble_of")

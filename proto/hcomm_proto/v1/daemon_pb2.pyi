@@ -138,7 +138,7 @@ class Standing(_message.Message):
     def __init__(self, status: _Optional[str] = ..., past: _Optional[_Union[_rendezvous_pb2.Past, _Mapping]] = ..., newcomers: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CommInfo(_message.Message):
-    __slots__ = ("handle", "name", "rank", "size", "segment_bytes", "split_segment_bytes", "previous", "config", "client_state", "data_protocol_version", "processes_per_core", "is_over_quota")
+    __slots__ = ("handle", "name", "rank", "size", "segment_bytes", "split_segment_bytes", "previous", "config", "client_state", "data_protocol_version", "processes_per_core", "is_over_quota", "round_bytes_max", "batch_rounds_max")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
@@ -151,6 +151,8 @@ class CommInfo(_message.Message):
     DATA_PROTOCOL_VERSION_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_PER_CORE_FIELD_NUMBER: _ClassVar[int]
     IS_OVER_QUOTA_FIELD_NUMBER: _ClassVar[int]
+    ROUND_BYTES_MAX_FIELD_NUMBER: _ClassVar[int]
+    BATCH_ROUNDS_MAX_FIELD_NUMBER: _ClassVar[int]
     handle: bytes
     name: str
     rank: int
@@ -163,7 +165,9 @@ class CommInfo(_message.Message):
     data_protocol_version: int
     processes_per_core: float
     is_over_quota: bool
-    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ..., previous: _Optional[_Iterable[_Union[_rendezvous_pb2.Past, _Mapping]]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., data_protocol_version: _Optional[int] = ..., processes_per_core: _Optional[float] = ..., is_over_quota: _Optional[bool] = ...) -> None: ...
+    round_bytes_max: int
+    batch_rounds_max: int
+    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ..., previous: _Optional[_Iterable[_Union[_rendezvous_pb2.Past, _Mapping]]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., data_protocol_version: _Optional[int] = ..., processes_per_core: _Optional[float] = ..., is_over_quota: _Optional[bool] = ..., round_bytes_max: _Optional[int] = ..., batch_rounds_max: _Optional[int] = ...) -> None: ...
 
 class CommRequest(_message.Message):
     __slots__ = ("handle",)

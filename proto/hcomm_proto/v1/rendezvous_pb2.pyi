@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class MemberInfo(_message.Message):
-    __slots__ = ("rank", "member_id", "host", "control_port", "data_port", "shm_sockets", "link", "host_name", "pid", "host_keys", "table", "participant_id", "past", "cores", "connections")
+    __slots__ = ("rank", "member_id", "host", "control_port", "data_port", "shm_sockets", "link", "host_name", "pid", "host_keys", "table", "participant_id", "past", "cores", "connections", "round_trip")
     RANK_FIELD_NUMBER: _ClassVar[int]
     MEMBER_ID_FIELD_NUMBER: _ClassVar[int]
     HOST_FIELD_NUMBER: _ClassVar[int]
@@ -25,6 +25,7 @@ class MemberInfo(_message.Message):
     PAST_FIELD_NUMBER: _ClassVar[int]
     CORES_FIELD_NUMBER: _ClassVar[int]
     CONNECTIONS_FIELD_NUMBER: _ClassVar[int]
+    ROUND_TRIP_FIELD_NUMBER: _ClassVar[int]
     rank: int
     member_id: str
     host: str
@@ -40,7 +41,8 @@ class MemberInfo(_message.Message):
     past: Past
     cores: Cores
     connections: int
-    def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., participant_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ..., cores: _Optional[_Union[Cores, _Mapping]] = ..., connections: _Optional[int] = ...) -> None: ...
+    round_trip: float
+    def __init__(self, rank: _Optional[int] = ..., member_id: _Optional[str] = ..., host: _Optional[str] = ..., control_port: _Optional[int] = ..., data_port: _Optional[int] = ..., shm_sockets: _Optional[_Iterable[str]] = ..., link: _Optional[str] = ..., host_name: _Optional[str] = ..., pid: _Optional[int] = ..., host_keys: _Optional[_Iterable[str]] = ..., table: _Optional[_Union[TableClaim, _Mapping]] = ..., participant_id: _Optional[str] = ..., past: _Optional[_Union[Past, _Mapping]] = ..., cores: _Optional[_Union[Cores, _Mapping]] = ..., connections: _Optional[int] = ..., round_trip: _Optional[float] = ...) -> None: ...
 
 class Cores(_message.Message):
     __slots__ = ("cpu_mask", "quota_cores", "quota_cgroup_id", "has_local_client", "has_slow_shared_cache")
