@@ -28,7 +28,7 @@ RANKS_DEFAULT = 5
 RANKS_MIN = 3
 UNIX_DAEMON_SLOT, TCP_DAEMON_SLOT = 1, 2
 # The first client of this slot, or else of the last, asks for grpc. Only some later ones do, since it costs most.
-_GRPC_SLOT, _GRPC_SHARE = 3, 0.4
+_GRPC_SLOT, _GRPC_SHARE = 3, 0.2
 # The share of clients that ask for their tcp links to be striped.
 _STRIPED_SHARE = 0.25
 # Never killed, so that a leak has the whole run to show in. No daemon is killed either.
