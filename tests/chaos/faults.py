@@ -105,8 +105,9 @@ async def _strike_minority(job: Job) -> None:
     async with asyncio.TaskGroup() as faults:
         for _ in range(_DRAWS):
             (fault,) = dice.choices(FAULTS, [fault.weight for fault in FAULTS])
+            reaches = [slots for slot in spared if (slots := fault.reach(job, slot))] or [[]]
             # Often the lowest rank that is left, which coordinates the next reconfiguration.
-            slots = fault.reach(job, spared[0] if dice.random() < 0.25 else dice.choice(spared))
+            slots = reaches[0] if dice.random() < 0.25 else dice.choice(reaches)
             if not slots or not set(slots) <= set(spared) or len(spared) - len(slots) < majority:
                 continue
             job.counts["also: faults on the next coordinator"] += spared[0] in slots
