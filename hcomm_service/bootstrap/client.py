@@ -1,5 +1,7 @@
 """The `Rendezvous` service's calls as reconfiguration makes them, and the signing of memberships."""
 
+import asyncio
+import copy
 import hmac
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -52,8 +54,11 @@ class RendezvousClient:
 
     async def join(self, callee: Callee, request: JoinRequest) -> JoinReply:
         """Asks to be in the next membership, and waits until that is decided."""
+        loop, request = asyncio.get_running_loop(), copy.deepcopy(request)
+        deadline_s = loop.time() + request.timeout
 
         async def join(stub: RendezvousStub, metadata: rpc.Metadata) -> list[JoinReply]:
+            request.timeout = max(deadline_s - loop.time(), 0)  # A call that is repeated gets no more time.
             return [reply async for reply in stub.Join(await with_round_trip(request, callee), metadata=metadata)]
 
         replies = await _call(callee, JOIN_METHOD, join)
@@ -75,6 +80,7 @@ async def _call(callee: Callee, method: str, make: Callable[[RendezvousStub, rpc
     while True:
         try:
             async with callee.call(method) as (channel, metadata):
+                redials.note_connected()
                 return await make(RendezvousStub(channel), metadata)
         except CALL_FAILURES as failure:
             error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None
@@ -87,5 +93,5 @@ async def _call(callee: Callee, method: str, make: Callable[[RendezvousStub, rpc
                 raise AbsentError(
                     complaint.text if complaint else str(error or reason_of(failure)),
                     is_dead=isinstance(error, NotFoundError) or kind is rpc.TransportFailure.REFUSED,
-                    is_silent=kind is rpc.TransportFailure.SILENCE,
+                    is_silent=kind in (rpc.TransportFailure.SILENCE, rpc.TransportFailure.UNREACHABLE),
                 ) from None

@@ -50,7 +50,8 @@ class HostedRendezvous:
         """Serves one rank: yields an empty reply when it is accepted, and the membership when all ranks have joined."""
         rank = request.info.rank
         if not self.rendezvous.has_admitted(request):
-            if self._done.is_set() and rank in self.rendezvous.requests:
+            is_complete = isinstance(self.rendezvous.outcome, Membership)
+            if is_complete or (self._done.is_set() and rank in self.rendezvous.requests):
                 raise NotFoundError("the rendezvous is over")
             self.rendezvous.admit(request)
         elif withdrawal := self._withdrawals.pop(rank, None):
@@ -121,15 +122,18 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
     names one that was open when it was made, so failing to reach that is an error at once.
     """
     request.protocol_version = DATA_PROTOCOL_VERSION
-    accepted, redials = False, Redials(host)
+    # A call whose connection fails may have been accepted, and even have completed the rendezvous, without our knowing.
+    accepted, may_be_accepted, redials = False, False, Redials(host)
     while True:
-        callee = replace(host, scope=host.scope + REDIAL_SUFFIX) if accepted else host
+        callee = replace(host, scope=host.scope + REDIAL_SUFFIX) if may_be_accepted else host
         request.timeout = retries.remaining_s
         try:
             async with (
                 asyncio.timeout(None if math.isinf(request.timeout) else request.timeout + _HOST_GRACE_S),
                 callee.call(JOIN_METHOD) as (channel, metadata),
             ):
+                may_be_accepted = True
+                redials.note_connected()
                 measured = await with_round_trip(request, callee)
                 async for reply in rendezvous_pb2_grpc.RendezvousStub(channel).Join(measured, metadata=metadata):
                     accepted = True
@@ -151,8 +155,9 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
             if error and not isinstance(error, NotFoundError):
                 raise error from None
             reason, kind = reason_of(failure), rpc.classify(failure)
-            if retries.remaining_s and await redials.is_worthwhile(failure):
+            if retries.remaining_s and await redials.is_worthwhile(failure, retries.remaining_s):
                 continue
+            may_be_accepted = False
         if accepted:
             complaint = f"the host of the rendezvous at {root.address} went away while ranks were joining ({reason})"
             raise PeerLostError(complaint, [0] if root.fixed else [])

@@ -15,6 +15,7 @@ from hcomm_proto.errors import (
     peer_left_error,
     printable,
 )
+from hcomm_proto.net.rpc import TransportFailure, classify
 from hcomm_proto.resources import current_shortage, resource_error
 from hcomm_proto.v1 import peer_pb2_grpc
 from hcomm_proto.v1.peer_pb2 import CallRecord, InspectRequest, RankReport, StreamReport
@@ -27,6 +28,7 @@ from hcomm_service.net.dialing import CALL_FAILURES
 
 INSPECT_METHOD = "/hcomm.v1.Peer/Inspect"
 _ANSWER_S = 0.5
+_INSPECT_TRIES = 5
 # How long the client of a separate daemon has to report its threads.
 _CLIENT_ANSWER_S, _CLIENT_ANSWER_POLL_S = 1.0, 0.05
 _INSPECTIONS_AT_ONCE = 32
@@ -85,14 +87,18 @@ class Diagnosis:
             return self._inspect_self(request)
         if self._view.is_gone(rank):
             return self._view.goodbyes.get(rank)
-        with suppress(*CALL_FAILURES):
-            async with (
-                self._inspections,
-                asyncio.timeout(_ANSWER_S),
-                self._peers.callee(rank).call(INSPECT_METHOD) as (channel, metadata),
-            ):
-                report: RankReport = await peer_pb2_grpc.PeerStub(channel).Inspect(request, metadata=metadata)
-                return report
+        async with self._inspections:
+            for _ in range(_INSPECT_TRIES):
+                try:
+                    async with (
+                        asyncio.timeout(_ANSWER_S),
+                        self._peers.callee(rank).call(INSPECT_METHOD) as (channel, metadata),
+                    ):
+                        report: RankReport = await peer_pb2_grpc.PeerStub(channel).Inspect(request, metadata=metadata)
+                        return report
+                except CALL_FAILURES as failure:
+                    if classify(failure) is not TransportFailure.HUNG_UP:  # A reset must not get a rank blamed.
+                        break
         return self._view.goodbyes.get(rank)
 
     async def _stream_of(self, rank: int, trouble: Trouble) -> StreamReport:
@@ -177,7 +183,13 @@ class Diagnosis:
         reports = {rank: await self._stream_of(rank, trouble) for rank in (self._peers.rank, peer)}
         if self._mismatch(trouble, reports):
             return self._mismatch(trouble, reports | await self._survey_answers(trouble))
-        if reports[peer].finished > trouble.sequence and trouble.symptom is Symptom.LINK_CLOSED:
+        if reports[peer].finished > trouble.sequence and trouble.symptom is Symptom.STALL:
+            # It may have only just made the call, and be sending its data again after a reset or an outage.
+            await asyncio.sleep(self._peers.settings.liveness_timeout)
+            own = await self._stream_of(self._peers.rank, trouble)
+            if own.finished > trouble.sequence or peer not in own.waiting_for:
+                return None
+        elif reports[peer].finished > trouble.sequence:
             complaint = f"{self._peers.name(peer)} finished {_place(trouble)} and left, but its link to rank"
             return ConnectError(f"{complaint} {self._peers.rank} lost its data: {trouble.detail}", [peer])
         return peer_left_error(
@@ -230,6 +242,8 @@ class Diagnosis:
             ends = await asyncio.gather(*(self._follow(rank, trouble, arrived) for rank in asked))
             late = sorted({*late} - {*asked} | {end.rank for end in ends})
             remark = next(filter(None, map(_remark_on, ends)), "")
+            if silent := [rank for rank in late if not reports[rank].name]:
+                remark += f"; that is a guess for {name_ranks(silent)}, which did not answer when asked"
             who = self._peers.name(late[0]) if len(late) == 1 else name_ranks(late)
             return CommTimeoutError(f"{who} did not arrive at {waited}{remark}", late)
         unfinished = [rank for rank, report in reports.items() if report.finished <= trouble.sequence]

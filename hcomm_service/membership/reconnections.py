@@ -75,6 +75,9 @@ class Reconnections:
                     raise
                 if classify(failure) is TransportFailure.HUNG_UP:
                     hang_ups += self._loop.time() - start_s < HANDSHAKE_S
+                    is_in_doubt = hang_ups == _HANG_UPS_MAX and uses_network and start_s < deadline_s
+                    if is_in_doubt and not await self._is_reachable(peer):  # Its other connections are reset too.
+                        hang_ups = 0
                 elif not uses_network:
                     raise
                 elif start_s > deadline_s or await self._is_reachable(peer):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import ssl
 import time
 from collections.abc import AsyncIterator
@@ -24,7 +25,10 @@ from hcomm_service.tasks import cancel_all
 CALL_FAILURES = (grpc.aio.AioRpcError, OSError)
 _STATE_POLL_S = 0.02
 _LAST_PROBE_S = 0.5
-_QUICK_FAILURES_MAX = 3
+_QUICK_FAILURES_MAX = 8
+# A proxy in front of a dead rank accepts connections, and then closes them. Resets by chance do not come in such a row.
+_HANG_UPS_MAX = 5
+_HANG_UP_PAUSE_S, _OUTAGE_PAUSE_S = 0.01, 0.25
 
 
 class TlsComplaint(NamedTuple):
@@ -132,30 +136,39 @@ class Redials:
         self._called_at_s = time.monotonic()
         self._quick_failures = 0
 
-    async def is_worthwhile(self, failure: BaseException) -> bool:
-        """Whether the callee answers a new connection, after a reset or a silence.
+    def note_connected(self) -> None:
+        """Records that the callee has answered a call's health check, so that a reset from now on is only chance."""
+        self._quick_failures = 0
+
+    async def is_worthwhile(self, failure: BaseException, patience_s: float = math.inf) -> bool:
+        """Whether the callee answers a new connection within `patience_s`, after a reset, a silence or an outage.
 
         The network may be back although TCP has yet to try again. And if this process was paused, gRPC's timer ran
         on, so the callee is given its whole time again.
         """
         kind, is_quick = rpc.classify(failure), time.monotonic() - self._called_at_s < _LAST_PROBE_S
         self._quick_failures = self._quick_failures + 1 if is_quick else 0
-        is_silent = kind is rpc.TransportFailure.SILENCE
-        if not (is_silent or kind is rpc.TransportFailure.HUNG_UP) or self._quick_failures > _QUICK_FAILURES_MAX:
+        if not may_pass(failure) or self._quick_failures > _QUICK_FAILURES_MAX:
             return False
-        has_had_its_time = is_silent and not clock.paused_since_s(self._called_at_s)
-        patience_s = _LAST_PROBE_S if has_had_its_time else self._callee.settings.liveness_timeout
-        for _ in range(_QUICK_FAILURES_MAX):
-            try:
-                async with asyncio.timeout(patience_s):
-                    await self._callee.probe()
-            except CALL_FAILURES as probe_failure:
-                if rpc.classify(probe_failure) is not rpc.TransportFailure.HUNG_UP:  # A probe can be reset too.
-                    break
-            else:
-                self._called_at_s = time.monotonic()
-                return True
+        has_had_its_time = kind is rpc.TransportFailure.SILENCE and not clock.paused_since_s(self._called_at_s)
+        limit_s = _LAST_PROBE_S if has_had_its_time else self._callee.settings.liveness_timeout
+        with contextlib.suppress(*CALL_FAILURES):
+            async with asyncio.timeout(min(limit_s, patience_s)):
+                await self._probe_until_answered()
+            self._called_at_s = time.monotonic()
+            return True
         return False
+
+    async def _probe_until_answered(self) -> None:
+        hang_ups = 0
+        while True:
+            try:
+                return await self._callee.probe()
+            except CALL_FAILURES as failure:
+                hang_ups = hang_ups + 1 if rpc.classify(failure) is rpc.TransportFailure.HUNG_UP else 0
+                if not may_pass(failure) or hang_ups == _HANG_UPS_MAX:
+                    raise
+            await asyncio.sleep(_HANG_UP_PAUSE_S if hang_ups else _OUTAGE_PAUSE_S)
 
 
 def _check_health(channel: grpc.aio.Channel) -> "grpc.aio.UnaryUnaryCall[bytes, bytes]":
@@ -171,6 +184,12 @@ def is_answer(failure: BaseException) -> bool:
 def is_absence(failure: BaseException) -> bool:
     """Whether the callee's host or process says that it is not there. A firewall that rejects calls says so too."""
     return is_answer(failure) or rpc.classify(failure) is rpc.TransportFailure.REFUSED
+
+
+def may_pass(failure: BaseException) -> bool:
+    """Whether a reset or an outage could have caused this failure."""
+    kinds = rpc.TransportFailure
+    return rpc.classify(failure) in (kinds.SILENCE, kinds.HUNG_UP, kinds.UNREACHABLE)
 
 
 def reason_of(failure: BaseException) -> str:

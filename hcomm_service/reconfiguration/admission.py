@@ -1,19 +1,31 @@
 """How a newcomer, a rank that called `hcomm.join`, waits until the members admit it with `grow`."""
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
-from hcomm_proto.errors import CommTimeoutError, ConnectError, MismatchError, NotFoundError, printable
+from hcomm_proto.errors import CommTimeoutError, ConnectError, HcommError, MismatchError, NotFoundError, printable
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION, RANKS_MAX
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, MemberInfo, Membership
 from hcomm_service.bootstrap.client import AbsentError, RendezvousClient
 from hcomm_service.bootstrap.peers import Peers
 from hcomm_service.bootstrap.rendezvous import SHARED_SETTINGS, data_protocol_mismatch
 from hcomm_service.net.dialing import Callee
-from hcomm_service.tasks import first_result
+from hcomm_service.tasks import at_most, first_result
 
 _PROBE_PAUSE_S = 1.0
+
+
+@dataclass
+class _Place:
+    """A newcomer's place in the queue. It outlives a call whose connection fails, since the newcomer calls again."""
+
+    info: MemberInfo
+    # The signed membership that includes it, or why there will be none here.
+    outcome: asyncio.Future[JoinReply | HcommError]
+    call_count: int = 0
+    call_ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class AdmissionQueue:
@@ -21,53 +33,63 @@ class AdmissionQueue:
 
     def __init__(self, is_waiting: Callable[[MemberInfo], Awaitable[bool]]) -> None:
         self._is_waiting = is_waiting
-        self._waiting: dict[asyncio.Future[JoinReply | None], MemberInfo] = {}
+        self._places: dict[str, _Place] = {}  # By member id.
+        self._watches: dict[str, asyncio.Task[None]] = {}
 
     @property
     def infos(self) -> list[MemberInfo]:
         """The newcomers that are still waiting, earliest first."""
-        return [info for admission, info in self._waiting.items() if not admission.done()]
+        return [place.info for place in self._places.values()]
 
     async def wait(self, peers: Peers, request: JoinRequest) -> JoinReply:
         """Serves a newcomer's `Join` call: returns the signed membership once there is one that includes it."""
         _check_fits(peers, request)
-        if peers.size + len(self._waiting) >= RANKS_MAX:
-            raise ConnectError(f"{peers.membership.name} is full: it has {RANKS_MAX} ranks, with those that wait")
-        admission: asyncio.Future[JoinReply | None] = asyncio.get_running_loop().create_future()
-        self._waiting[admission] = request.info
-        watch = asyncio.create_task(self._watch(request.info))
-        either: list[asyncio.Future[Any]] = [admission, watch]
+        if not (place := self._places.get(member_id := request.info.member_id)):
+            if peers.size + len(self._places) >= RANKS_MAX:
+                raise ConnectError(f"{peers.membership.name} is full: it has {RANKS_MAX} ranks, with those that wait")
+            place = self._places[member_id] = _Place(request.info, asyncio.get_running_loop().create_future())
+            self._watches[member_id] = asyncio.create_task(self._watch(peers, place))
+        place.call_count += 1
         try:
-            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            outcome = await asyncio.shield(place.outcome)
         finally:
-            watch.cancel()
-            del self._waiting[admission]
-        if not admission.done():
-            raise ConnectError(
-                f"{peers.name(peers.rank)} cannot reach this process at {request.info.host}, port "
-                f"{request.info.control_port}; open that port, or set `listen` and `advertise` to an address that works"
-            )
-        if not (sealed := admission.result()):
-            raise NotFoundError("that member has left")
-        return sealed
+            place.call_count -= 1
+            place.call_ended.set()
+        if isinstance(outcome, HcommError):
+            raise copy.copy(outcome)
+        return outcome
 
     def admit(self, membership: Membership, sealed: JoinReply) -> None:
         """Answers the newcomers that are in a new membership."""
-        member_ids = {info.member_id for info in membership.members}
-        for admission, info in self._waiting.items():
-            if info.member_id in member_ids and not admission.done():
-                admission.set_result(sealed)
+        for info in membership.members:
+            self._answer(info.member_id, sealed)
 
     def close(self) -> None:
         """Tells the waiting newcomers that this member has left."""
-        for admission in self._waiting:
-            if not admission.done():
-                admission.set_result(None)
+        for member_id in list(self._places):
+            self._answer(member_id, NotFoundError("that member has left"))
 
-    async def _watch(self, info: MemberInfo) -> None:
-        """Returns once a newcomer stops answering. Left in the queue, it would hold up every `grow`."""
+    def _answer(self, member_id: str, outcome: JoinReply | HcommError) -> None:
+        if place := self._places.pop(member_id, None):
+            place.outcome.set_result(outcome)
+            self._watches.pop(member_id).cancel()
+
+    async def _watch(self, peers: Peers, place: _Place) -> None:
+        """Drops a newcomer that stops answering, or does not call again. It would hold up every `grow`."""
+        info, loop = place.info, asyncio.get_running_loop()
+        called_s = loop.time()
         while await self._is_waiting(info) or await self._is_waiting(info):  # One failure proves nothing.
-            await asyncio.sleep(_PROBE_PAUSE_S)
+            if place.call_count:
+                called_s = loop.time()
+            elif loop.time() - called_s > peers.settings.liveness_timeout + _PROBE_PAUSE_S:
+                break
+            await at_most(place.call_ended.wait(), _PROBE_PAUSE_S)
+            place.call_ended.clear()
+        complaint = (
+            f"{peers.name(peers.rank)} cannot reach this process at {info.host}, port {info.control_port}; "
+            "open that port, or set `listen` and `advertise` to an address that works"
+        )
+        self._answer(info.member_id, ConnectError(complaint))
 
 
 def _check_fits(peers: Peers, request: JoinRequest) -> None:

@@ -40,6 +40,8 @@ class Coordinator:
     ) -> None:
         """`ask` sends a Paxos message or a probe to a rank. `is_waiting` checks that a newcomer is still there."""
         self.is_over = False
+        # By rank, the attempts that were told to go on in this epoch, because a grow had too few newcomers.
+        self.fruitless_attempts: dict[int, int] = {}
         self._peers = peers
         self._proposer = proposer
         self._ask_member = ask
@@ -138,6 +140,7 @@ class Coordinator:
             if len(quorum.requests) < self._peers.size or quorum.purpose != Regrouping.GROW:
                 return None
             if len(newcomers) < max(count, 1):
+                self.fruitless_attempts = {rank: each.regrouping.attempt for rank, each in quorum.requests.items()}
                 return seal(self._peers.secret, self._peers.membership)
         quorum = quorum.frozen()
         proposal = seal(self._peers.secret, quorum.membership(newcomers))

@@ -48,6 +48,7 @@ class Participant:
         self.peers: Peers | None = None
         self._liveness: Liveness | None = None
         self._abstains = False
+        self._attempt_count = 0
         # This rank's id in the next epoch. Retries keep it, since what an earlier attempt proposed may yet be decided.
         self.next_member_id = secrets.token_hex(16)
         self.admissions = AdmissionQueue(self._is_waiting)
@@ -66,6 +67,7 @@ class Participant:
         self.admissions.admit(peers.membership, self._sealed)
         if self._coordinator:
             self._coordinator.end(self._sealed)
+            self._coordinator = None
 
     def abstain(self) -> bool:
         """Gives up this rank's vote for good, unless it has voted in this epoch already. Returns whether it has."""
@@ -110,6 +112,9 @@ class Participant:
             raise NotFoundError(f"the others meet at rank {state.coordinator}")
         if request.info.past.rank >= peers.size or regrouping.purpose not in Regrouping.Purpose.values():
             raise InvalidArgumentError("that is no member's request to meet again")
+        fruitless_attempts = self._coordinator.fruitless_attempts if self._coordinator else {}
+        if regrouping.attempt and fruitless_attempts.get(request.info.past.rank) == regrouping.attempt:
+            return self._sealed  # Its answer was lost, and the others have gone on with theirs.
         if not self._coordinator or self._coordinator.is_over:
             self._coordinator = Coordinator(
                 peers, self._proposer, lambda rank, vote: self._ask(peers, rank, vote), self._is_waiting, self._liveness
@@ -132,7 +137,8 @@ class Participant:
 
     async def _regroup(self, old: Peers, view: LivenessView, request: JoinRequest, timeout_s: float) -> Peers:
         request.regrouping.suspects[:], request.regrouping.abstainers[:] = view.losses, view.abstainers
-        request.regrouping.is_confirmed = view.is_confirmed
+        self._attempt_count += 1
+        request.regrouping.is_confirmed, request.regrouping.attempt = view.is_confirmed, self._attempt_count
         request.info.member_id, request.info.participant_id = self.next_member_id, self.id
         request.info.past.rank = old.rank
         request.regrouping.epoch, request.regrouping.stamp = old.membership.epoch, old.membership.stamp

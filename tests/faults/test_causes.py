@@ -100,7 +100,7 @@ def failed_call(details, code=grpc.StatusCode.UNAVAILABLE, trailing=()):
         (failed_call("failed to connect to all addresses: Connection refused"), TransportFailure.REFUSED),
         (failed_call("Socket closed"), TransportFailure.HUNG_UP),
         (failed_call("handshake failed: CERTIFICATE_VERIFY_FAILED"), TransportFailure.TLS),
-        (failed_call("No route to host"), TransportFailure.OTHER),
+        (failed_call("No route to host"), TransportFailure.UNREACHABLE),
         (TimeoutError(), TransportFailure.SILENCE),
         (ConnectionRefusedError(), TransportFailure.REFUSED),
         (BrokenPipeError(), TransportFailure.HUNG_UP),

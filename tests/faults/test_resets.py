@@ -5,18 +5,22 @@ import itertools
 import logging
 import random
 import signal
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
 import pytest
 
 import hcomm
-from harness import Checker, Setup, assert_same, hear, reduced, setups, tell, values, wait_until
+from harness import TOKEN, Checker, Setup, assert_same, hear, raises, reduced, setups, tell, values, wait_until
 from harness.faults import LARGE, SMALL, assert_others_lose, await_random_moment, work_until_stopped
-from harness.relay import Relay, start_behind
+from harness.relay import HOST, Relay, start_behind
+from hcomm_service.health.diagnosis import INSPECT_METHOD, Diagnosis
+from hcomm_service.net.dialing import Callee
 
-RESET_COUNT = 12
+RESET_COUNT, RESETS_PER_STEP = 12, 3
 
 
 @pytest.fixture
@@ -136,3 +140,119 @@ def test_a_grpc_stream_that_stays_silent_is_replaced(cluster, relay):
     relay.stall(relay.open_connections().__contains__)
     job.tell()
     assert all(counts["grpc"] for counts in job.results())
+
+
+def change_members_again_and_again(comm, newcomer_config, directory):
+    def begin(step):
+        (directory / step).mkdir(exist_ok=True)
+
+    def settle(step):
+        """The relay acknowledges data and then drops it, which a tcp link cannot mend once its sender has left."""
+        (directory / step / str(comm.rank)).touch()
+        wait_until(lambda: newcomer_config["link"] != "tcp" or len(list((directory / step).iterdir())) == 3)
+
+    begin("split")
+    with comm.split(comm.rank % 2) as half:
+        assert half.all_reduce(comm.rank) == [2, 1, 2][comm.rank]
+        settle("split")
+    begin("resume")
+    comm.resume()
+    begin("dial")
+    assert comm.all_reduce(comm.rank) == 3
+    settle("dial")
+    begin("shrink")
+    comm = comm.shrink()
+    assert comm.size == 3
+    begin("exclude")
+    if comm.rank < 2:
+        comm = comm.shrink(exclude=[2])
+        begin("grow")
+        comm = comm.grow(1)
+    else:
+        root_info = comm.root_info
+        comm.destroy()
+        comm = hcomm.join(root_info, hcomm.Config(**newcomer_config))
+    begin("work")
+    with comm:
+        total = comm.all_reduce(values(comm.rank, 5000))
+        settle("work")
+        begin("leave")
+        return comm.rank, comm.size, total
+
+
+@setups(Setup(3, "tcp"), Setup(3, "grpc"))
+def test_resets_are_unseen_while_ranks_join_regroup_and_leave(cluster, relay, setup, tmp_path):
+    listen, data = cluster.free_address(), cluster.free_address()
+    ports = [int(address.rpartition(":")[2]) for address in (listen, data)]
+    for port in ports:
+        relay.forward(port)
+    newcomer_config = {"listen": listen, "data_port": ports[1], "advertise": HOST, "link": setup.link}
+    stopped, dice = threading.Event(), random.Random(2)
+    (steps := tmp_path / "steps").mkdir()
+
+    def keep_resetting():
+        """Steps set the pace, and not the clock: a rank whose every new connection is closed counts as dead."""
+        step, left_count = None, 0
+        while not stopped.wait(dice.uniform(0.005, 0.06)):
+            if step != (step := len(list(steps.iterdir()))):
+                left_count = RESETS_PER_STEP
+            if left_count and relay.open_connections():
+                left_count -= 1
+                reset(relay)
+
+    with ThreadPoolExecutor(1) as pool:
+        resetting = pool.submit(keep_resetting)
+        try:
+            job = start_behind(relay, cluster, change_members_again_and_again, setup, newcomer_config, steps)
+            results = job.results()
+        finally:
+            stopped.set()
+        resetting.result()
+    for rank, result in enumerate(results):
+        assert result[:2] == (rank, 3)
+        assert_same(result[2], reduced([values(each, 5000) for each in range(3)]))
+
+
+def test_a_client_outlasts_an_outage_of_its_daemon_but_not_a_reset(cluster, relay):
+    """That connection is not between ranks. The daemon takes the end of it for the client's death."""
+    daemon = cluster.daemon("--listen", listen := cluster.free_address(), env={"HCOMM_TOKEN": TOKEN})
+    relay.forward(port := int(listen.rpartition(":")[2]))
+    config = {0: {"daemon": daemon.address("remote"), "token": TOKEN}, 1: {"daemon": f"{HOST}:{port}", "token": TOKEN}}
+    job = cluster.start(work_until_stopped, Setup(2), rank_config=config)
+    job.hear()
+    relay.stall(lambda ports: True)
+    time.sleep(0.5)
+    carried_bytes = relay.carried_bytes
+    relay.heal()
+    wait_until(lambda: relay.carried_bytes > carried_bytes + 10_000)
+    reset(relay)
+    assert type(*job.outcomes([1])) is hcomm.DaemonLostError
+    assert_others_lose(job, 1, "its client")
+
+
+def time_out_with_a_reset(comm):
+    """Rank 2 is late, and rank 0's first question to rank 1 is cut off."""
+    if comm.rank == 2:
+        return hear()
+    call, resets = Callee.call, [comm.describe()["ranks"][1]["port"]] * (comm.rank == 0)
+
+    def call_or_reset(callee, method, *args):
+        if method == INSPECT_METHOD and surveys.called and callee.address.port in resets:
+            resets.clear()
+            raise ConnectionResetError
+        return call(callee, method, *args)
+
+    with (
+        mock.patch.object(Callee, "call", call_or_reset),
+        mock.patch.object(Diagnosis, "_survey", autospec=True, side_effect=Diagnosis._survey) as surveys,
+        raises(hcomm.CommTimeoutError, ranks=[2]),
+    ):
+        comm.barrier(timeout=60 if comm.rank else 0.3)
+    return resets
+
+
+def test_a_reset_during_a_diagnosis_gets_nobody_blamed(cluster):
+    job = cluster.start(time_out_with_a_reset, Setup(3))
+    assert job.results([0, 1]) == [[], []]
+    job.tell(ranks=[2])
+    job.results([2])

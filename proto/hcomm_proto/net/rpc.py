@@ -38,6 +38,8 @@ class TransportFailure(Enum):
     REFUSED = auto()
     # The connection was made, and then closed or reset.
     HUNG_UP = auto()
+    # There is no route to the host, as while a network is out.
+    UNREACHABLE = auto()
     # The TLS handshake failed.
     TLS = auto()
     # Anything else, including an error that the callee itself raised.
@@ -53,6 +55,7 @@ _GRPC_FAILURES = (
     (re.compile("ping|keepalive|timed out|timeout|deadline", re.IGNORECASE), TransportFailure.SILENCE),
     (re.compile("refused", re.IGNORECASE), TransportFailure.REFUSED),
     (re.compile("closed|reset|broken pipe|end of tcp stream", re.IGNORECASE), TransportFailure.HUNG_UP),
+    (re.compile("unreachable|no route", re.IGNORECASE), TransportFailure.UNREACHABLE),
 )
 _TLS_WORDS = re.compile(
     r"CERTIFICATE_VERIFY_FAILED: [a-z][\w -]*|\w*(?:CERTIFICATE|WRONG_VERSION_NUMBER|_ALERT_)\w*"

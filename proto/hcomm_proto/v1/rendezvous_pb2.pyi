@@ -106,7 +106,7 @@ class JoinRequest(_message.Message):
     def __init__(self, protocol_version: _Optional[int] = ..., size: _Optional[int] = ..., info: _Optional[_Union[MemberInfo, _Mapping]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., timeout: _Optional[float] = ..., root_ip: _Optional[str] = ..., regrouping: _Optional[_Union[Regrouping, _Mapping]] = ...) -> None: ...
 
 class Regrouping(_message.Message):
-    __slots__ = ("purpose", "exclude", "count", "epoch", "stamp", "suspects", "newcomers", "abstainers", "is_confirmed")
+    __slots__ = ("purpose", "exclude", "count", "epoch", "stamp", "suspects", "newcomers", "abstainers", "is_confirmed", "attempt")
     class Purpose(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         GROW: _ClassVar[Regrouping.Purpose]
@@ -124,6 +124,7 @@ class Regrouping(_message.Message):
     NEWCOMERS_FIELD_NUMBER: _ClassVar[int]
     ABSTAINERS_FIELD_NUMBER: _ClassVar[int]
     IS_CONFIRMED_FIELD_NUMBER: _ClassVar[int]
+    ATTEMPT_FIELD_NUMBER: _ClassVar[int]
     purpose: Regrouping.Purpose
     exclude: _containers.RepeatedScalarFieldContainer[int]
     count: int
@@ -133,7 +134,8 @@ class Regrouping(_message.Message):
     newcomers: _containers.RepeatedCompositeFieldContainer[MemberInfo]
     abstainers: _containers.RepeatedScalarFieldContainer[int]
     is_confirmed: bool
-    def __init__(self, purpose: _Optional[_Union[Regrouping.Purpose, str]] = ..., exclude: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ..., newcomers: _Optional[_Iterable[_Union[MemberInfo, _Mapping]]] = ..., abstainers: _Optional[_Iterable[int]] = ..., is_confirmed: _Optional[bool] = ...) -> None: ...
+    attempt: int
+    def __init__(self, purpose: _Optional[_Union[Regrouping.Purpose, str]] = ..., exclude: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ..., newcomers: _Optional[_Iterable[_Union[MemberInfo, _Mapping]]] = ..., abstainers: _Optional[_Iterable[int]] = ..., is_confirmed: _Optional[bool] = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class VoteRequest(_message.Message):
     __slots__ = ("epoch", "stamp", "ballot", "proposal")
