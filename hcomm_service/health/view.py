@@ -94,9 +94,12 @@ class LivenessView:
         return ranks - {self._rank}
 
     def successors(self, rank: int) -> Iterator[int]:
-        """The ranks that carry news, in ring order after `rank`. They end at this rank, which needs no asking."""
-        for distance in range(1, (self._rank - rank) % self._size or self._size):
-            if self.carries_news(successor := (rank + distance) % self._size):
+        """The other ranks that carry news, in ring order after `rank`.
+
+        They go on past this rank: if it was out of reach when `rank` left, the news went to a later one.
+        """
+        for distance in range(1, self._size):
+            if (successor := (rank + distance) % self._size) != self._rank and self.carries_news(successor):
                 yield successor
 
     def first_watchers(self) -> set[int]:

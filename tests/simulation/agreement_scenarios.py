@@ -176,8 +176,9 @@ def cut_at_the_decision(world):
     world.join()
     minority = world.random.sample(world.nodes, (world.size - 1) // 2)
     majority = [node for node in world.nodes if node not in minority]
-    world.partition(minority, is_rejecting=True)
-    calls = world.start(majority, partial(Node.shrink, timeout_s=2.1 * world.liveness_timeout_s))
+    is_late = world.random.random() < 0.5  # A minority that is only late, and not lost, still hears who leaves.
+    world.partition([] if is_late else minority, is_rejecting=True)
+    calls = world.start(majority, partial(Node.shrink, timeout_s=0.5 if is_late else 2.1 * world.liveness_timeout_s))
     assert world.run(10, lambda: len(world.memberships) == 2)
     informed = [node for node in majority if node.peers.membership.epoch]
     _partition(world, informed)

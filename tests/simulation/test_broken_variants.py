@@ -91,7 +91,8 @@ def leave_during_an_outage(world):
     cut_off(world, stayer, 0.49 * world.liveness_timeout_s)
     world.start([leaver], Node.leave, within_s=0)
     if not calls:
-        world.settle()
+        # If it shrinks just as the network is back, its calls overtake the news on its stalled watch.
+        world.run(0.49 * world.liveness_timeout_s) if world.random.random() < 0.5 else world.settle()
         liveness.assert_blamed([stayer], [])
         calls = world.start([stayer], Node.shrink)
     agreement.assert_go_on_together(world.finish(calls), [stayer])

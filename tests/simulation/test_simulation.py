@@ -24,6 +24,11 @@ def test_the_first_seeds_pass(scenario):
         run.simulate()
 
 
+@pytest.mark.parametrize("seed", [2624, 14019], ids=["a newcomer is reset twice", "news goes past a rank"])
+def test_seeds_with_rare_races_pass(seed):
+    run_of(seed).simulate()
+
+
 def fingerprints(seeds):
     """Where each run ends: the time, the counts of tasks, and the next random number."""
 
