@@ -42,7 +42,7 @@ def least_round_trip_s(address: Address) -> float:
         host, port = connection.getpeername()[:2]
         return port == address.port and _unmapped(host) == _unmapped(address.host)
 
-    samples_us = set()
+    samples_us: set[int] = set()
     for descriptor in find_sockets(leads_there):
         with suppress(OSError, struct.error), borrowed_socket(descriptor) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LEAST_ROUND_TRIP.size)

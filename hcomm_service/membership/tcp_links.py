@@ -7,7 +7,6 @@ the same about itself. Either end may dial, since only one of them may know that
 import asyncio
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 
 from hcomm_proto.config import routes
 from hcomm_proto.limits import CONNECTIONS_PER_LINK_MAX, HANDSHAKE_S
@@ -115,7 +114,11 @@ class _Stripe:
     """Keeps one `TcpLink` connected."""
 
     def __init__(self, owner: TcpLinks, group: LinkGroup, peer: int, index: int, count: int, backlog: Backlog) -> None:
-        interrupted = partial(asyncio.get_running_loop().call_soon_threadsafe, self._on_interruption)
+        loop = asyncio.get_running_loop()
+
+        def interrupted(reason: str) -> None:
+            loop.call_soon_threadsafe(self._on_interruption, reason)
+
         self.link = TcpLink(peer, group, interrupted, stripe_window_bytes(group, count), backlog)
         self._owner = owner
         self._lane_id = group.lane_id

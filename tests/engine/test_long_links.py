@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import os
 import shutil
+import signal
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ from benchmarks import delay_line
 from bootstrap.test_cluster_info import start, table_text
 from harness import TOKEN, Checker, Setup, assert_same, hear, reduced, setups, tell, values, wait_until
 from harness.cluster import Job
+from harness.faults import LARGE, assert_others_lose, await_random_moment, work_until_stopped
 from harness.relay import Relay, start_behind
 
 KIB = 1024
@@ -115,6 +117,14 @@ def test_a_whole_batch_leaves_before_any_answer(cluster):
         wait_until(lambda: relay.carried_bytes - before_bytes >= 4 << 20)
         job.tell(ranks=[1])
         job.results()
+
+
+@setups(Setup(3, "mixed"))
+def test_a_rank_that_is_killed_in_a_batch_is_named(cluster, setup):
+    job = cluster.start(work_until_stopped, setup, "all_reduce", LARGE, config={"buffer_size": 1 << 20, **LONG})
+    await_random_moment(job)
+    job.workers[2].signal(signal.SIGKILL)
+    assert_others_lose(job, 2, "killed")
 
 
 def send_and_leave(comm):
