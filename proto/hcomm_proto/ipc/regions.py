@@ -42,6 +42,14 @@ _lendable: "weakref.WeakValueDictionary[int, Region]" = weakref.WeakValueDiction
 _withdrawing = threading.RLock()
 
 
+def new_memfd(name: str) -> int:
+    """The descriptor of an empty file in memory, which may be sealed. Raises OSError."""
+    descriptor: int = _libc.memfd_create(name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if descriptor < 0:
+        raise _libc_error()
+    return descriptor
+
+
 class Region:
     """A mapping of shared memory. It lasts as long as any array made from it."""
 
@@ -80,9 +88,7 @@ class Region:
     def create(cls, size_bytes: int, *, discard: bool = False) -> Self:
         """Zeroed memory. With `discard`, dropping the region frees its pages even while others still map it."""
         try:
-            descriptor = _libc.memfd_create(b"hcomm", _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
-            if descriptor < 0:
-                raise _libc_error()
+            descriptor = new_memfd("hcomm")
             try:
                 os.ftruncate(descriptor, max(size_bytes, 1))
                 fcntl.fcntl(descriptor, _F_ADD_SEALS, _F_SEAL_SHRINK | _F_SEAL_GROW)

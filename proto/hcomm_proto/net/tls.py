@@ -1,6 +1,5 @@
 """Mutual TLS, from a directory laid out as a Kubernetes TLS secret is."""
 
-import os
 import ssl
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -10,6 +9,7 @@ from typing import Self
 
 import grpc
 
+from hcomm_proto.ipc.regions import new_memfd
 from hcomm_proto.net.certificates import CERTIFIED_NAME, describe_fault
 
 CA_FILE, CERTIFICATE_FILE, KEY_FILE = "ca.crt", "tls.crt", "tls.key"
@@ -45,7 +45,7 @@ class Tls:
         with ExitStack() as opened:
             paths = []
             for pem in (self.ca, self.certificate, self.key):
-                file = opened.enter_context(open(os.memfd_create("hcomm-tls"), "wb"))
+                file = opened.enter_context(open(new_memfd("hcomm-tls"), "wb"))
                 file.write(pem)
                 file.flush()
                 paths.append(f"/proc/self/fd/{file.fileno()}")
