@@ -205,6 +205,19 @@ cdef class TcpLink(Link):
         self._group.wake()
         return is_done
 
+    def read_to_end(self):
+        """Reads the rest of a connection that has ended, which shows whether the peer left or it must be replaced."""
+        cdef const char* interruption
+        with nogil:
+            lock(&self._lock)
+            while self._after_reading(self._buffer.read_ahead(<Connection>self._readable(), SIZE_MAX)) == READY:
+                pass
+            interruption, self._interruption, self._must_wake = self._interruption, NULL, True
+            unlock(&self._lock)
+        if interruption:
+            self._report(interruption)
+        self._group.wake()
+
     def give_up(self, str reason):
         """Closes the link, because no new connection can be made. What has come can still be read."""
         self.cause = self.cause or reason

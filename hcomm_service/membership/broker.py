@@ -79,7 +79,7 @@ class Broker:
 
     def check_links(self) -> None:
         """Replaces the connections that have failed or stalled. Call it a few times a second."""
-        self._tcp.check(self._is_gone)
+        self._tcp.check()
 
     async def accept_socket(self, connection: Connection, hello: Hello, resumption: Resumption | None) -> bool:
         """Answers a dialler that has proved the secret, and returns whether its connection is kept.

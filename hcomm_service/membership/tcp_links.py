@@ -75,15 +75,11 @@ class TcpLinks:
         connected = await sockets.connect_tcp((ip, port), timeout_s)
         return encryption.wrap(connected.socket, context, is_dialler=True)
 
-    def check(self, is_gone: Callable[[int], bool]) -> None:
+    def check(self) -> None:
         """Replaces connections that have failed or stalled while no thread was using them."""
-        for (_, peer), stripes in self._stripes.items():
+        for stripes in self._stripes.values():
             for stripe in stripes:
-                if (connection := stripe.link.connection) and not stripe.link.is_closed:
-                    if trouble := sockets.trouble_of(connection.socket, may_end=is_gone(peer)):
-                        stripe.redial(trouble)
-                elif not connection:
-                    stripe.redial("")
+                stripe.check()
 
     async def close(self) -> None:
         for stripes in self._stripes.values():
@@ -136,6 +132,16 @@ class _Stripe:
             self._reason, self._timeouts_s = reason, connect_timeouts_s()
             self._redialling = self._owner.tasks.spawn(self._redial())
 
+    def check(self) -> None:
+        if self._redialling or self.link.is_closed:
+            return
+        if not (connection := self.link.connection):
+            self.redial("")
+        elif sockets.is_stalled(connection.socket):
+            self.redial("nothing that was sent got through")
+        elif sockets.has_ended(connection.socket):
+            self.link.read_to_end()
+
     async def offer(self, connection: Connection) -> Decision:
         """Runs the dialler's side of the handshake. If the peer accepts, the link has taken the connection."""
         peers, peer = self._owner.peers, self.link.peer
@@ -179,6 +185,8 @@ class _Stripe:
     def _attach(self, connection: Connection, peer_side: Resumption) -> None:
         sockets.prepare_for_frames(connection.socket)
         if not self.link.attach(connection, peer_side.position):
+            if self.link.is_closed:
+                raise ConnectionAbortedError("the link was closed")
             raise ConnectionError("it asked for data that it had acknowledged, or that was never sent")
         if self._serial:
             self._owner.reconnections.note("tcp", self.link.peer, self._reason)
@@ -195,6 +203,8 @@ class _Stripe:
         self._redialling = None
 
     async def _attempt(self) -> None:
+        if self.link.is_closed:
+            raise ClosedLinkError
         with ExitStack() as cleanup:
             connection = await self._owner.connect(
                 self.link.peer, next(self._timeouts_s) if self._serial else CONNECT_S
@@ -207,8 +217,6 @@ class _Stripe:
                 if timer.expired():
                     raise BusyError from None
                 raise
-            if decision is Decision.CLOSED or self.link.is_closed:
-                raise ClosedLinkError
-            if decision is Decision.DECLINED:
-                raise BusyError
+            if decision is not Decision.ACCEPTED:
+                raise ClosedLinkError if decision is Decision.CLOSED else BusyError
             cleanup.pop_all()

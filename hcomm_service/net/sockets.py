@@ -11,7 +11,7 @@ from hcomm_service.links.connection import Connection
 
 # The start of Linux's `tcp_info`: the state, and the unanswered retransmissions and probes in a row.
 _TCP_INFO = struct.Struct("BxBB")
-_ESTABLISHED = 1
+_RECEIVING_STATES = (1, 4, 5)  # ESTABLISHED, FIN_WAIT1 and FIN_WAIT2.
 # About a second without an answer. One more probe is allowed, since a healthy host answers only two a second.
 _RETRANSMISSIONS_MAX, _PROBES_MAX = 1, 2
 
@@ -61,11 +61,16 @@ def prepare_for_frames(connection: socket.socket) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
 
 
-def trouble_of(connection: socket.socket, *, may_end: bool) -> str:
-    """Why a connection should be replaced, or "". `may_end` if the other end may have closed it on purpose."""
-    state, retransmissions, probes = _TCP_INFO.unpack(
-        connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size)
-    )
-    if retransmissions > _RETRANSMISSIONS_MAX or probes > _PROBES_MAX:
-        return "nothing that was sent got through"
-    return "" if state == _ESTABLISHED or may_end else "its connection was closed"
+def is_stalled(connection: socket.socket) -> bool:
+    """Whether nothing that was sent has got through for a while."""
+    _, retransmissions, probes = _tcp_info(connection)
+    return retransmissions > _RETRANSMISSIONS_MAX or probes > _PROBES_MAX
+
+
+def has_ended(connection: socket.socket) -> bool:
+    """Whether it was reset, or the other end will send no more."""
+    return _tcp_info(connection)[0] not in _RECEIVING_STATES
+
+
+def _tcp_info(connection: socket.socket) -> tuple[int, ...]:
+    return _TCP_INFO.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _TCP_INFO.size))

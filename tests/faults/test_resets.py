@@ -17,6 +17,7 @@ import hcomm
 from harness import TOKEN, Checker, Setup, assert_same, hear, raises, reduced, setups, tell, values, wait_until
 from harness.faults import LARGE, SMALL, assert_others_lose, await_random_moment, work_until_stopped
 from harness.relay import HOST, Relay, start_behind
+from hcomm._communicator import state_of
 from hcomm_service.health.diagnosis import INSPECT_METHOD, Diagnosis
 from hcomm_service.net.dialing import Callee
 
@@ -256,3 +257,22 @@ def test_a_reset_during_a_diagnosis_gets_nobody_blamed(cluster):
     assert job.results([0, 1]) == [[], []]
     job.tell(ranks=[2])
     job.results([2])
+
+
+def leave_slowly(comm):
+    """Rank 0 ends its link, but nobody hears that it has left until both ranks have looked at the connection."""
+    comm.all_reduce(1)
+    member = state_of(comm).session._member
+    (link,) = member.engine.lane("default").group.links.values()
+    wait_until(link.finish if comm.rank == 0 else lambda: link.is_closed)
+    time.sleep(1.2)
+    tell()
+    hear()
+    return comm.describe()["retries"]
+
+
+def test_a_link_that_ends_in_good_order_is_not_dialled_again(cluster):
+    job = cluster.start(leave_slowly, Setup(2, "tcp"))
+    job.hear()
+    job.tell()
+    assert job.results() == [{}, {}]

@@ -108,7 +108,10 @@ def open_link(family, kind, address, hello, respond):
         answer = connection.recv(48, socket.MSG_WAITALL)
         proof = respond(answer[:16], answer[16:])
         connection.send(proof + (b"" if family == socket.AF_UNIX else handshake.Resumption(0, 0, 0, 0, 0).pack()))
-        verdict, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+        try:
+            verdict, descriptors, _, _ = socket.recv_fds(connection, 1, 1)
+        except ConnectionResetError:  # It hung up without reading what came after the proof.
+            verdict, descriptors = b"", []
     for descriptor in descriptors:
         os.close(descriptor)
     return verdict, bool(descriptors), proof

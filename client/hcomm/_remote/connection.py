@@ -15,7 +15,7 @@ from google.protobuf.message import Message
 from hcomm._remote.heartbeat import Heartbeat
 from hcomm_proto import clock
 from hcomm_proto.config.settings import Settings
-from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError, HcommError, error_to_proto
+from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError, HcommError, ResourceError, error_to_proto
 from hcomm_proto.ipc import forks
 from hcomm_proto.ipc.packets import PacketSocket
 from hcomm_proto.net import rpc
@@ -68,6 +68,10 @@ class StreamPipe:
         self._replies.cancel()
 
     close = stop_receiving
+
+
+class _CannotConnectError(ResourceError, ConnectError):
+    """A shortage kept this process from reaching its daemon. Programs that catch ConnectError for that keep working."""
 
 
 class Connection:
@@ -177,21 +181,20 @@ class Connection:
             raise self.unreachable("this client stopped waiting for it") from None
         except (OSError, RuntimeError) as error:  # The second is for a thread that gRPC cannot start.
             if shortage := shortage_behind(error):
-                raise resource_error(shortage, None) from error
+                raise _CannotConnectError(str(resource_error(shortage, None))) from error
             if not isinstance(error, OSError):
                 raise
             raise self.unreachable(error.strerror or str(error)) from None
 
     def unreachable(self, reason: str) -> HcommError:
         """The error for a daemon that does not answer: it is lost if it ever did, and otherwise was never reached."""
-        silence_s_max = self._heartbeat.silence_s_max
         if self._is_silent:
-            reason = f"silent for {silence_s_max:g} s (liveness_timeout)"
+            reason = f"silent for {self._heartbeat.silence_s_max:g} s (liveness_timeout)"
         if self._answered and self._is_silent:
             return DaemonLostError(f"the daemon at {self.address} was {reason}: it is frozen, or its network is cut")
         if self._answered:
             paused_s = clock.paused_since_s(self._heartbeat.heard_at_s)
-            if not self.is_local and paused_s > silence_s_max:
+            if not self.is_local and paused_s > self._heartbeat.silence_s_max:
                 return DaemonLostError(
                     f"this client was silent for {paused_s:.0f} s, and the daemon at {self.address} has hung up "
                     f"({reason}): it gave up on the client's host, or has ended; see its log"
