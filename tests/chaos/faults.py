@@ -13,6 +13,8 @@ GROUP = "faults"
 _DRAWS = 20
 # The share of bursts in which any number of ranks leave, and of those that also kill a rank as it joins.
 _EXODUS_SHARE, _NEWCOMER_SHARE = 0.08, 0.3
+# Newcomers are confirmed within 50 ms of their first collective. The rest is for the machine's own delays.
+_CONFIRMATION_S = 0.5
 
 
 async def _kill(job: Job, slots: list[Slot]) -> None:
@@ -87,7 +89,7 @@ async def burst(job: Job) -> None:
     """Faults that overlap one another and the recovery from the earlier ones, and then the job's return to health."""
     job.work()
     await asyncio.sleep(job.dice.uniform(0, 0.01))
-    if job.dice.random() < _EXODUS_SHARE:
+    if is_exodus := job.dice.random() < _EXODUS_SHARE:
         # They may be a majority, since ranks that have left in good order do not count against one.
         slots = job.dice.sample(job.slots, job.dice.randint(2, len(job.slots) - 1))
         _record(job, "several left at once", Fate.LEFT, slots)
@@ -97,6 +99,9 @@ async def burst(job: Job) -> None:
     if job.dice.random() < _NEWCOMER_SHARE:
         await _kill_newcomer(job)
     await job.settle()
+    if is_exodus:
+        # The next burst may strike all who stayed. The others can go on only if those have confirmed them by then.
+        await asyncio.sleep(_CONFIRMATION_S)
 
 
 async def _strike_minority(job: Job) -> None:
