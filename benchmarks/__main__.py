@@ -10,7 +10,7 @@ from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery
 from benchmarks.between_hosts import hosts_command
 from benchmarks.contenders import MIB, PATHS, Cell, Contender
 from benchmarks.options import choose, json_option, list_option, paths_option, refuse_wrong, verdict
-from benchmarks.speed_commands import floors_command, overlap_command, speed_command, sweep_command
+from benchmarks.speed_commands import compare_command, floors_command, overlap_command, speed_command, sweep_command
 from benchmarks.tuning_commands import algorithms_command, merge_command, targets_command
 from hcomm.cli.bench import ByteSize
 
@@ -18,6 +18,7 @@ from hcomm.cli.bench import ByteSize
 @click.group(
     commands=[
         speed_command,
+        compare_command,
         sweep_command,
         overlap_command,
         floors_command,

@@ -1,6 +1,6 @@
 # The benchmarks that need Intel MPI and MPICH, and those for tuning. The Makefile includes this file.
 
-.PHONY: bench-targets bench-merge bench-algorithms
+.PHONY: bench-targets bench-merge bench-algorithms bench-compare
 
 # Intel builds its MPI only for x86-64.
 OTHER_MPIS := $(PEERS)-mpich/.mpi $(if $(filter x86_64,$(shell uname -m)),$(PEERS)-intel/.mpi)
@@ -12,7 +12,8 @@ bench-targets: $(PEERS)/.hcomm $(OTHER_MPIS) ## Measures every cell that has a t
 
 bench-algorithms: ## Times every algorithm and round size
 bench-merge: ## Gives the worst of several saved runs
-bench-algorithms bench-merge: bench-%: $(VENV)/.hcomm
+bench-compare: ## Times this checkout beside another, as in ARGS=../before
+bench-algorithms bench-merge bench-compare: bench-%: $(VENV)/.hcomm
 	@$(BIN)/python -m benchmarks $* $(ARGS)
 
 # Every MPI installs an mpiexec and a libmpi, so each needs an environment of its own. These two are layered on

@@ -27,6 +27,8 @@ class Contender:
     algorithm: str | None = None
     buffer_bytes: int | None = None
     tls: bool = False
+    # Another built checkout of hcomm, whose code the ranks run in place of this one's.
+    checkout: str = ""
 
 
 def _by_name(*contenders: Contender) -> dict[str, Contender]:

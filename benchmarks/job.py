@@ -101,7 +101,7 @@ def started(contender: Contender, size: int, placed: Sequence[Host] = (), deaths
         launchers = [
             subprocess.Popen(
                 [*command, "-m", "benchmarks.rank", address],
-                cwd=CHECKOUT,
+                cwd=contender.checkout or CHECKOUT,
                 env=variables,
                 stdin=subprocess.DEVNULL,
                 stdout=sys.stderr,
@@ -145,5 +145,6 @@ def _environment(contender: Contender, directory: str) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "GLOO_STORE_FILE": os.path.join(directory, "store"),
         **({"HCOMM_TLS": str(certificates.make(Path(directory, "tls")))} if contender.tls else {}),
+        **({"PYTHONPATH": f"{contender.checkout}/proto:{contender.checkout}/client"} if contender.checkout else {}),
         **(mpi.variables(contender) if contender.library == "mpi" else {}),
     }

@@ -1,6 +1,7 @@
 """The commands that time collectives."""
 
 import dataclasses
+import itertools
 import json
 from pathlib import Path
 
@@ -62,6 +63,30 @@ def speed_command(
 
 def _refuse_wrong_results(results: list[speed.Result]) -> None:
     refuse_wrong([f"{name} in {r.cell}" for r in results for name, each in r.figures.items() if not each.correct])
+
+
+@click.command("compare")
+@click.argument("checkout", type=click.Path(exists=True, file_okay=False, resolve_path=True))
+@paths_option(["shm", "tcp"])
+@list_option("--op", "ops", click.Choice(OPERATIONS), _USUAL_OPS, f"Of {', '.join(OPERATIONS)}.")
+@list_option("--ranks", "rank_counts", click.IntRange(2), [2], "Numbers of ranks.")
+@list_option("--size", "sizes", ByteSize(), contenders.SIZES, "Sizes of a rank's largest array, such as 8,64K,1M.")
+@click.option("--turns", type=click.IntRange(1), default=9, help="Turns of each checkout in each cell.")
+def compare_command(
+    checkout: str, paths: list[str], ops: list[str], rank_counts: list[int], sizes: list[int], turns: int
+) -> None:
+    """Time this checkout and another in turns, to see what a change costs. Build the other's modules in place first."""
+    for path, ranks in itertools.product(paths, rank_counts):
+        pair = PATHS[path], dataclasses.replace(PATHS[path], name="other", checkout=checkout)
+        with speed.joined_jobs(pair, ranks, set()) as jobs:
+            for op, nbytes in itertools.product(ops, sizes):
+                result = speed.measure(jobs, Cell(op, "float32", ranks, nbytes), turns, turn_s=0.06)
+                _refuse_wrong_results([result])
+                ours_us, theirs_us = (result.figures[each.name].median_us for each in pair)
+                click.echo(
+                    f"{path}, {ranks} ranks, {op}, {report.size_text(nbytes)}: {ours_us:,.1f} µs here, "
+                    f"{theirs_us:,.1f} µs there: {ours_us / theirs_us - 1:+.0%}"
+                )
 
 
 @click.command("sweep")

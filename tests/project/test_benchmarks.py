@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -185,6 +186,16 @@ def test_hosts_sets_each_figure_beside_its_target():
     rows = rows_of(output_of("hosts", "--part", "tls", "--peer", "none", "--up-to", "8", "--turns", "1"))
     ratio, target, verdict = rows["8 B, 2 hosts: tcp with TLS, speed over tcp"]
     assert float(ratio) > 0 and target == "at least 0.3" and verdict in ("met", "MISSED")
+
+
+def test_compare_runs_the_other_checkouts_code(tmp_path):
+    for name in ("benchmarks", "hcomm_service", "proto"):
+        (tmp_path / name).symlink_to(job.CHECKOUT / name)
+    shutil.copytree(job.CHECKOUT / "client", tmp_path / "client")
+    with (tmp_path / "client/hcomm/__init__.py").open("a") as file:
+        file.write("open('imported', 'w').close()\n")
+    output = output_of("compare", tmp_path, "--path", "shm", "--op", "all_reduce", "--size", "8", "--turns", "1")
+    assert "µs there" in output and (tmp_path / "imported").exists()
 
 
 def test_join():
