@@ -27,7 +27,7 @@ from hcomm_service.membership.reconnections import CONNECT_S, BusyError, Reconne
 from hcomm_service.membership.shortages import Shortages
 from hcomm_service.net import interceptor
 from hcomm_service.net.dialing import CALL_FAILURES
-from hcomm_service.tasks import Tasks
+from hcomm_service.tasks import Tasks, cancel_all
 
 STREAM_METHOD = "/hcomm.v1.Link/Stream"
 _KEYS = "hcomm-lane", "hcomm-rank", "hcomm-stamp", "hcomm-received", "hcomm-serial"
@@ -226,17 +226,31 @@ class StreamKeeper:
 
     async def _redial(self) -> None:
         while self.pump.needs_stream:
-            self._reason, attempt = self.pump.failure, partial(self._attempt, connect_timeouts_s())
-            if failure := await self._owner.reconnections.redial(self.pump.peer, attempt):
-                self.pump.give_up(f"{self._reason}, and {failure}")
+            probes: list[asyncio.Task[None]] = []
+            self._reason, attempt = self.pump.failure, partial(self._attempt, connect_timeouts_s(), probes)
+            try:
+                if failure := await self._owner.reconnections.redial(self.pump.peer, attempt):
+                    self.pump.give_up(f"{self._reason}, and {failure}")
+            finally:
+                await cancel_all(probes)
         self._redialling = None
 
-    async def _attempt(self, timeouts_s: Iterator[float]) -> None:
+    async def _probe(self, timeout_s: float, probes: list[asyncio.Task[None]]) -> None:
+        """The oldest of `probes` goes on, since TLS to a far or busy peer needs more time than one attempt has."""
+        probes.append(asyncio.create_task(self._owner.peers.callee(self.pump.peer).probe()))
+        done, _ = await asyncio.wait(probes, timeout=timeout_s, return_when=asyncio.FIRST_COMPLETED)
+        failures = [probe.exception() for probe in done]
+        kept_count = 0 if None in failures or probes[0] in done else 1
+        await cancel_all(probes[kept_count:])
+        del probes[kept_count:]
+        if None not in failures:
+            raise next(filter(None, failures), TimeoutError())
+
+    async def _attempt(self, timeouts_s: Iterator[float], probes: list[asyncio.Task[None]]) -> None:
         """The probe needs no GIL at the other end, and so tells a peer that is out of reach from one that is busy."""
         if not self.pump.needs_stream:
             return
-        async with asyncio.timeout(next(timeouts_s)):
-            await self._owner.peers.callee(self.pump.peer).probe()
+        await self._probe(next(timeouts_s), probes)
         with suppress(TimeoutError):
             async with asyncio.timeout(max(HANDSHAKE_S, 2 * self._ping_timeout_s)):
                 if await self.offer():

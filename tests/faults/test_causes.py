@@ -96,6 +96,7 @@ def failed_call(details, code=grpc.StatusCode.UNAVAILABLE, trailing=()):
     ("failure", "kind"),
     [
         (failed_call("ping timeout"), TransportFailure.SILENCE),
+        (failed_call("Handshake read failed (Endpoint closing)"), TransportFailure.SILENCE),
         (failed_call("Deadline Exceeded", grpc.StatusCode.DEADLINE_EXCEEDED), TransportFailure.SILENCE),
         (failed_call("failed to connect to all addresses: Connection refused"), TransportFailure.REFUSED),
         (failed_call("Socket closed"), TransportFailure.HUNG_UP),

@@ -52,7 +52,8 @@ _OS_FAILURES = (
     ((ConnectionResetError, BrokenPipeError), TransportFailure.HUNG_UP),
 )
 _GRPC_FAILURES = (
-    (re.compile("ping|keepalive|timed out|timeout|deadline", re.IGNORECASE), TransportFailure.SILENCE),
+    # "Endpoint closing" is gRPC giving up on a TLS handshake of its own.
+    (re.compile("ping|keepalive|timed out|timeout|deadline|endpoint closing", re.IGNORECASE), TransportFailure.SILENCE),
     (re.compile("refused", re.IGNORECASE), TransportFailure.REFUSED),
     (re.compile("closed|reset|broken pipe|end of tcp stream", re.IGNORECASE), TransportFailure.HUNG_UP),
     (re.compile("unreachable|no route", re.IGNORECASE), TransportFailure.UNREACHABLE),
