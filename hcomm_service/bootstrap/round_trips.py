@@ -12,9 +12,10 @@ from contextlib import suppress
 
 from hcomm_proto.config import routes
 from hcomm_proto.ipc.descriptors import borrowed_socket, find_sockets
-from hcomm_proto.net.address import Address, ip_of
+from hcomm_proto.net.address import Address
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest
 from hcomm_service.net.dialing import Callee
+from hcomm_service.net.ends import far_end, plain_address
 
 # `tcpi_min_rtt` of Linux's `tcp_info`, in microseconds.
 _LEAST_ROUND_TRIP = struct.Struct("148xI")
@@ -35,22 +36,10 @@ async def with_round_trip(request: JoinRequest, callee: Callee) -> JoinRequest:
 
 def least_round_trip_s(address: Address) -> float:
     """Of this process's connections to an IP address and port, or 0 if it has none. gRPC does not show its sockets."""
-
-    def leads_there(connection: socket.socket) -> bool:
-        if connection.family not in (socket.AF_INET, socket.AF_INET6):
-            return False
-        host, port = connection.getpeername()[:2]
-        return port == address.port and _unmapped(host) == _unmapped(address.host)
-
+    wanted = plain_address(*address)
     samples_us: set[int] = set()
-    for descriptor in find_sockets(leads_there):
+    for descriptor in find_sockets(lambda connection: far_end(connection) == wanted):
         with suppress(OSError, struct.error), borrowed_socket(descriptor) as connection:
             info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LEAST_ROUND_TRIP.size)
             samples_us.update(_LEAST_ROUND_TRIP.unpack(info))
     return min(samples_us - {_NO_SAMPLE}, default=0) / 1e6
-
-
-def _unmapped(host: str) -> object:
-    """gRPC reaches an IPv4 address through an IPv6 socket, where it has another spelling."""
-    ip = ip_of(host.partition("%")[0])
-    return getattr(ip, "ipv4_mapped", None) or ip

@@ -6,17 +6,16 @@ ends a connection whose reader has merely stopped reading, and gRPC would not sa
 """
 
 import asyncio
-import ipaddress
 import math
 import socket
 import struct
 import time
-import urllib.parse
 from contextlib import suppress
 from typing import NamedTuple
 
 from hcomm_proto.ipc.descriptors import borrowed_socket, find_sockets
 from hcomm_service.frontend.errors import ClientSilentError
+from hcomm_service.net.ends import address_of_caller, far_end
 
 _POLL_S = 0.4
 # Linux's limits. It closes a connection after that many unanswered probes, which must take longer than our own timeout.
@@ -65,8 +64,7 @@ class _ClientConnection:
     """gRPC's socket to one client. gRPC may close it at any time, so its address is checked at each use."""
 
     def __init__(self, peer: str, own_port: int, silence_s_max: float) -> None:
-        host, _, port = urllib.parse.unquote(peer).partition(":")[2].rpartition(":")
-        self._ends = _plain_ip(host.strip("[]")), int(port), own_port
+        self._far_end, self._own_port = address_of_caller(peer), own_port
         self._probe_interval_s = math.ceil(min(2 * silence_s_max / _PROBES_MAX, _PROBE_INTERVAL_S_MAX))
         self._descriptor: int | None = None
 
@@ -85,19 +83,10 @@ class _ClientConnection:
         return None
 
     def _is_this(self, connection: socket.socket) -> bool:
-        if connection.family not in (socket.AF_INET, socket.AF_INET6):
-            return False
-        host, port = connection.getpeername()[:2]
-        return (_plain_ip(host), port, connection.getsockname()[1]) == self._ends
+        return far_end(connection) == self._far_end and connection.getsockname()[1] == self._own_port
 
     def _start_probing(self, connection: socket.socket) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, self._probe_interval_s)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, self._probe_interval_s)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPCNT, _PROBES_MAX)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-
-
-def _plain_ip(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address:
-    """An IP address without its zone, and as IPv4 if it is that within IPv6."""
-    address = ipaddress.ip_address(host.partition("%")[0])
-    return getattr(address, "ipv4_mapped", None) or address

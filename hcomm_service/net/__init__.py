@@ -2,6 +2,7 @@
 
 `dialing` makes a gRPC call to another daemon, and `interceptor` checks the secret on calls that arrive. `strangers`
 hangs up on callers that never prove it. `sockets` dials plain sockets, `listener` accepts them, and `handshake`
-authenticates the shm and tcp links that come through them. `encryption` puts TLS under that. Of this package, it may
-import only `tasks` and the data path (`engine`, `links`, `algorithms`).
+authenticates the shm and tcp links that come through them. `encryption` puts TLS under that. `ends` tells where a
+connection of gRPC's leads. Of this package, it may import only `tasks` and the data path (`engine`, `links`,
+`algorithms`).
 """

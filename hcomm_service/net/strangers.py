@@ -6,15 +6,12 @@ to close a chosen one either, so the socket is found among the process's descrip
 
 import asyncio
 import collections
-import ipaddress
-import os
 import socket
-import stat
 from contextlib import suppress
 from dataclasses import dataclass
-from urllib.parse import unquote
 
-from hcomm_proto.net.address import Address
+from hcomm_proto.ipc.descriptors import borrowed_socket, find_sockets
+from hcomm_service.net.ends import address_of_caller, far_end
 
 # A member makes one health check before its proof, and a client two. Age alone would not do as the rule, since a member
 # that holds its GIL may take any time between them.
@@ -103,33 +100,12 @@ def _hang_up(port: int, peers: set[str]) -> None:
     """Shuts down the connections from `peers` to `port`. gRPC then closes their descriptors."""
     callers = set()
     for peer in peers:
-        host, _, caller_port = unquote(peer).partition(":")[2].rpartition(":")
         with suppress(ValueError):  # gRPC may no longer know the address of one that has closed.
-            callers.add(_plain(host.strip("[]"), int(caller_port)))
-    for descriptor in map(int, os.listdir("/proc/self/fd")):
-        with suppress(OSError):
-            if stat.S_ISSOCK(os.fstat(descriptor).st_mode):
-                _shut_down_if_from(descriptor, port, callers)
+            callers.add(address_of_caller(peer))
 
+    def is_unwanted(connection: socket.socket) -> bool:
+        return far_end(connection) in callers and connection.getsockname()[1] == port
 
-def _shut_down_if_from(descriptor: int, port: int, callers: set[Address]) -> None:
-    # Told that it does not block, Python leaves the socket's mode alone even if the program has set a default timeout.
-    connection = socket.socket(socket.AF_INET6, socket.SOCK_STREAM | socket.SOCK_NONBLOCK, fileno=descriptor)
-    try:
-        is_tcp = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PROTOCOL) == socket.IPPROTO_TCP
-        is_ip = connection.getsockopt(socket.SOL_SOCKET, socket.SO_DOMAIN) in (socket.AF_INET, socket.AF_INET6)
-        if (
-            is_tcp
-            and is_ip
-            and connection.getsockname()[1] == port
-            and _plain(*connection.getpeername()[:2]) in callers
-        ):
+    for descriptor in find_sockets(is_unwanted):
+        with suppress(OSError), borrowed_socket(descriptor) as connection:
             connection.shutdown(socket.SHUT_RDWR)
-    finally:
-        connection.detach()
-
-
-def _plain(host: str, port: int) -> Address:
-    """One spelling for an address, which may come as IPv4 or as IPv6, and with or without a zone."""
-    ip = ipaddress.ip_address(host.partition("%")[0])
-    return Address(str(getattr(ip, "ipv4_mapped", None) or ip), port)
