@@ -6,6 +6,7 @@ import itertools
 import os
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -96,6 +97,32 @@ def test_results_have_the_same_bits_whether_links_are_long_or_short(cluster, ser
     setup = Setup(sum(map(len, servers)), "tcp")
     for seen in start_on(cluster, servers, compare_long_with_short, setup, buffer_size=2 << 20).results():
         assert seen >= expected
+
+
+def resident_bytes(field):
+    return int(Path("/proc/self/status").read_text().partition(f"{field}:")[2].split()[0]) * KIB
+
+
+def memory_added_by_large_calls(comm):
+    """The array has 64 MiB."""
+    x = np.full(16 << 20, comm.rank + 1, np.float32)
+    for _ in range(4):  # Every connection is then made.
+        comm.all_reduce(x[:1000].copy())
+    Path("/proc/self/clear_refs").write_text("5")  # The peak starts again from the present size.
+    before_bytes = resident_bytes("VmRSS")
+    comm.all_reduce(x, op="max")
+    comm.broadcast(x)
+    comm.all_reduce(x)
+    added_bytes = resident_bytes("VmHWM") - before_bytes
+    assert x.min() == x.max() == comm.size**2
+    return added_bytes
+
+
+@pytest.mark.parametrize("size", [2, 4])
+def test_the_memory_that_calls_add_is_bounded_by_the_buffer_size(cluster, size):
+    servers, buffer_bytes = [[rank] for rank in range(size)], 32 << 20
+    job = start_on(cluster, servers, memory_added_by_large_calls, Setup(size, "tcp"), buffer_size=buffer_bytes, **LONG)
+    assert max(job.results()) <= buffer_bytes
 
 
 def call_before_rank_1(comm, count):

@@ -14,7 +14,7 @@ import pytest
 
 import hcomm
 from faults.test_resets import reset, work_until_file_exists
-from harness import DEADLINE_S, Checker, Setup, hear, raises, setups, tell
+from harness import DEADLINE_S, Checker, Setup, hear, raises, tell
 from harness.cluster import Job
 from harness.faults import LARGE, SMALL, assert_others_lose, await_random_moment, work_until_stopped
 from harness.relay import Relay, start_behind
@@ -52,9 +52,18 @@ def test_traffic_may_come_in_tiny_pieces(cluster, tls):
         assert start_behind(relay, cluster, check, Setup(2, "tcp"), 100, tls=tls).results() == [({"tcp"}, {})] * 2
 
 
-@setups(Setup(3, "tcp"), Setup(2, "tcp", "remote"), Setup(2, "grpc"))
-def test_resets_in_the_middle_of_calls_are_unseen(cluster, relay, tls, setup, tmp_path):
-    job = start_behind(relay, cluster, work_until_file_exists, setup, tmp_path / "stop", tls=tls)
+@pytest.mark.parametrize(
+    ("setup", "config"),
+    [
+        (Setup(3, "tcp"), {}),
+        (Setup(2, "tcp", "remote"), {}),
+        (Setup(2, "grpc"), {}),
+        (Setup(2, "tcp"), {"connections": 3, "round_trip": 0.1}),
+    ],
+    ids=["tcp", "remote", "grpc", "long and striped"],
+)
+def test_resets_in_the_middle_of_calls_are_unseen(cluster, relay, tls, setup, config, tmp_path):
+    job = start_behind(relay, cluster, work_until_file_exists, setup, tmp_path / "stop", tls=tls, **config)
     job.hear()
     dice = random.Random(1)
     for turn in range(8):
