@@ -313,7 +313,7 @@ class Daemon:
 
         endpoint.users += 1
         redial_id = root.rendezvous_id + REDIAL_SUFFIX
-        hosted = HostedRendezvous(root.secret, settings.connect_timeout, decided)
+        hosted = HostedRendezvous(root.secret, settings.connect_timeout, decided, settings)
         endpoint.hosted[root.rendezvous_id] = endpoint.hosted[redial_id] = hosted
         return hosted
 

@@ -9,9 +9,11 @@ from dataclasses import replace
 
 import grpc
 
+from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import AuthError, CommTimeoutError, ConnectError, HcommError, NotFoundError, PeerLostError
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION
 from hcomm_proto.net import rpc
+from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import rendezvous_pb2_grpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership
@@ -23,7 +25,7 @@ from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of
 _FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
 # Only the host knows which ranks are missing. A joiner waits this much past its own deadline, to get the host's error.
 _HOST_GRACE_S = 1.0
-# How long a rank whose connection has failed has to dial again.
+# How long a rank whose connection has failed has to dial again, unless it is cut off.
 _REDIAL_S = 1.0
 # A rank that dials again adds this to the scope. The rendezvous answers to that for a while after it is over, when its
 # own id may already belong to the next one.
@@ -33,15 +35,21 @@ REDIAL_SUFFIX = "-again"
 class HostedRendezvous:
     """A rendezvous that this daemon hosts. It adds waiting and deadlines to the rules in `Rendezvous`."""
 
-    def __init__(self, secret: bytes, idle_timeout_s: float, decided: Callable[[Outcome], None]) -> None:
-        """It expires if no rank joins within `idle_timeout_s`, and otherwise at the earliest joiner's deadline."""
+    def __init__(
+        self, secret: bytes, idle_timeout_s: float, decided: Callable[[Outcome], None], settings: Settings | None = None
+    ) -> None:
+        """It expires if no rank joins within `idle_timeout_s`, and otherwise at the earliest joiner's deadline.
+
+        With `settings`, it calls a rank whose connection has failed, to tell one that is cut off from one that is gone.
+        """
         self.secret = secret
+        self._settings = settings
         self.rendezvous = Rendezvous(self._decide)
         self._decided = decided
         self._done = asyncio.Event()
         self._reply = JoinReply()
         self._call_counts: collections.Counter[int] = collections.Counter()
-        self._withdrawals: dict[int, asyncio.TimerHandle] = {}
+        self._withdrawals: dict[int, asyncio.Task[None]] = {}
         self._loop = asyncio.get_running_loop()
         self._opened_s = self._loop.time()
         self._timer = self._loop.call_later(idle_timeout_s, self._expire)
@@ -69,7 +77,7 @@ class HostedRendezvous:
             self._call_counts[rank] -= 1
             if not self._call_counts[rank] and not self._done.is_set():
                 self.rendezvous.disconnect(rank)
-                self._withdrawals[rank] = self._loop.call_later(_REDIAL_S, self.rendezvous.withdraw, rank)
+                self._withdrawals[rank] = self._loop.create_task(self._withdraw_in_time(request))
         if isinstance(self.rendezvous.outcome, HcommError):
             raise copy.copy(self.rendezvous.outcome)
         yield self._reply
@@ -78,6 +86,15 @@ class HostedRendezvous:
         """Fails the rendezvous because rank 0, its host, has given up. It does nothing once there is an outcome."""
         self.rendezvous.close(PeerLostError("rank 0, which hosts the rendezvous, gave up joining", [0]))
 
+    async def _withdraw_in_time(self, request: JoinRequest) -> None:
+        info, deadline_s = request.info, self._loop.time() + _REDIAL_S
+        if self._settings:
+            address = Address(info.host or request.root_ip, info.control_port)
+            if await Callee(address, info.member_id, self.secret, self._settings).is_cut_off():
+                deadline_s += self._settings.liveness_timeout
+        await asyncio.sleep(deadline_s - self._loop.time())
+        self.rendezvous.withdraw(info.rank)
+
     def _expire(self) -> None:
         self.rendezvous.expire(self._loop.time() - self._opened_s)
 
@@ -85,6 +102,8 @@ class HostedRendezvous:
         if isinstance(outcome, Membership):
             self._reply = seal(self.secret, outcome)
         self._timer.cancel()
+        for withdrawal in self._withdrawals.values():
+            withdrawal.cancel()
         self._done.set()
         self._decided(outcome)
 

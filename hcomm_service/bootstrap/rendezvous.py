@@ -106,7 +106,7 @@ class Rendezvous:
     def expire(self, waited_s: float) -> None:
         """Fails the rendezvous because time is up, naming the ranks that did not join."""
         size = next((request.size for request in self.requests.values()), 0)
-        missing = set(range(size)) - self.requests.keys()
+        missing = (set(range(size)) - self.requests.keys()) | self._disconnected
         who = f"{name_ranks(missing)} of {size} did not join" if missing else "nobody joined"
         advice = "check that every rank started with this root, or raise connect_timeout"
         timeout = CommTimeoutError(f"{who} within {waited_s:.3g} s; {advice}", missing)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import math
 import ssl
 import time
@@ -19,7 +20,7 @@ from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import certificates, rpc
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import Tls
-from hcomm_service.tasks import cancel_all
+from hcomm_service.tasks import cancel_all, first_result
 
 # The exceptions that a call to another daemon can fail with.
 CALL_FAILURES = (grpc.aio.AioRpcError, OSError)
@@ -29,6 +30,9 @@ _QUICK_FAILURES_MAX = 8
 # A proxy in front of a dead rank accepts connections, and then closes them. Resets by chance do not come in such a row.
 _HANG_UPS_MAX = 5
 _HANG_UP_PAUSE_S, _OUTAGE_PAUSE_S = 0.01, 0.25
+_FRESH_PROBE_S = 0.5
+
+logger = logging.getLogger("hcomm")
 
 
 class TlsComplaint(NamedTuple):
@@ -72,6 +76,15 @@ class Callee:
                     checking.result()
             finally:
                 await cancel_all([checking])
+
+    async def is_cut_off(self) -> bool:
+        """Whether a new connection meets silence or has no route. A process that has ended gives a refusal."""
+        try:
+            async with asyncio.timeout(_LAST_PROBE_S):
+                await self.probe()
+        except CALL_FAILURES as failure:
+            return rpc.classify(failure) in (rpc.TransportFailure.SILENCE, rpc.TransportFailure.UNREACHABLE)
+        return False
 
     @contextlib.asynccontextmanager
     async def _channel(self, silence_s: float) -> AsyncIterator[grpc.aio.Channel]:
@@ -150,14 +163,26 @@ class Redials:
         self._quick_failures = self._quick_failures + 1 if is_quick else 0
         if not may_pass(failure) or self._quick_failures > _QUICK_FAILURES_MAX:
             return False
-        has_had_its_time = kind is rpc.TransportFailure.SILENCE and not clock.paused_since_s(self._called_at_s)
+        was_paused = bool(clock.paused_since_s(self._called_at_s))
+        has_had_its_time = kind is rpc.TransportFailure.SILENCE and not was_paused
         limit_s = _LAST_PROBE_S if has_had_its_time else self._callee.settings.liveness_timeout
         with contextlib.suppress(*CALL_FAILURES):
             async with asyncio.timeout(min(limit_s, patience_s)):
-                await self._probe_until_answered()
+                await first_result([self._probe_until_answered(), self._probe_afresh()], despite=TimeoutError)
+            level = logging.INFO if was_paused else logging.WARNING  # A pause is no fault of the network.
+            message = "a call to %s for joining or regrouping is being repeated (%s)"
+            logger.log(level, message, self._callee.address, reason_of(failure))
             self._called_at_s = time.monotonic()
             return True
         return False
+
+    async def _probe_afresh(self) -> None:
+        """Makes brief probes, since a patient one that began in an outage waits for TCP's back-off."""
+        while True:
+            await asyncio.sleep(_OUTAGE_PAUSE_S)
+            with contextlib.suppress(*CALL_FAILURES):
+                async with asyncio.timeout(_FRESH_PROBE_S):
+                    return await self._callee.probe()
 
     async def _probe_until_answered(self) -> None:
         hang_ups = 0

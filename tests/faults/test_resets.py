@@ -15,9 +15,11 @@ import pytest
 
 import hcomm
 from harness import TOKEN, Checker, Setup, assert_same, hear, raises, reduced, setups, tell, values, wait_until
-from harness.faults import LARGE, SMALL, assert_others_lose, await_random_moment, work_until_stopped
+from harness.cluster import Job
+from harness.faults import LARGE, SMALL, assert_all, assert_others_lose, await_random_moment, work_until_stopped
 from harness.relay import HOST, Relay, start_behind
 from hcomm._communicator import state_of
+from hcomm_service.bootstrap.rendezvous import Rendezvous
 from hcomm_service.health.diagnosis import INSPECT_METHOD, Diagnosis
 from hcomm_service.net.dialing import Callee
 
@@ -276,3 +278,50 @@ def test_a_link_that_ends_in_good_order_is_not_dialled_again(cluster):
     job.hear()
     job.tell()
     assert job.results() == [{}, {}]
+
+
+def join_and_add(config, rank, root_info):
+    with hcomm.comm_init_root_info(2, root_info, rank, config) as comm:
+        return comm.all_reduce(rank + 1)
+
+
+def host_and_join_when_told(config):
+    admit = Rendezvous.admit
+
+    def admit_and_tell(rendezvous, request):
+        admit(rendezvous, request)
+        tell()
+
+    with mock.patch.object(Rendezvous, "admit", admit_and_tell):
+        tell(root_info := hcomm.get_root_info(config))
+        hear()
+    return join_and_add(config, 0, root_info)
+
+
+def start_joining(cluster, relay, **fields):
+    """Returns once rank 1 has been admitted. Rank 0 joins when told."""
+    job, configs = Job([cluster.worker() for _ in range(2)]), []
+    for address in (cluster.free_address(), cluster.free_address()):
+        relay.forward(int(address.rpartition(":")[2]))
+        configs.append(hcomm.Config(listen=address, advertise=HOST, **fields))
+    job.workers[0].start(host_and_join_when_told, configs[0])
+    job.workers[1].start(join_and_add, configs[1], 1, job.hear([0])[0])
+    job.hear([0])
+    return job
+
+
+def test_a_rendezvous_outlasts_a_reset_that_an_outage_follows(cluster, relay):
+    job = start_joining(cluster, relay)
+    relay.cut_and_stall()
+    time.sleep(1.5)  # Longer than a rank that can be reached has to dial again.
+    relay.heal()
+    job.tell(ranks=[0])
+    assert job.results() == [3, 3]
+
+
+def test_a_rank_that_is_killed_while_joining_gets_no_time_for_an_outage(cluster, relay):
+    job = start_joining(cluster, relay, liveness_timeout=3600)
+    job.workers[1].signal(signal.SIGKILL)
+    wait_until(lambda: not relay.open_connections())
+    job.tell(ranks=[0])
+    assert_all(job.outcomes([0]), hcomm.PeerLostError, "went away while joining", ranks=[1])

@@ -41,6 +41,15 @@ class Relay:
         """Closes each such connection."""
         self._call(self._disturb(is_affected, refusing=True))
 
+    def cut_and_stall(self):
+        """Closes every connection, and holds back the traffic of new ones."""
+
+        async def both():
+            await self._disturb(lambda ports: True, refusing=True)
+            await self._disturb(lambda ports: True, refusing=False)
+
+        self._call(both())
+
     def open_connections(self):
         """The ports of each, as `stall` and `cut` are given them."""
         return set(self._connections.copy().values())
