@@ -136,6 +136,7 @@ def _launch_command(contender: Contender, size: int, deaths: int) -> list[str]:
 
 
 def _environment(contender: Contender, directory: str) -> dict[str, str]:
+    roots = [os.path.join(contender.checkout, root) for root in ("proto", "", "client")]
     return {
         **{name: value for name, value in os.environ.items() if name != "HCOMM_DAEMON"},
         "OMP_NUM_THREADS": "1",
@@ -145,6 +146,6 @@ def _environment(contender: Contender, directory: str) -> dict[str, str]:
         "GLOO_SOCKET_IFNAME": "lo",
         "GLOO_STORE_FILE": os.path.join(directory, "store"),
         **({"HCOMM_TLS": str(certificates.make(Path(directory, "tls")))} if contender.tls else {}),
-        **({"PYTHONPATH": f"{contender.checkout}/proto:{contender.checkout}/client"} if contender.checkout else {}),
+        **({"PYTHONPATH": os.pathsep.join(roots)} if contender.checkout else {}),
         **(mpi.variables(contender) if contender.library == "mpi" else {}),
     }

@@ -96,6 +96,8 @@ def _over_grpc(group, data, use):
             pass
 
     async def carry(pump):
+        while not (pump._outgoing.added_count or pump.is_closed):  # The engine could not send once the link has ended.
+            await asyncio.sleep(0.001)
         while chunks and pump.needs_stream:
             await pump.carry(Stream(), next(filter(pump.can_resume, itertools.count())))
         pump.give_up(STREAM_CLOSED)
