@@ -167,6 +167,20 @@ def test_a_frozen_daemon_is_lost_though_its_connection_is_full(cluster):
     run_beside_a_daemon(cluster, lose_the_daemon_with_data_on_its_way, hosting="remote", liveness_timeout=LIVENESS_S)
 
 
+def lose_the_daemon_as_a_stream_attaches(config, daemon_pid):
+    with hcomm.init(config) as comm:
+        comm.barrier()
+        with frozen(daemon_pid):
+            with raises(hcomm.DaemonLostError, "was silent"):
+                comm.stream("new").barrier().wait()
+            with raises(hcomm.DaemonLostError, "was silent"):
+                comm.barrier()
+
+
+def test_every_call_names_a_daemon_that_was_lost_as_a_stream_attached(cluster):
+    run_beside_a_daemon(cluster, lose_the_daemon_as_a_stream_attaches, hosting="remote", liveness_timeout=LIVENESS_S)
+
+
 def press_ctrl_c_at_a_full_ring(config, daemon_pid):
     with hcomm.init(config) as comm:
         comm.barrier()

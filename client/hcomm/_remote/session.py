@@ -26,6 +26,7 @@ from hcomm_proto.config.settings import Settings
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import (
     ClosedError,
+    DaemonLostError,
     HcommError,
     MismatchError,
     ResourceError,
@@ -320,6 +321,8 @@ class RemoteSession:
             raise
         except HcommError as error:
             if stream:
+                if isinstance(error, DaemonLostError):  # Other calls must name that, and not this abort.
+                    self._failure = self._failure or copy.copy(error)
                 self.abort(f"it could not attach a stream: {error}")
             raise
 
