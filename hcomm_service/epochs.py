@@ -107,7 +107,10 @@ class Epochs:
         try:
             await member.start(max(remaining_s, 2 * settings.liveness_timeout))  # A watch that fails says more.
         except BaseException as error:
-            member.abort(f"it gave up joining: {error!r}")
+            is_cancelled = isinstance(error, asyncio.CancelledError)  # Its caller has stopped waiting.
+            member.abort(
+                "it was killed or interrupted as it joined" if is_cancelled else f"it gave up joining: {error}"
+            )
             await member.ended.wait()
             raise
         return member

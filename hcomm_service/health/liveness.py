@@ -28,6 +28,9 @@ from hcomm_service.tasks import Tasks, at_most, cancel_all
 NEWS_GRACE_S = 0.1
 # A rank that leaves tells its watchers first. If it hung up on one without a word, little can be learnt by asking.
 _BRIEF_INQUIRY_S = 0.03
+# After a silence, the rank that was asked may have been out of reach too, and the news be with a later one. This is how
+# long it has to come round, as the watches open again.
+_NEWS_AFTER_SILENCE_S = 1.0
 # How long a rank that is leaving waits for its watchers to be sent the last news.
 LAST_NEWS_S_MAX = 0.5
 _NOTICES_PER_MESSAGE = 256
@@ -237,6 +240,8 @@ class Liveness:
         if is_needed and finding.absence is Absence.ENDED and not view.is_gone(peer):
             await self.until(lambda: not self._is_growing)
             await self.inquire([peer], _BRIEF_INQUIRY_S if watch.was_hung_up_on else HANDSHAKE_S)
+            if watch.has_opened and not watch.was_hung_up_on:
+                await self.until(partial(view.is_gone, peer), _NEWS_AFTER_SILENCE_S)
         refusal = None
         if is_needed and finding.absence is Absence.ENDED and watch.rejection:
             refusal = await self._peers.certificate_error(peer, watch.rejection)

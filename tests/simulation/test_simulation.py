@@ -24,7 +24,10 @@ def test_the_first_seeds_pass(scenario):
         run.simulate()
 
 
-@pytest.mark.parametrize("seed", [2624, 14019], ids=["a newcomer is reset twice", "news goes past a rank"])
+RARE_RACES = {2624: "a newcomer is reset twice", 14019: "news goes past a rank", 32625: "news goes past two ranks"}
+
+
+@pytest.mark.parametrize("seed", RARE_RACES, ids=RARE_RACES.get)
 def test_seeds_with_rare_races_pass(seed):
     run_of(seed).simulate()
 
