@@ -10,6 +10,7 @@ import copy
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
+from hcomm_proto import garbage
 from hcomm_proto.errors import HcommError, InvalidArgumentError, NotFoundError, PeerLostError
 from hcomm_proto.v1.daemon_pb2 import Standing
 from hcomm_proto.v1.rendezvous_pb2 import JoinRequest, MemberInfo, Regrouping
@@ -84,6 +85,7 @@ class Epochs:
                 participant.close()
             self._registry.unregister(registration)
             await self._endpoints.release(local.endpoint)
+            loop.call_soon(garbage.note_epoch_end)
 
         request = JoinRequest(info=local.info, config=shared_settings(settings), timeout=timeout_s)
         request.info.member_id = registration.member_id

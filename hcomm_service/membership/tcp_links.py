@@ -43,6 +43,8 @@ class TcpLinks:
         """Makes one attempt at a new link. It returns also if the peer declines, because its own attempt stands."""
         stripes, add = self._new_link(group, peer)
         with ExitStack() as cleanup:
+            for stripe in stripes:
+                cleanup.callback(stripe.link.close)
             connection = await self.connect(peer, CONNECT_S)
             cleanup.callback(connection.close)
             if await stripes[0].offer(connection) is Decision.ACCEPTED:

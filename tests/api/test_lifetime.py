@@ -6,13 +6,16 @@ import os
 import socket
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
 import hcomm
 from harness import LINKS, TOKEN, Checker, Setup, hear, raises, setups, tell, wait_until
+from hcomm._communicator import state_of
 from hcomm_proto.dtypes import find_dtype
+from hcomm_proto.garbage import EPOCHS_PER_COLLECTION
 
 MIXED = Setup(4, "mixed", "mixed")
 
@@ -70,6 +73,21 @@ def test_communicators_made_and_destroyed_leave_nothing(cluster, hostings, count
     assert excess() == []
     job.tell()
     job.results()
+
+
+def outlive_communicators(config):
+    gc.set_threshold(10**9)  # As in a process with so many objects that Python sees no need to collect.
+    sessions = []
+    for _ in range(2 * EPOCHS_PER_COLLECTION + 1):
+        with hcomm.comm_init_all(1, config)[0] as comm:
+            session = state_of(comm).session
+            sessions.append(weakref.ref(getattr(session, "_member", session)))
+    return sessions[0]() is None
+
+
+@pytest.mark.parametrize("hosting", ["embedded", "unix"])
+def test_ended_epochs_are_freed_without_waiting_for_pythons_own_collections(cluster, hosting):
+    assert cluster.call(outlive_communicators, *cluster.configs(Setup(1, hosting=hosting)), fresh=True)
 
 
 def fork_children(comm):

@@ -14,8 +14,8 @@ ROOTS = {"hcomm_proto": "proto", "hcomm_service": ".", "hcomm": "client"}
 LAYERS = {
     package: names.split()
     for package, names in {
-        "hcomm_proto": """v1 errors interrupts limits clock resources threads ops dtypes ipc net config root_info
-            topology collective session __init__""",
+        "hcomm_proto": """v1 errors interrupts limits clock garbage resources threads ops dtypes ipc net config
+            root_info topology collective session __init__""",
         "hcomm_service": """algorithms links engine loop tasks net bootstrap health reconfiguration membership
             observability endpoints epochs daemon frontend embedded server __init__""",
         "hcomm": """_remote _ops _streams _plans _one_sided _state _recovery _communicator _init aio __init__ torch cli

@@ -18,7 +18,7 @@ from hcomm._remote.grpc_mailbox import GrpcMailbox
 from hcomm._remote.ring_lane import RingLane
 from hcomm._remote.ring_mailbox import RingMailbox
 from hcomm._remote.thread_reports import start_reporting_threads
-from hcomm_proto import clock
+from hcomm_proto import clock, garbage
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.collective.staging_ring import NOTE_BYTES_MAX, StagingRing
@@ -295,6 +295,7 @@ class RemoteSession:
             self._mailbox.join(None)
         for lane in self._lanes:
             lane.close()
+        garbage.note_epoch_end()
 
     @contextmanager
     def _sharing_shortage(self) -> Iterator[None]:

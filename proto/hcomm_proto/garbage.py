@@ -1,0 +1,20 @@
+"""Collecting what ended epochs leave behind.
+
+An epoch's objects refer to each other, and so do its errors and their tracebacks, so only the garbage collector frees
+them. They are old by then, and Python looks at old objects only when their number has grown by a quarter. In a process
+with many objects of its own, that takes thousands of epochs.
+"""
+
+import gc
+import itertools
+
+# A full collection takes tens of milliseconds, so it is not made after every epoch.
+EPOCHS_PER_COLLECTION = 16
+
+_ended_counts = itertools.count(1)
+
+
+def note_epoch_end() -> None:
+    """Collects garbage now and then, unless the program has turned collection off."""
+    if next(_ended_counts) % EPOCHS_PER_COLLECTION == 0 and gc.isenabled():
+        gc.collect()
