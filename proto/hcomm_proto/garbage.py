@@ -5,6 +5,8 @@ them. They are old by then, and Python looks at old objects only when their numb
 with many objects of its own, that takes thousands of epochs.
 """
 
+import contextlib
+import ctypes
 import gc
 import itertools
 
@@ -18,3 +20,6 @@ def note_epoch_end() -> None:
     """Collects garbage now and then, unless the program has turned collection off."""
     if next(_ended_counts) % EPOCHS_PER_COLLECTION == 0 and gc.isenabled():
         gc.collect()
+        # glibc keeps freed pages that lie below one in use, and each epoch's threads leave some in another arena.
+        with contextlib.suppress(AttributeError):  # Other C libraries lack the call.
+            ctypes.CDLL(None).malloc_trim(0)
