@@ -63,8 +63,12 @@ def partition(world):
     assert all(outcomes[node] == members for node in majority), outcomes
     for node in minority:  # It may have had the result before the cut.
         assert type(outcomes[node]) is PeerLostError or outcomes[node] == members, outcomes
+    behind = [node for node in minority if outcomes[node] != members]
     world.run(0.1)
     outcomes = world.finish(world.start(world.nodes, Node.shrink))
+    # One that missed that result may now have it from one that did not. It gets no further.
+    if caught_up := [node for node in behind if outcomes[node] == members]:
+        outcomes |= world.finish(world.start(caught_up, Node.shrink))
     assert all(type(outcomes[node]) is PeerLostError for node in minority), outcomes
     assert_go_on_together(outcomes, majority)
 

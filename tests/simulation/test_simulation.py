@@ -24,7 +24,12 @@ def test_the_first_seeds_pass(scenario):
         run.simulate()
 
 
-RARE_RACES = {2624: "a newcomer is reset twice", 14019: "news goes past a rank", 32625: "news goes past two ranks"}
+RARE_RACES = {
+    2624: "a newcomer is reset twice",
+    14019: "news goes past a rank",
+    32625: "news goes past two ranks",
+    86324: "a rank that is cut off catches up with another",
+}
 
 
 @pytest.mark.parametrize("seed", RARE_RACES, ids=RARE_RACES.get)
