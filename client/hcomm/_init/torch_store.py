@@ -13,7 +13,7 @@ from hcomm._state.process import backend
 from hcomm_proto import clock
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
-from hcomm_proto.errors import CommTimeoutError, ConnectError
+from hcomm_proto.errors import CommTimeoutError, ConnectError, name_ranks
 from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import Root
 from hcomm_proto.v1 import daemon_pb2
@@ -33,30 +33,43 @@ def connect(address: Address, settings: Settings) -> Any:
         raise ConnectError(complaint) from None
 
 
+def without_prefixes(store: Any) -> Any:
+    while isinstance(store, torch.distributed.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
 def root_host(store: Any, rank: int, size: int, settings: Settings) -> str:
     """On rank 0, what the other ranks can call its host. Empty if they are all on it, or if the daemon knows best."""
-    bare = store
-    while isinstance(bare, torch.distributed.PrefixStore):
-        bare = bare.underlying_store
-    if isinstance(bare, torch.distributed.TCPStore):
+    if isinstance(bare := without_prefixes(store), torch.distributed.TCPStore):
         launched_here = os.environ.get("LOCAL_WORLD_SIZE", "") == os.environ.get("WORLD_SIZE")
         if rank or launched_here or Address(bare.host).is_loopback:
             return ""
         own = routes.local_address_towards(str(socket.getaddrinfo(bare.host, None)[0][4][0]))
         return str(bare.host) if Address(own).is_loopback else own
     store.set(f"host/{rank}", here := routes.host_keys(None)[0])
-    if rank or all(store.get(f"host/{other}").decode() == here for other in range(size)):
+    if rank or all(host == here for host in _hosts_of_ranks(store, size, settings.connect_timeout)):
         return ""
     return routes.default_address(settings)
+
+
+def _hosts_of_ranks(store: Any, size: int, timeout_s: float) -> list[str]:
+    """Polls for them, since `get` would wait for as long as the store's own timeout, and name no rank."""
+    missing, deadline_s = list(range(size)), clock.running_s() + timeout_s
+    while missing := [rank for rank in missing if not store.check([f"host/{rank}"])]:
+        if clock.running_s() >= deadline_s:
+            raise CommTimeoutError(f"{name_ranks(missing)} did not start to join within {timeout_s:g} s", missing)
+        time.sleep(_POLL_S)
+    return [store.get(f"host/{rank}").decode() for rank in range(size)]
 
 
 def join(store: Any, key: str, rank: int, root_host: str, settings: Settings, join_at: Callable[[Root], T]) -> T:
     """Joins through a store: rank 0 opens a rendezvous and publishes it under `key`, and all ranks call `join_at`.
 
     `root_host` is the name by which the other ranks reach rank 0's host. Anyone can read a store, so the job's secret
-    is masked with the token.
+    is masked with the token, and with the store's own `secret` if hcomm made the store.
     """
-    mask_key = settings.token.encode()
+    mask_key = settings.token.encode() + getattr(without_prefixes(store), "secret", b"")
     if rank == 0:
         root = backend(settings).get_root_info(settings, root_host)
         store.set(key, root.to_proto(mask_key).SerializeToString())

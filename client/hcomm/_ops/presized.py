@@ -22,6 +22,7 @@ def of_lists(
     timeout_s: float | None,
     reduction: str = "",
     root: int = 0,
+    label: str | None = None,
 ) -> Job[None]:
     """The job of a collective that has a list of arrays, one for each rank, as its input, its output or both."""
     if not sources and not targets:
@@ -35,11 +36,11 @@ def of_lists(
         (input_sizes, output_sizes) if op in (Op.SCATTER, Op.REDUCE_SCATTER) else (output_sizes, input_sizes)
     )
     if op is Op.ALL_TO_ALL:
-        call = make_all_to_all_call(dtype, 1, None, input_sizes, output_sizes)
+        call = make_all_to_all_call(dtype, 1, label, input_sizes, output_sizes)
     elif len(set(listed)) > 1 and op in (Op.ALL_GATHER, Op.REDUCE_SCATTER):
-        call = make_counted_call(op, dtype, 1, None, reduction, listed)
+        call = make_counted_call(op, dtype, 1, label, reduction, listed)
     else:
-        call = make_call(op, dtype, own, None, reduction, root)
+        call = make_call(op, dtype, own, label, reduction, root)
     call.check_fits(place.size)
     expected = call.part_bytes(place.rank, place.size)
     found = tuple(array.nbytes for array in sources), tuple(array.nbytes for array in targets)

@@ -59,10 +59,14 @@ def resume(state: CommunicatorState, timeout: float | None) -> None:
         state.store_origin_in_daemon()
 
 
-def shrink(state: CommunicatorState, exclude: Any, timeout: float | None, new_state: StateFactory) -> CommunicatorState:
+def checked_exclusions(exclude: Any, size: int) -> set[int]:
     if not isinstance(exclude, Iterable):
         raise InvalidArgumentError(f"exclude={exclude!r:.100} must be a list of ranks")
-    ranks = {checked_rank(rank, "exclude entry", state.place.size) for rank in exclude}
+    return {checked_rank(rank, "exclude entry", size) for rank in exclude}
+
+
+def shrink(state: CommunicatorState, exclude: Any, timeout: float | None, new_state: StateFactory) -> CommunicatorState:
+    ranks = checked_exclusions(exclude, state.place.size)
     timeout_s = checked_timeout(timeout) or state.settings.timeout
     return _successor(state, Regrouping(purpose=Regrouping.SHRINK, exclude=ranks), timeout_s, new_state)
 

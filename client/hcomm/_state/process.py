@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 
 from hcomm._remote import RemoteDaemon
 from hcomm._state.state import CommunicatorState
@@ -25,6 +26,19 @@ _embedded: EmbeddedDaemon | None = None
 _in_use = False
 _forked = False
 
+# What to call at exit, once every communicator has ended and while other threads can still run.
+after_leaving: list[Callable[[], None]] = []
+
+
+class _LeavingWhenReleased:
+    """Ends the communicators after all exit handlers, since those may use them, whenever they were registered.
+
+    `atexit` runs its handlers newest first, and releases their arguments only after the last.
+    """
+
+    def __del__(self) -> None:
+        _leave_all()
+
 
 def backend(settings: Settings) -> Backend:
     """The daemon to join through: the separate one that `settings` names, or else this process's embedded one."""
@@ -34,8 +48,9 @@ def backend(settings: Settings) -> Backend:
     with _lock:
         if not _in_use:
             _in_use = True
-            atexit.register(_leave_all)
-            if multiprocessing.parent_process():  # A forked worker ends without running `atexit`.
+            atexit.register(id, _LeavingWhenReleased())
+            # A forked worker ends without running `atexit`.
+            if multiprocessing.parent_process() and multiprocessing.get_start_method() != "spawn":
                 multiprocessing.util.Finalize(None, _leave_all, exitpriority=0)
         if settings.daemon:
             return RemoteDaemon(settings)
@@ -97,9 +112,11 @@ def _leave_all() -> None:
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
     for state in reversed(_communicators.copy()):
         end(state, error)
-    daemon, _embedded = _embedded, None  # A spawned worker comes here twice.
+    daemon, _embedded = _embedded, None  # A worker may come here twice.
     if daemon:
         daemon.stop()
+    for finish in after_leaving:
+        finish()
 
 
 def _close_all_in_forked_child() -> None:

@@ -180,7 +180,8 @@ class CallQueue(Runner):
             elif self.waits.failure:
                 post_held()
             else:
-                self.session.mailbox().post(batch.transfers)
+                mailbox = self._mailbox = self.session.mailbox()
+                mailbox.post(batch.transfers)
             self._transferring.add(future)
         outcomes = [transfer.outcome for transfer in batch.transfers]
         when_all_end(outcomes, lambda: self._settle(future, batch.result, self._transferring))

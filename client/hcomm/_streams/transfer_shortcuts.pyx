@@ -1,4 +1,4 @@
-"""Takes a blocking send or receive on plain arrays from the method straight to the mailbox.
+"""Takes a send or receive on plain arrays from the method straight to the mailbox.
 
 It refuses nothing itself. Anything that it does not recognise as right goes the general way, which has the errors.
 """
@@ -6,14 +6,17 @@ It refuses nothing itself. Anything that it does not recognise as right goes the
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
 from cpython.ref cimport PyObject
-from libc.stdint cimport INT64_MIN, int64_t
+from libc.stdint cimport INT64_MIN, int64_t, uint32_t
 
 from hcomm._streams.runner cimport Runner
 from hcomm_proto.collective.lane cimport timeout_to_ns
+from hcomm_proto.ipc.sync cimport Word, add, load
 from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, Request, set_dtype
-from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, new_batch
+from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, init_batch, new_batch
 
 from hcomm._ops import transfers
+from hcomm._streams.work import running_future
+from hcomm_proto import limits
 from hcomm_proto.dtypes import dtype_name
 
 cnp.import_array()
@@ -22,6 +25,8 @@ cdef extern from "numpy/arrayobject.h":
     void* PyArray_DESCR(cnp.ndarray array)
 
 cdef Py_ssize_t DTYPES_MAX = 256
+cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
+cdef uint32_t ENDED = 1, HAS_FUTURE = 2
 cdef object Send = transfers.Send, Recv = transfers.Recv
 
 
@@ -56,6 +61,68 @@ def blocking(prepare):
         return _result(mailbox, batch.requests)
 
     return method
+
+
+def start(Runner runner not None, bint is_send, array, peer, tag, timeout):
+    """Starts a send or receive on this thread. Returns a `StartedTransfer`, or None if it must go the general way."""
+    cdef TransferLane mailbox = runner.open_mailbox()
+    if mailbox is None:
+        return None
+    cdef StartedTransfer started = StartedTransfer.__new__(StartedTransfer)
+    init_batch(started, mailbox, 1, [])
+    if not _fill(started, started.requests, is_send, array, peer, tag, timeout):
+        return None
+    mailbox.requesters.add(started)
+    # No sender waits for the receiver of a small message.
+    mailbox.start_here(started.requests, not is_send and started.requests.size_bytes <= EAGER_BYTES_MAX)
+    return started
+
+
+cdef class StartedTransfer(Batch):
+    """A transfer that is likely to be waited for at once. A future and a second thread would take most of its time.
+
+    The mailbox keeps it until `result` has returned, or its future is complete. So call one of the two.
+    """
+
+    cdef Word _flags
+    cdef object _future
+
+    def done(self):
+        return self.is_done()
+
+    def result(self):
+        """Moves messages until it has ended. Returns the sender of a receive."""
+        if not self.is_done():
+            self._lane.block(self, 0)
+        if self._future is None:
+            self._lane.requesters.discard(self)
+        return _result(self._lane, self.requests)
+
+    def future(self):
+        """Leaves it to the mailbox's threads, and returns a future of its `result`."""
+        future = running_future()
+        if self._future is None:
+            self._future = future
+            if add(&self._flags, HAS_FUTURE) & ENDED:
+                self._lane.requesters.discard(self)
+                self._complete_future(self.requests)
+            else:
+                self._lane.hurry()
+        return self._future
+
+    cdef void ended(self, Request* request) noexcept nogil:
+        if add(&self._flags, ENDED) & HAS_FUTURE:  # Without a future, another thread may have freed it by now.
+            self._lane._note_ended(request)
+
+    cdef bint is_done(self) noexcept nogil:
+        return load(&self._flags) & ENDED
+
+    cdef int _complete_future(self, Request* request) except -1:
+        if request.outcome == DONE:
+            self._future.set_result(_result(self._lane, request))
+        else:
+            self._future.set_exception(self._lane.error_of(request))
+        return 0
 
 
 cdef _result(TransferLane mailbox, Request* request):

@@ -1,15 +1,12 @@
-"""The "hcomm" backend of `torch.distributed`, for CPU tensors.
+"""The "hcomm" backend of `torch.distributed`, for CPU tensors, and recovery for its groups.
 
-Importing this package registers the backend, so that `torch.distributed.init_process_group("hcomm")` works. It has no
-public names. `_group` has the process group, `_tensors` views tensors as arrays, `_jobs` has what only torch's calls
-need, and `_work` has the handle that a call returns. It may import the rest of `hcomm`, and is the only part of it that
-needs torch.
+torch finds the backend by itself, so a program needs to import this package only for the functions below. It may import
+the rest of `hcomm`, and is the only part of it that needs torch.
 """
 
-import torch.distributed
+import hcomm_torch_plugin
+from hcomm.torch._recovery import communicator, grow, join, shrink
 
-from hcomm.torch import _group
+__all__ = ["communicator", "grow", "join", "shrink"]
 
-__all__: list[str] = []
-
-torch.distributed.Backend.register_backend(_group.BACKEND_NAME, _group.create, extended_api=True, devices=["cpu"])
+hcomm_torch_plugin.register()  # In case torch has been told not to load its plugins.

@@ -1,56 +1,82 @@
-"""hcomm as a `torch.distributed.ProcessGroup`."""
+"""hcomm as a process group for torch 2.13, where a backend cannot be written in Python.
 
-import dataclasses
+It supplies what later versions supply themselves: the overloads of the methods, and the group's attributes. The
+parameters have torch's names, since callers may use them.
+"""
+
 import datetime
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import _distributed_c10d as c10d
 
-from hcomm._communicator import Communicator, state_of
-from hcomm._init import api, torch_store
-from hcomm._ops import collectives, presized, transfers
-from hcomm._ops.jobs import Job, Place
-from hcomm.torch import _jobs
-from hcomm.torch._tensors import plain_address, reduction, view, view_at
+from hcomm._communicator import Communicator
+from hcomm.torch._calls import Calls
 from hcomm.torch._work import Work
-from hcomm_proto.config.settings import Settings
-from hcomm_proto.errors import HcommError, InvalidArgumentError
-from hcomm_proto.ops import Op
+from hcomm_torch_plugin import BACKEND_NAME
 
-BACKEND_NAME = "hcomm"
+# The parameters of each method's long form, which `Calls` takes, and the class of its options.
+_LONG_FORMS = {
+    "allreduce": ("tensors", c10d.AllreduceOptions),
+    "allreduce_coalesced": ("tensors", c10d.AllreduceCoalescedOptions),
+    "reduce": ("tensors", c10d.ReduceOptions),
+    "broadcast": ("tensors", c10d.BroadcastOptions),
+    "barrier": ("", c10d.BarrierOptions),
+    "allgather": ("output_tensors input_tensors", c10d.AllgatherOptions),
+    "allgather_coalesced": ("output_lists input_list", c10d.AllgatherOptions),
+    "all_gather_single": ("output input", c10d.AllgatherOptions),
+    "all_gather_single_coalesced": ("outputs inputs", c10d.AllgatherOptions),
+    "gather": ("output_tensors input_tensors", c10d.GatherOptions),
+    "scatter": ("output_tensors input_tensors", c10d.ScatterOptions),
+    "reduce_scatter": ("output_tensors input_tensors", c10d.ReduceScatterOptions),
+    "reduce_scatter_single": ("outputTensor inputTensor", c10d.ReduceScatterOptions),
+    "reduce_scatter_single_coalesced": ("outputs inputs", c10d.ReduceScatterOptions),
+    "alltoall": ("output_tensors input_tensors", c10d.AllToAllOptions),
+    "all_to_all_single": ("output input output_split_sizes input_split_sizes", c10d.AllToAllOptions),
+}
+_OLD_NAMES = {
+    "_allgather_base": "all_gather_single",
+    "allgather_into_tensor_coalesced": "all_gather_single_coalesced",
+    "_reduce_scatter_base": "reduce_scatter_single",
+    "reduce_scatter_tensor_coalesced": "reduce_scatter_single_coalesced",
+    "alltoall_base": "all_to_all_single",
+}
+# The parameters of the short forms. They have one tensor, or one list, where the long form has a list of those.
+_SHORT_FORMS = {
+    "allreduce": ["tensor op timeout", "tensors op timeout"],
+    "reduce": ["tensor root op timeout"],
+    "broadcast": ["tensor root timeout"],
+    "barrier": ["timeout"],
+    "allgather": ["output_tensors input_tensor timeout"],
+    "gather": ["output_tensors input_tensor root timeout"],
+    "scatter": ["output_tensor input_tensors root timeout"],
+    "reduce_scatter": ["output input op timeout"],
+    "all_to_all_single": ["output input output_split_sizes input_split_sizes timeout"],
+}
+_OPTIONS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}
+_TENSOR_NAMES = ("tensor", "input_tensor", "output_tensor", "output")
 
-Tensors = Sequence[Any]
 
+class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
+    """torch calls its methods by name, from Python and from C++. Those of `_LONG_FORMS` are added below."""
 
-def create(options: Any, config: Any) -> "ProcessGroup":
-    """Makes a process group. torch calls it on every rank, with the user's `pg_options` as `config`."""
-    timeout_s, rank, size = options.timeout.total_seconds(), options.group_rank, options.group_size
-    settings = Settings.resolve(config)
-    settings = dataclasses.replace(
-        settings, name=f"torch-{options.group_id}"[:100], connect_timeout=timeout_s, timeout=timeout_s
-    ).updated(config)
-    root_host = torch_store.root_host(options.store, rank, size, settings)
-    comm = torch_store.join(
-        options.store, "root", rank, root_host, settings, lambda root: api.join(root, rank, size, settings)
-    )
-    return ProcessGroup(comm)
-
-
-class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
-    """Runs torch's collectives on one communicator's default stream.
-
-    torch calls these methods by name, from Python and from C++. Each views its tensors as arrays, and has `hcomm._ops`
-    make the job.
-    """
-
-    def __init__(self, comm: Communicator) -> None:
+    def __init__(self, store: Any, comm: Communicator) -> None:
         super().__init__(comm.rank, comm.size)
-        self._comm = comm
-        state = state_of(comm)
-        self._place, self._queue = state.place, state.queue
+        self.calls, self._store = Calls(comm), store
         self._name = self._description = ""
+
+    @property
+    def _device_types(self) -> list[Any]:
+        return [torch.device("cpu")]
+
+    def _get_backend(self, device: Any) -> "ProcessGroup":
+        if torch.device(device).type != "cpu":
+            raise RuntimeError(f"No backend type associated with device type {torch.device(device).type}")
+        return self
+
+    def get_group_store(self) -> Any:
+        return self._store
 
     def getBackendName(self) -> str:
         return BACKEND_NAME
@@ -67,165 +93,72 @@ class ProcessGroup(torch.distributed.ProcessGroup):  # type: ignore[misc]
     def setGroupDesc(self, description: str) -> None:
         self._description = description
 
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        self.calls.set_timeout(timeout)
+
     def shutdown(self) -> None:
-        self._comm.destroy()
+        self.calls.shutdown()
 
     def abort(self) -> None:
-        self._comm.abort("its process group was aborted")
+        self.calls.abort()
 
-    def allreduce(self, tensors: Tensors, opts: Any = None) -> Work:
-        # A blocking call on one contiguous tensor is the commonest, so its job is cached.
-        if opts and not opts.asyncOp and len(tensors) == 1 and (address := plain_address(tensor := tensors[0])):
-            try:
-                job = _all_reduce_at(
-                    self._place, address, tensor.dtype, tensor.numel(), reduction(opts, tensor), opts.timeout
-                )
-            except HcommError:
-                pass  # The general path below raises it again, and also uses up the call's sequence number.
-            else:
-                self._queue.run(job)
-                return Work(None, tensors)
-        return self.allreduce_coalesced(tensors, opts)
+    def monitored_barrier(self, timeout: datetime.timedelta | None = None, wait_all_ranks: bool = False) -> None:
+        self.barrier(timeout).wait()
 
-    def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Work:
-        def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
-            if tensor.is_sparse:
-                return _jobs.sparse_all_reduce(self._place, tensor, reduction(opts, tensor), timeout_s)
-            return collectives.all_reduce(self._place, view(tensor), op=reduction(opts, tensor), timeout=timeout_s)
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Work:
+        return self.calls.send(tensors, dstRank, tag)
 
-        return self._start(opts, tensors, prepare, tensors)
+    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Work:
+        return self.calls.recv(tensors, srcRank, tag)
 
-    def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
-            op = reduction(opts, tensor)
-            return collectives.reduce(self._place, view(tensor), root=opts.rootRank, op=op, timeout=timeout_s)
-
-        return self._start(opts, tensors, prepare, tensors)
-
-    def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
-        def prepare(timeout_s: float | None, tensor: Any) -> Job[Any]:
-            return collectives.broadcast(
-                self._place, view(tensor), root=opts.rootRank if opts else 0, timeout=timeout_s
-            )
-
-        return self._start(opts, tensors, prepare, tensors)
-
-    def barrier(self, opts: Any = None) -> Work:
-        return self._start(opts, [], lambda timeout_s, _: collectives.barrier(self._place, timeout=timeout_s), [None])
-
-    def allgather(self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
-        def prepare(timeout_s: float | None, outputs: Tensors, tensor: Any) -> Job[Any]:
-            return self._of_lists(Op.ALL_GATHER, [tensor], outputs, timeout_s)
-
-        return self._start(opts, [each for outputs in output_lists for each in outputs], prepare, output_lists, tensors)
-
-    def allgather_coalesced(self, outputs_by_rank: Sequence[Tensors], tensors: Tensors, opts: Any = None) -> Work:
-        return self.allgather(list(zip(*outputs_by_rank, strict=False)), tensors, opts)
-
-    def all_gather_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
-        def prepare(timeout_s: float | None, output: Any, tensor: Any) -> Job[Any]:
-            return collectives.all_gather(self._place, view(tensor), out=view(output), timeout=timeout_s)
-
-        return self._start(opts, outputs, prepare, outputs, tensors)
-
-    def all_gather_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
-        return self.all_gather_single_coalesced([output], [tensor], opts)
-
-    def gather(self, output_lists: Sequence[Tensors], tensors: Tensors, opts: Any) -> Work:
-        def prepare(timeout_s: float | None, outputs: Tensors, tensor: Any) -> Job[Any]:
-            return self._of_lists(Op.GATHER, [tensor], outputs, timeout_s, root=opts.rootRank)
-
-        return self._start(opts, list(*output_lists[:1]), prepare, output_lists or [[]], tensors)
-
-    def scatter(self, outputs: Tensors, input_lists: Sequence[Tensors], opts: Any) -> Work:
-        def prepare(timeout_s: float | None, output: Any, inputs: Tensors) -> Job[Any]:
-            return self._of_lists(Op.SCATTER, inputs, [output], timeout_s, root=opts.rootRank)
-
-        return self._start(opts, outputs, prepare, outputs, input_lists or [[]])
-
-    def reduce_scatter(self, outputs: Tensors, input_lists: Sequence[Tensors], opts: Any = None) -> Work:
-        def prepare(timeout_s: float | None, output: Any, inputs: Tensors) -> Job[Any]:
-            return self._of_lists(Op.REDUCE_SCATTER, inputs, [output], timeout_s, reduction(opts, output))
-
-        return self._start(opts, outputs, prepare, outputs, input_lists)
-
-    def reduce_scatter_single_coalesced(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
-        def prepare(timeout_s: float | None, output: Any, tensor: Any) -> Job[Any]:
-            op = reduction(opts, tensor)
-            return collectives.reduce_scatter(self._place, view(tensor), op=op, out=view(output), timeout=timeout_s)
-
-        return self._start(opts, outputs, prepare, outputs, tensors)
-
-    def reduce_scatter_single(self, output: Any, tensor: Any, opts: Any = None) -> Work:
-        return self.reduce_scatter_single_coalesced([output], [tensor], opts)
-
-    def alltoall(self, outputs: Tensors, tensors: Tensors, opts: Any = None) -> Work:
-        def prepare(timeout_s: float | None, inputs: Tensors) -> Job[Any]:
-            return self._of_lists(Op.ALL_TO_ALL, inputs, outputs, timeout_s)
-
-        return self._start(opts, outputs, prepare, [tensors])
-
-    def all_to_all_single(
-        self, output: Any, tensor: Any, output_rows: Sequence[int], input_rows: Sequence[int], opts: Any = None
-    ) -> Work:
-        def prepare(timeout_s: float | None, source: Any) -> Job[Any]:
-            return presized.all_to_all_rows(self._place, view(source), view(output), input_rows, output_rows, timeout_s)
-
-        return self._start(opts, [output], prepare, [tensor])
-
-    def send(self, tensors: Tensors, dst: int, tag: int = 0) -> Work:
-        return Work(self._queue.post(transfers.send(self._place, view(_only(tensors)), dst, tag=tag)), tensors)
-
-    def recv(self, tensors: Tensors, src: int | None, tag: int = 0) -> Work:
-        return Work(self._queue.post(transfers.recv(self._place, view(_only(tensors)), src, tag=tag)), tensors)
-
-    def recv_anysource(self, tensors: Tensors, tag: int = 0) -> Work:
-        return self.recv(tensors, None, tag)
-
-    def _of_lists(
-        self, op: Op, inputs: Tensors, outputs: Tensors, timeout_s: float | None, reduction: str = "", root: int = 0
-    ) -> Job[None]:
-        sources, targets = [view(tensor) for tensor in inputs], [view(tensor) for tensor in outputs]
-        return presized.of_lists(self._place, op, sources, targets, timeout_s, reduction, root)
-
-    def _start(self, opts: Any, results: Tensors, prepare: Callable[..., Job[Any]], *columns: Sequence[Any]) -> Work:
-        """Runs a collective, or queues it if `opts` asks for an asynchronous call. Its `Work` gives `results`.
-
-        torch can put several calls into one, by passing lists of equal length. Those lists are `columns`, and
-        `prepare(timeout_s, *row)` makes the job for each row of them.
-        """
-        try:
-            timeout_s = _seconds(opts.timeout) if opts else None
-            if not columns[0] or any(len(column) != len(columns[0]) for column in columns):
-                raise InvalidArgumentError(
-                    f"the lists of tensors have lengths {list(map(len, columns))}; give as many of each"
-                )
-            job = _jobs.in_turn([prepare(timeout_s, *row) for row in zip(*columns, strict=True)])
-        except Exception as error:
-            self._queue.refuse("a torch collective", error)
-            raise
-        if getattr(opts, "asyncOp", True):
-            return Work(self._queue.submit(_jobs.unless_resized(job, [results, columns])), results)
-        self._queue.run(job)
-        return Work(None, results)
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Work:
+        return self.calls.recv_anysource(tensors, tag)
 
 
-@functools.lru_cache(maxsize=256)
-def _all_reduce_at(
-    place: Place, address: int, dtype: Any, count: int, op: str, timeout: datetime.timedelta
-) -> Job[Any]:
-    """A cached job. Programs reduce the same tensors again and again, and making a small job costs more than running
-    it.
-    """
-    return collectives.all_reduce(place, view_at(address, dtype, count), op=op, timeout=_seconds(timeout))
+def _overloaded(name: str) -> Callable[..., Work]:
+    call: Callable[..., Work] = getattr(Calls, name)
+    options_type = _LONG_FORMS[name][1]
+
+    def method(self: ProcessGroup, /, *args: Any, **kwargs: Any) -> Work:
+        if args and type(args[-1]) is options_type and not kwargs:
+            return call(self.calls, *args)
+        return call(self.calls, *_long_arguments(name, args, kwargs))
+
+    return method
 
 
-def _seconds(timeout: datetime.timedelta) -> float | None:
-    """A call's timeout, or None for the group's own, which torch writes as a negative time."""
-    return max(timeout.total_seconds(), 0) or None
+def _long_arguments(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    """Finds the form that the arguments fit, and gives those of the long form, with the options last."""
+    long_form, options_type = _LONG_FORMS[name]
+    for form in _SHORT_FORMS.get(name, []):
+        if (given := _bound(form, args, kwargs)) is not None and _fits_short_form(given, options_type):
+            options = options_type()
+            for parameter, attribute in _OPTIONS.items():
+                if (value := given.pop(parameter, None)) is not None:
+                    setattr(options, attribute, value)
+            is_nested = name != "all_to_all_single" and "tensors" not in given
+            return [*([value] if is_nested else value for value in given.values()), options]
+    if (given := _bound(f"{long_form} opts", args, kwargs)) is not None:
+        options = given.pop("opts", None) or options_type()
+        if type(options) is options_type:
+            return [*given.values(), options]
+    raise TypeError(f"{name}() takes ({'), or ('.join([f'{long_form} opts', *_SHORT_FORMS.get(name, [])])})")
 
 
-def _only(tensors: Tensors) -> Any:
-    if len(tensors) != 1:
-        raise InvalidArgumentError(f"a send or receive takes one tensor, not {len(tensors)}")
-    return tensors[0]
+def _bound(form: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    """The arguments by name, in the form's order. None if one is missing, unknown or given twice."""
+    parameters = form.split()
+    given = dict(zip(parameters, args, strict=False)) | kwargs
+    required = set(parameters) - {"op", "timeout", "opts"}
+    if len(given) != len(args) + len(kwargs) or not required <= given.keys() <= set(parameters):
+        return None
+    return {parameter: given[parameter] for parameter in parameters if parameter in given}
+
+
+def _fits_short_form(given: dict[str, Any], options_type: type) -> bool:
+    has_options = any(type(value) is options_type for value in given.values())
+    return not has_options and all(torch.is_tensor(given[name]) for name in _TENSOR_NAMES if name in given)
+
+
+for _alias, _name in ({name: name for name in _LONG_FORMS} | _OLD_NAMES).items():
+    setattr(ProcessGroup, _alias, _overloaded(_name))

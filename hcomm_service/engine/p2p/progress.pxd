@@ -60,6 +60,7 @@ cdef class Progress(Submitter):
     cdef void end(self, Request* request, Outcome outcome) noexcept nogil
     cdef void keep_error(self, error) noexcept
     cdef bint is_over(self) noexcept nogil
+    cdef void start_here(self, Request* request, bint may_linger) noexcept nogil
     cdef bint call(self, Requester requester, Request* requests, size_t count, Gil* gil) noexcept nogil
     cdef take_error(self)
 
@@ -74,6 +75,6 @@ cdef class Progress(Submitter):
     cdef bint _thread_may_rest(self) noexcept nogil
     cdef bint _drive(self, Requester requester, Wait* wait, Gil* gil, int64_t* until_ns) noexcept nogil
     cdef void _await_turn(self, Requester requester, int64_t* until_ns) noexcept nogil
-    cdef void _hand_over(self) noexcept nogil
+    cdef void _hand_over(self, bint may_linger) noexcept nogil
     cdef bint _run_signal_handlers(self) noexcept with gil
     cdef void _poison_links(self) noexcept with gil

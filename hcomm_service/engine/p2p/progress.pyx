@@ -185,6 +185,21 @@ cdef class Progress(Submitter):
         elif self._turn_owner != PyThread_get_thread_ident():
             self._wake_progress_thread()
 
+    cdef void start_here(self, Request* request, bint may_linger) noexcept nogil:
+        """As `submit`, but this thread takes the first step if the turn is free. It never waits.
+
+        With `may_linger`, a request that is the only work left does not wake the progress thread. It goes on when its
+        caller blocks on it, or when the thread's back-off ends.
+        """
+        store(&self._calls, load(&self._calls) + 1)
+        if self.is_over() or not self._try_turn():
+            self.submit(request)
+            return
+        self._queue(request)
+        self._step()
+        may_linger &= self.pending_count == self.standing_count + 1 and not self._is_stopped
+        self._hand_over(may_linger and not self.has_frames_to_send())
+
     cdef bint call(self, Requester requester, Request* requests, size_t count, Gil* gil) noexcept nogil:
         """Starts the requests, and blocks until the requester is done. If it returns False, call `take_error`."""
         cdef Wait wait = Wait(0, 0, False, False)
@@ -206,7 +221,7 @@ cdef class Progress(Submitter):
             if has_turn:
                 is_ok = self._drive(requester, &wait, gil, &until_ns)
                 if not is_ok or requester.is_done():
-                    self._hand_over()
+                    self._hand_over(False)
                     break
                 self._end_turn()
             else:
@@ -273,9 +288,9 @@ cdef class Progress(Submitter):
             add(&self._caller_wake_count, 1)
             futex_wake(&self._caller_wake_count)
 
-    cdef void _hand_over(self) noexcept nogil:
+    cdef void _hand_over(self, bint may_linger) noexcept nogil:
         """Ends a caller's turn, and wakes the progress thread if there is work left for it."""
-        cdef bint is_busy = self._is_busy(), is_target = self.standing_count != 0
+        cdef bint is_busy = self._is_busy() and not may_linger, is_target = self.standing_count != 0
         self._end_turn()
         # Whoever brought the thread work while we had the turn has left it parked.
         if is_busy or (load(&self._thread_is_parked) and (is_target or load(&self._must_leave) or self.is_over())):

@@ -22,6 +22,7 @@ cdef class TransferLane(Progress):
     cdef object _completion_lock
 
     cdef int run(self, Batch batch) except -1
+    cdef int block(self, Batch batch, size_t start_count) except -1
     cdef error_of(self, Request* request)
     cdef void _note_ended(self, Request* request) noexcept nogil
 
@@ -43,4 +44,5 @@ cdef class Batch(Requester):
     cdef int _complete_future(self, Request* request) except -1
 
 
+cdef int init_batch(Batch batch, TransferLane lane, size_t count, list owners) except -1
 cdef Batch new_batch(TransferLane lane, size_t count, list owners)

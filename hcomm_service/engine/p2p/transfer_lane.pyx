@@ -103,6 +103,11 @@ cdef class TransferLane(Progress):
 
     cdef int run(self, Batch batch) except -1:
         """Starts a batch, and blocks until each of its requests has an outcome."""
+        batch._is_blocking = True
+        return self.block(batch, batch.count)
+
+    cdef int block(self, Batch batch, size_t start_count) except -1:
+        """Moves messages until a batch is done. `start_count` is 0 if its requests have been started already."""
         cdef Gil gil = Gil(True, NULL)
         cdef size_t index, size_bytes = 0
         if self._turn_owner == PyThread_get_thread_ident():
@@ -110,17 +115,19 @@ cdef class TransferLane(Progress):
                 "a signal handler cannot send or receive, since it has interrupted the copying of a strided array; "
                 "set a flag in the handler, and make the call after that one has returned"
             )
-        batch._is_blocking = True
         for index in range(batch.count):
             size_bytes += batch.requests[index].size_bytes
         if size_bytes > GIL_HELD_BYTES_MAX:
             drop_gil(&gil)
-        cdef bint is_ok = self.call(batch, batch.requests, batch.count, &gil)
+        cdef bint is_ok = self.call(batch, batch.requests, start_count, &gil)
         restore_gil(&gil)
         if is_ok:
             return 0
         self.requesters.add(batch)  # A second Ctrl-C could get us out of here while the lane still has its requests.
         error = self.take_error()
+        if not batch._is_blocking and not self._is_stopped:  # A signal handler raised it, and the requests can go on.
+            self.hurry()
+            raise error
         self.interrupted(str(describe(batch.requests)) if batch.owners else "a wait for the daemon", error)
         self.finished.wait()
         if isinstance(error, LinkClosedError) or (shortage_behind(error) and isinstance(self.failure, ResourceError)):
@@ -260,6 +267,11 @@ cdef class Batch(Requester):
 cdef Batch new_batch(TransferLane lane, size_t count, list owners):
     """Returns a batch of `count` blank requests, which the caller fills in."""
     cdef Batch batch = Batch.__new__(Batch)
+    init_batch(batch, lane, count, owners)
+    return batch
+
+
+cdef int init_batch(Batch batch, TransferLane lane, size_t count, list owners) except -1:
     cdef size_t index
     batch.requests = <Request*>PyMem_Calloc(count, sizeof(Request))
     if not batch.requests:
@@ -268,7 +280,7 @@ cdef Batch new_batch(TransferLane lane, size_t count, list owners):
     store_word(&batch._unfinished_count, count)
     for index in range(count):
         batch.requests[index].requester = <PyObject*>batch
-    return batch
+    return 0
 
 
 cdef Batch _batch_of(TransferLane lane, transfers):
