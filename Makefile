@@ -204,4 +204,20 @@ $(PEERS)/.hcomm-installed: pyproject.toml | $(PEERS)/bin/mpirun
 	$(PEERS)/bin/python $(INSTALL) -e '.[compile]' expecttest
 	@touch $@
 
+# The frameworks that are too heavy for CI have an environment of their own. With Python 3.11, it shares the modules that
+# were compiled for $(PEERS).
+FRAMEWORKS ?= .peers-frameworks
+.PHONY: test-frameworks
+
+test-frameworks: $(VENV)/.hcomm-dev $(FRAMEWORKS)/.hcomm-installed ## Runs Lightning, Accelerate, transformers and Ray; needs root
+	$(FRAMEWORKS)/bin/python setup.py --quiet build_ext --inplace
+	CI=true PEERS=$(FRAMEWORKS) $(BIN)/python -m pytest tests/torch_backend/heavy_frameworks.py $(ARGS)
+
+$(FRAMEWORKS)/bin/torchrun:
+	micromamba create -y -p $(abspath $(FRAMEWORKS)) -c conda-forge python=3.11 pip pytorch-cpu
+
+$(FRAMEWORKS)/.hcomm-installed: pyproject.toml | $(FRAMEWORKS)/bin/torchrun
+	$(FRAMEWORKS)/bin/python $(INSTALL) -e '.[compile]' lightning accelerate transformers 'ray[train]'
+	@touch $@
+
 include $(wildcard benchmarks/*.mk)

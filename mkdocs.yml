@@ -50,6 +50,7 @@ nav:
       - howto/containers.md
       - howto/distant-hosts.md
       - howto/torch.md
+      - howto/frameworks.md
       - howto/recovery.md
       - howto/monitoring.md
       - howto/security.md

@@ -29,6 +29,7 @@ _STARTED_FIRST = (
     "integration",
     "test_packaging",
     "test_torch",
+    "test_frameworks",
     "test_schedules",
     "test_collectives",
     "test_lifetime",

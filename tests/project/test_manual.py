@@ -35,6 +35,7 @@ def arrangement(source):
 
 
 def samples(name, pages=PAGES):
+    pages = [page for page in pages if page.name != "frameworks.md"]  # See tests/torch_backend/recipes.py.
     sources = (source for page in pages for source in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     return [source for source in sources if arrangement(source) == name]
 
