@@ -29,7 +29,8 @@ class Runner:
     def __init__(self, cluster, python, directory, prefix=(), variables=None):
         self._cluster, self._directory = cluster, directory
         self._prefix = [*prefix, "sh", "-c", 'cd "$1" && shift 2 && exec "$0" "$@"', python, directory]
-        self._variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"} | (variables or {})
+        self._variables = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "PYTHONFAULTHANDLER": "1"}
+        self._variables |= variables or {}
 
     def output_of(self, *args):
         process = self._cluster.python(*args, prefix=self._prefix, env=self._variables)

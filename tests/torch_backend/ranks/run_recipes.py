@@ -40,5 +40,5 @@ for argument in sys.argv[1:]:
     if not (child := os.fork()):
         run(Path(name), port)
         sys.exit()  # The frameworks' exit handlers run too.
-    if os.waitpid(child, 0)[1]:
-        sys.exit(f"{name} failed on rank {RANK}")
+    if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
+        sys.exit(f"{name} exited with code {code} on rank {RANK}")
