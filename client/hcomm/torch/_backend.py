@@ -35,6 +35,14 @@ class Backend(c10d.Backend):  # type: ignore[misc]
     def getBackendName(self) -> str:
         return BACKEND_NAME
 
+    # torch 2.14 crashes the process when it reads one of these from a backend that does not override it.
+    supports_coalescing = supports_splitting = supports_time_estimate = property(lambda _: False)
+    supports_reconfigure = supports_window = property(lambda _: False)
+
+    @property
+    def options(self) -> Any:
+        raise RuntimeError("hcomm's backend has none of torch's options; see hcomm.torch.communicator")
+
     @property
     def supports_shrinking(self) -> bool:
         return True

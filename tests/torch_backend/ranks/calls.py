@@ -234,6 +234,14 @@ def overlapping_outputs():
     same(row, data(512, rank=0))
 
 
+def properties():
+    """torch 2.14 crashes on reading one that the backend does not override."""
+    backend = HCOMM._get_backend(torch.device("cpu"))
+    assert {name for name in dir(backend) if "supports_" in name and getattr(backend, name)} <= {"supports_shrinking"}
+    if hasattr(type(backend), "options"):
+        raises(RuntimeError, "options", lambda: backend.options)
+
+
 def errors():
     group = dist.new_group(backend="hcomm")
     work = dist.all_reduce(data(4, dtype=torch.int32 if RANK == 1 else torch.float32), group=group, async_op=True)
@@ -247,6 +255,7 @@ def errors():
     dist.barrier()
 
 
+properties()
 for check in (reductions, movements, objects, transfers, tensors, overlapping_outputs, lifetimes, callbacks, errors):
     check()
 threading.Thread(target=after_the_main_thread).start()
