@@ -237,7 +237,8 @@ def overlapping_outputs():
 def properties():
     """torch 2.14 crashes on reading one that the backend does not override."""
     backend = HCOMM._get_backend(torch.device("cpu"))
-    assert {name for name in dir(backend) if "supports_" in name and getattr(backend, name)} <= {"supports_shrinking"}
+    supported = {name for name in dir(backend) if "supports_" in name and getattr(backend, name) is True}
+    assert supported <= {"supports_shrinking"}, supported
     if hasattr(type(backend), "options"):
         raises(RuntimeError, "options", lambda: backend.options)
 
