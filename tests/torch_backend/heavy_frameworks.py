@@ -62,3 +62,27 @@ def test_every_actor_holds_the_trainers_weights_after_one_is_killed_and_one_join
     ((step, digest),) = {(step, digest) for _, step, digest in at_end}
     assert int(step) > int(at_kill[0]) > 0 and digest != at_kill[1]
     assert re.search(r"^actors over time: 0, 1, 2, 1, 2$", output, re.MULTILINE), output
+
+
+LOSES_EVERYONE = """
+import runpy, sys, ray, hcomm
+example = runpy.run_path(sys.argv[1])
+ray.init()
+trainer = example["Trainer"].remote()
+root_info = ray.get(trainer.get_root_info.remote())
+trainer.train.remote()
+actor, following = example["start_actor"](root_info)
+ray.kill(actor)
+ray.wait([following])
+actor, following = example["start_actor"](root_info)
+ray.kill(trainer)
+try:
+    ray.get(following)
+except hcomm.PeerLostError as error:
+    print("lost", error.cause.ranks, "at", ray.get(actor.describe.remote()))
+"""
+
+
+def test_the_trainer_outlives_its_only_actor_and_an_actor_keeps_its_weights_without_the_trainer(runner):
+    output = runner.output_of("-c", LOSES_EVERYONE, recipes.CHECKOUT / "examples" / "ray_weight_sync.py")
+    assert re.search(r"^lost \(0,\) at step [1-9]", output, re.MULTILINE), output
