@@ -164,7 +164,7 @@ test-torch-suite: $(PEERS)/.hcomm ## Runs torch's own distributed tests on hcomm
 bench-ddp: ## Times a DistributedDataParallel step
 bench-faults: ## Times how soon each kind of fault is named; needs root
 bench-hosts: ## Times all-reduces over a long link, with TLS, and at 1 Gbit/s; needs root
-bench-recovery: ## Times shrink after a kill
+bench-recovery: ## Times shrink after a kill, and the next training step
 bench-ddp bench-faults bench-hosts bench-recovery: bench-%: $(PEERS)/.hcomm
 	@$(PEERS)/bin/python -m benchmarks $* $(ARGS)
 

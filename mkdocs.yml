@@ -52,6 +52,7 @@ nav:
       - howto/torch.md
       - howto/frameworks.md
       - howto/recovery.md
+      - howto/torch-recovery.md
       - howto/monitoring.md
       - howto/security.md
       - howto/plans.md
@@ -64,6 +65,7 @@ nav:
       - reference/rules.md
       - reference/api.md
       - reference/aio.md
+      - reference/torch.md
       - reference/configuration.md
       - reference/commands.md
       - reference/rank-tables.md

@@ -121,18 +121,23 @@ def faults_command(paths: list[str], peers: list[str], names: list[str], turns: 
 
 
 @main.command("recovery")
-@paths_option(["shm", "tcp", "daemons"])
+@paths_option(["shm", "tcp", "daemons", "torch"])
 @list_option("--peer", "peers", click.Choice(["gloo", "none"]), ["gloo"], "What to compare with.")
 @click.option("--turns", type=click.IntRange(1), default=3, help="Jobs for each contender. The first loses rank 0.")
 def recovery_command(paths: list[str], peers: list[str], turns: int) -> None:
-    """Time from SIGKILL of one rank in eight to the survivors' first good all-reduce."""
+    """Time from SIGKILL of one rank in eight to the survivors' first good all-reduce.
+
+    On the torch path it is one DistributedDataParallel rank in four, and the time to their next finished step.
+    """
     times_s: dict[Contender, list[float]] = {contender: [] for contender in choose(paths, peers)}
     for turn in range(turns):
         for contender, each in times_s.items():
-            each.append(recovery.measure_s(contender, victim=3 * turn % recovery.RANKS))
+            each.append(recovery.measure_s(contender, turn))
     for contender, each in times_s.items():
-        met = verdict(max(each) < recovery.TARGET_S, f"{recovery.TARGET_S:g} s") * (contender.library == "hcomm")
-        click.echo(f"{contender.name}: {statistics.median(each):.3f} s, and at worst {max(each):.3f} s{met}")
+        target_s = recovery.TARGETS_S.get(contender.library)
+        met = verdict(max(each) < target_s, f"{target_s:g} s") if target_s else ""
+        name = "torch, to the next training step" if contender.library == "torch" else contender.name
+        click.echo(f"{name}: {statistics.median(each):.3f} s, and at worst {max(each):.3f} s{met}")
 
 
 @main.command("tables")

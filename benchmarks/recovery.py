@@ -1,8 +1,10 @@
-"""From SIGKILL of one rank to the survivors' first good all-reduce."""
+"""From SIGKILL of one rank to the survivors' first good all-reduce, or to their next training step."""
 
+import contextlib
 import datetime
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,32 +16,30 @@ import hcomm
 from benchmarks import job
 from benchmarks.contenders import Contender
 
-RANKS = 8
-TARGET_S = 0.5
+RANKS, TRAINING_RANKS = 8, 4
+TARGETS_S = {"hcomm": 0.5, "torch": 1.0}  # By library.
+_LAYERS, _WIDTH, _BATCH = 4, 512, 8  # A million parameters.
 _COUNT = 1 << 16
 _CALLS_BEFORE_FAULT = 20
 
 AllReduce = Callable[[np.ndarray], object]
 
 
-def measure_s(contender: Contender, victim: int) -> float:
-    """Of the slowest survivor."""
-    with job.started(contender, RANKS, deaths=1) as started:
-        return max(started.call(survive, victim))
+def measure_s(contender: Contender, turn: int) -> float:
+    """Of the slowest survivor. Turn 0 loses rank 0, and later turns lose others."""
+    size, function = (TRAINING_RANKS, survive_in_training) if contender.library == "torch" else (RANKS, survive)
+    with job.started(contender, size, deaths=1) as started:
+        return max(started.call(function, 3 * turn % size))
 
 
 def survive(contender: Contender, victim: int) -> float:
-    rank, record = int(os.environ["HCOMM_RANK"]), Path(os.environ["GLOO_STORE_FILE"] + ".death")
+    rank = int(os.environ["HCOMM_RANK"])
     all_reduce, reform = _hcomm() if contender.library == "hcomm" else _gloo(rank, victim)
-
-    def die() -> None:
-        record.write_text(repr(time.monotonic()))
-        os.kill(os.getpid(), signal.SIGKILL)
 
     for _ in range(_CALLS_BEFORE_FAULT):
         all_reduce(np.ones(_COUNT, np.float32))
     if rank == victim:
-        threading.Timer(0.05, die).start()
+        threading.Timer(0.05, _die).start()
     try:
         while True:
             all_reduce(np.ones(_COUNT, np.float32))
@@ -50,7 +50,50 @@ def survive(contender: Contender, victim: int) -> float:
     done_s = time.monotonic()
     if not np.array_equal(x, (RANKS - 1) * positions + sum(range(RANKS)) - victim):
         raise AssertionError("the first all-reduce of the survivors is wrong")
-    return done_s - float(record.read_text())
+    return done_s - float(_death_record().read_text())
+
+
+def survive_in_training(contender: Contender, victim: int) -> float:
+    """The time includes wrapping the model again, which broadcasts its parameters."""
+    import torch
+    import torch.distributed as dist
+
+    import hcomm.torch
+
+    rank, store = int(os.environ["HCOMM_RANK"]), f"file://{os.environ['GLOO_STORE_FILE']}"
+    dist.init_process_group("hcomm", init_method=store, rank=rank, world_size=TRAINING_RANKS)
+    torch.manual_seed(rank)
+    net = torch.nn.Sequential(*(torch.nn.Linear(_WIDTH, _WIDTH) for _ in range(_LAYERS)))
+    optimizer, inputs = torch.optim.SGD(net.parameters(), lr=0.1), torch.randn(_BATCH, _WIDTH)
+
+    def train(steps: int) -> None:
+        model = torch.nn.parallel.DistributedDataParallel(net)
+        for step in range(steps):
+            if rank == victim and step == _CALLS_BEFORE_FAULT:
+                threading.Timer(0.05, _die).start()
+            optimizer.zero_grad()
+            (model(inputs) - inputs).square().mean().backward()
+            optimizer.step()
+
+    with contextlib.suppress(hcomm.PeerLostError):
+        train(sys.maxsize)
+    hcomm.torch.shrink()
+    train(1)
+    done_s = time.monotonic()
+    replicas = hcomm.torch.communicator().all_gather(torch.nn.utils.parameters_to_vector(net.parameters()).detach().numpy())
+    if np.ptp(replicas.reshape(TRAINING_RANKS - 1, -1), axis=0).any():
+        raise AssertionError("the survivors' models differ after their first step")
+    dist.destroy_process_group()
+    return done_s - float(_death_record().read_text())
+
+
+def _death_record() -> Path:
+    return Path(os.environ["GLOO_STORE_FILE"] + ".death")
+
+
+def _die() -> None:
+    _death_record().write_text(repr(time.monotonic()))
+    os.kill(os.getpid(), signal.SIGKILL)
 
 
 def _hcomm() -> tuple[AllReduce, Callable[[], AllReduce]]:

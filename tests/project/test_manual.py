@@ -23,6 +23,7 @@ SIZE = 3
 
 # Text that shows that a sample cannot run in a shared worker, and what it needs instead.
 ARRANGEMENTS = {
+    "hcomm.torch.shrink()": "torch recovery",  # In tests/torch_backend/test_recovery.py.
     "import torch": "torch",
     "import multiprocessing": "no launcher",
     "hcomm.attach(": "restart",

@@ -1,6 +1,6 @@
 """torch's own distributed tests, with hcomm as the backend: `make test-torch-suite`, or name some as arguments."""
 
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import subprocess
 import sys
@@ -19,6 +19,7 @@ def run_by_size(names):
             for name in ("barrier", "test_dir"):
                 os.mkdir(os.path.join(directory, name))
             variables = {"BACKEND": "hcomm", "WORLD_SIZE": size, "TEMP_DIR": directory, "OMP_NUM_THREADS": "1"}
+            variables["INIT_METHOD"] = f"file://{directory}/store"  # For the test that makes a second default group.
             command = [sys.executable, __file__, *(name for name in names or ranks if ranks[name] == size)]
             exit_codes.append(subprocess.run(command, env=os.environ | variables).returncode)
     return any(exit_codes)
@@ -53,5 +54,8 @@ class Suite(distributed_test.TestDistBackend, distributed_test.DistributedTest._
 if __name__ == "__main__":
     # Every test starts its ranks afresh. Forked from one process that has imported torch, they start at once.
     multiprocessing.set_forkserver_preload([distributed_test.__name__, hcomm.torch.__name__])
+    multiprocessing.forkserver.ensure_running()  # Now, since each test's setUp changes INIT_METHOD.
+    for name in sys.argv[1:]:
+        getattr(Suite, name).__unittest_skip__ = False  # torch reserves some for Gloo or MPI, by the backend's name.
     result = unittest.TextTestRunner(verbosity=2).run(unittest.TestSuite(map(Suite, sys.argv[1:])))
     sys.exit(not result.wasSuccessful() or bool(result.skipped))

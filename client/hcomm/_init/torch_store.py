@@ -67,9 +67,9 @@ def join(store: Any, key: str, rank: int, root_host: str, settings: Settings, jo
     """Joins through a store: rank 0 opens a rendezvous and publishes it under `key`, and all ranks call `join_at`.
 
     `root_host` is the name by which the other ranks reach rank 0's host. Anyone can read a store, so the job's secret
-    is masked with the token, and with the store's own `secret` if hcomm made the store.
+    is masked with the token. A store that recovery made has a `secret` for that, since a newcomer may lack the token.
     """
-    mask_key = settings.token.encode() + getattr(without_prefixes(store), "secret", b"")
+    mask_key = getattr(without_prefixes(store), "secret", None) or settings.token.encode()
     if rank == 0:
         root = backend(settings).get_root_info(settings, root_host)
         store.set(key, root.to_proto(mask_key).SerializeToString())

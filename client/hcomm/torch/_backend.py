@@ -8,9 +8,11 @@ import torch
 from torch._C import _distributed_c10d as c10d
 
 from hcomm._communicator import Communicator
+from hcomm.torch import _ddp
 from hcomm.torch._calls import Calls
 from hcomm.torch._errors import raising_for_torch
 from hcomm.torch._work import Work
+from hcomm_proto.errors import PeerLostError, name_ranks
 from hcomm_torch_plugin import BACKEND_NAME
 
 # The calls that a backend and a group both have.
@@ -48,9 +50,20 @@ class Backend(c10d.Backend):  # type: ignore[misc]
         return True
 
     def shrink(self, ranks_to_exclude: Sequence[int], shrink_flags: int = 0, opts_override: Any = None) -> "Backend":
-        """For `torch.distributed.shrink_group`."""
+        """For `torch.distributed.shrink_group`, which assumes that every rank that it did not name goes on."""
+        for group in torch.distributed.distributed_c10d._world.pg_map:  # noqa: SLF001
+            if any(group._get_backend(device) is self for device in group._device_types):  # noqa: SLF001
+                _ddp.abandon_steps(group)
         with raising_for_torch():
-            successor = Backend(self.calls.comm.shrink(exclude=ranks_to_exclude))
+            comm = self.calls.comm.shrink(exclude=ranks_to_exclude, timeout=self.calls.timeout_s)
+            if lost := sorted(set(range(self.size())) - {*ranks_to_exclude, *comm.previous_ranks}):
+                comm.destroy()
+                raise PeerLostError(
+                    f"shrink_group was not told to exclude {name_ranks(lost)}, lost too, so the group is closed; "
+                    "hcomm.torch.shrink finds the lost ranks by itself",
+                    lost,
+                )
+            successor = Backend(comm)
         successor.calls.timeout_s, successor.calls.store = self.calls.timeout_s, self.calls.store
         return successor
 

@@ -13,6 +13,7 @@ from hcomm_proto import errors
 
 E = TypeVar("E", bound=BaseException | None)
 
+_TIMEOUT_ADVICE = "; if ranks are only slow, give a longer timeout to init_process_group or new_group"
 _SUBCLASSES = {
     base: type(base.__name__, (base, DistBackendError), {"__module__": __name__, "__doc__": base.__doc__})
     for base in (errors.HcommError, *errors.HcommError.__subclasses__())
@@ -25,7 +26,8 @@ def for_torch(error: E) -> E:
     """A copy of an hcomm error that is a `RuntimeError` too. Anything else is given back as it is."""
     if not isinstance(error, errors.HcommError) or type(error) not in _SUBCLASSES:
         return error
-    converted: E = _SUBCLASSES[type(error)](str(error)).with_traceback(error.__traceback__)
+    advice = _TIMEOUT_ADVICE if isinstance(error, errors.CommTimeoutError) and error.ranks else ""
+    converted: E = _SUBCLASSES[type(error)](f"{error}{advice}").with_traceback(error.__traceback__)
     vars(converted).update(vars(error))
     return converted
 

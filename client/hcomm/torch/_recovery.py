@@ -5,10 +5,9 @@ The communicator does the agreeing. Then torch is made to replace the group with
 
 import datetime
 import json
-import secrets
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from torch.distributed.distributed_c10d import _new_process_group_helper, _world
 import hcomm
 from hcomm._communicator import Communicator, state_of
 from hcomm._recovery.reconfiguration import checked_exclusions
-from hcomm.torch import _creation
+from hcomm.torch import _creation, _ddp
 from hcomm.torch._calls import Calls
 from hcomm.torch._errors import raising_for_torch
 from hcomm.torch._store import Store
@@ -67,10 +66,12 @@ def shrink(
 
     Raises:
         PeerLostError: There is no majority, and the call may be repeated; or this rank was left out.
+        InvalidArgumentError: `group` is not a current hcomm group, or `exclude` names a rank that it lacks.
     """
     with raising_for_torch():
         calls, group = _calls_of(group), group or dist.group.WORLD
         ranks, timeout_s = checked_exclusions(exclude, calls.place.size), checked_timeout(timeout) or calls.timeout_s
+        _ddp.abandon_steps(group)
         if group is dist.group.WORLD:
             # First, since a survivor may be waiting for this rank in one of them, and would never come to shrink.
             for other in _world.pg_map.keys() - {group}:
@@ -123,8 +124,9 @@ def join(root_info: RootInfo | str, config: Config | None = None) -> dist.Proces
         if dist.is_initialized():
             raise InvalidArgumentError("this process has a default group already; call destroy_process_group first")
         comm = hcomm.join(root_info, config)
-        backend, timeout_s, store = _agree_on_group(comm, BACKEND_NAME, state_of(comm).settings.timeout)
-        return _adopt(comm, backend, (config and config.timeout) or timeout_s, store, None)
+        with _aborting_on_error(comm):
+            backend, timeout_s, store = _agree_on_group(comm, BACKEND_NAME, state_of(comm).settings.timeout)
+            return _adopt(comm, backend, (config and config.timeout) or timeout_s, store, None)
 
 
 def _calls_of(group: Any) -> Calls:
@@ -148,9 +150,20 @@ def _replace(group: Any, calls: Calls, successor: Communicator) -> Any:
         earlier = dist.get_process_group_ranks(group)
         unused = iter(range(max(dist.get_world_size(), max(earlier) + 1), sys.maxsize))
         global_ranks = [next(unused) if rank is None else earlier[rank] for rank in successor.previous_ranks]
-    _, _, store = _agree_on_group(successor, backend, own_timeout_s)
-    dist.destroy_process_group(group)
-    return _adopt(successor, backend, own_timeout_s, store, global_ranks)
+    with _aborting_on_error(successor):
+        backend, _, store = _agree_on_group(successor, backend, own_timeout_s)
+        dist.destroy_process_group(group)
+        return _adopt(successor, backend, own_timeout_s, store, global_ranks)
+
+
+@contextmanager
+def _aborting_on_error(comm: Communicator) -> Iterator[None]:
+    """The program cannot reach a communicator that has no group yet, so the other ranks would wait for it in vain."""
+    try:
+        yield
+    except BaseException as error:
+        comm.abort(f"it could not make its process group: {error!r:.200}")
+        raise
 
 
 def _agree_on_group(comm: Communicator, backend: str, timeout_s: float) -> tuple[str, float, Store]:
@@ -158,11 +171,11 @@ def _agree_on_group(comm: Communicator, backend: str, timeout_s: float) -> tuple
 
     If a rank dies meanwhile, the group must still be made, so that the program can shrink it.
     """
-    store = Store(None, secrets.token_bytes(32), _as_timedelta(timeout_s))
+    store = Store(comm, _as_timedelta(timeout_s))
     notice = np.zeros(1, _NOTICE_DTYPE)
     with suppress(HcommError):
         if comm.rank == 0:
-            store.serve(comm)
+            store.serve()
             notice[0] = json.dumps([backend, timeout_s, store.address, store.secret.hex()])
         backend, timeout_s, address, secret = json.loads(comm.broadcast(notice, label="torch group")[0])
         store.address, store.secret = Address(*address), bytes.fromhex(secret)

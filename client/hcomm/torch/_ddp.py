@@ -1,0 +1,21 @@
+"""Keeps a `DistributedDataParallel` wrapper from disturbing the one that replaces it after a failure."""
+
+import gc
+from typing import Any
+
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+
+def abandon_steps(group: Any) -> None:
+    """Ends the unfinished step of each wrapper that uses `group`; or any group, if that is the default one.
+
+    Such a wrapper still waits for gradients, and would fail the next backward pass through its parameters. The program
+    cannot be relied on to free it, since the error's traceback holds it too. torch keeps no list of wrappers.
+    """
+    groups = dist.distributed_c10d._world.pg_map if group is dist.group.WORLD else [group]  # noqa: SLF001
+    for holder in gc.get_referrers(*groups):
+        # Which of an object and its dictionary holds its attributes depends on Python's version.
+        attributes = vars(holder) if issubclass(type(holder), DistributedDataParallel) else holder
+        if type(attributes) is dict and isinstance(reducer := attributes.get("reducer"), dist.Reducer):
+            reducer._reset_state()  # noqa: SLF001
