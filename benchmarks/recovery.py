@@ -80,7 +80,9 @@ def survive_in_training(contender: Contender, victim: int) -> float:
     hcomm.torch.shrink()
     train(1)
     done_s = time.monotonic()
-    replicas = hcomm.torch.communicator().all_gather(torch.nn.utils.parameters_to_vector(net.parameters()).detach().numpy())
+    replicas = hcomm.torch.communicator().all_gather(
+        torch.nn.utils.parameters_to_vector(net.parameters()).detach().numpy()
+    )
     if np.ptp(replicas.reshape(TRAINING_RANKS - 1, -1), axis=0).any():
         raise AssertionError("the survivors' models differ after their first step")
     dist.destroy_process_group()

@@ -66,11 +66,13 @@ def shrink(
 
     Raises:
         PeerLostError: There is no majority, and the call may be repeated; or this rank was left out.
-        InvalidArgumentError: `group` is not a current hcomm group, or `exclude` names a rank that it lacks.
+        InvalidArgumentError: `group` is not a current hcomm group, or `exclude` names this rank or one that it lacks.
     """
     with raising_for_torch():
         calls, group = _calls_of(group), group or dist.group.WORLD
         ranks, timeout_s = checked_exclusions(exclude, calls.place.size), checked_timeout(timeout) or calls.timeout_s
+        if calls.place.rank in ranks:  # The communicator would refuse it too, but only after the other groups are gone.
+            raise InvalidArgumentError(f"rank {calls.place.rank} excludes itself; to leave, call destroy_process_group")
         _ddp.abandon_steps(group)
         if group is dist.group.WORLD:
             # First, since a survivor may be waiting for this rank in one of them, and would never come to shrink.

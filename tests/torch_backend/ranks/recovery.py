@@ -58,6 +58,7 @@ def refuse_bad_input():
     gloo = dist.new_group(backend="gloo")
     for call, complaint in [
         (lambda: shrink(exclude=[FOUNDERS]), "exclude entry"),
+        (lambda: shrink(exclude=[dist.get_rank()]), "excludes itself"),
         (lambda: shrink(exclude=1), "list of ranks"),
         (lambda: shrink(timeout=-1), "timeout"),
         (lambda: shrink([1]), "no such group"),
@@ -122,7 +123,7 @@ def go_on_with_the_newcomer(name):
     meetings[5].wait()
     if name == 1:  # It is left out alive, and comes back as a member of a subgroup.
         with raises(hcomm.PeerLostError, ""):
-            shrink(exclude=[0])
+            shrink()
         dist.destroy_process_group()
         join(root_infos.get())
         check_group(name, [4, 5, 1])
@@ -182,7 +183,7 @@ def member(name, *daemons):
 
 
 def sample(rank, path):
-    os.environ.update(RANK=str(rank), WORLD_SIZE="3")
+    os.environ.update(HCOMM_RANK=str(rank), HCOMM_SIZE="3")
     runpy.run_path(path)
 
 
