@@ -18,7 +18,7 @@ def job(python, cluster):  # noqa: F811
         program = Path(__file__).parent / "ranks" / "recovery.py"
         process = python(program, *args, MASTER_ADDR=host, MASTER_PORT=port, HCOMM_TOKEN=TOKEN)
         output = output_of(process)
-        assert "Traceback" not in process.stderr, process.stderr
+        assert not re.search("Traceback|Fatal", process.stderr), process.stderr
         return output
 
     return run

@@ -73,7 +73,7 @@ class Store(dist.Store):  # type: ignore[misc]
 
 
 def _delegating(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self._connected, name)(*args)  # noqa: SLF001
+    return lambda self, *args: getattr(self._connected, name)(*args)
 
 
 for _name in _METHODS.split():

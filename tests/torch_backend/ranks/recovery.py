@@ -5,6 +5,7 @@ is the rank that it began with.
 """
 
 import datetime
+import faulthandler
 import gc
 import multiprocessing
 import os
@@ -152,7 +153,7 @@ def use_shrink_group(name):
     else:
         dist.shrink_group([1])
     torch.nn.parallel.DistributedDataParallel(model.module)(torch.full((2,), 3.0 * name)).sum().backward()
-    assert torch.allclose(net.weight.grad, torch.tensor(2.0 + 5 + NEWCOMER))
+    assert torch.allclose(net.weight.grad, torch.tensor(2.0 + 5 + NEWCOMER)), net.weight.grad
     check_world(name, [2, 5, NEWCOMER], [0, 2, 3])
     meetings[3].wait()
     shrink()  # With nobody lost.
@@ -190,6 +191,7 @@ def sample(rank, path):
 if __name__ == "__main__":
     import torch._dynamo  # Each rank would import it for DistributedDataParallel.
 
+    faulthandler.enable()
     gc.freeze()
     target, count = {"members": (member, FOUNDERS + 1), "sample": (sample, 3)}[sys.argv[1]]
     processes = [FORK.Process(target=target, args=(name, *sys.argv[2:])) for name in range(count)]
