@@ -6,8 +6,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-import hcomm.torch  # noqa: F401  Registers the backend.
-
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--backend", choices=["hcomm", "gloo"], default="hcomm")
 parser.add_argument("--steps", type=int, default=40)

@@ -28,9 +28,9 @@ def output_of(process):
     return process.stdout
 
 
-def test_every_call_gives_what_gloo_gives(python):
+def test_every_call_gives_what_gloo_gives(python, tmp_path):
     flags = "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=3"
-    job = python("-m", "torch.distributed.run", *flags, TESTS / "torch_backend" / "ranks" / "calls.py")
+    job = python("-m", "torch.distributed.run", *flags, TESTS / "torch_backend" / "ranks" / "calls.py", tmp_path)
     assert output_of(job).count("all is well") == 3
     assert "Traceback" not in job.stderr
 
@@ -51,7 +51,7 @@ def test_the_example_trains_as_it_does_over_gloo(python):
 
 # Rank 0 comes late to the second attempt, so that the others find the first attempt's root info in the store.
 FAILS_ONCE = """
-import os, time, torch, torch.distributed as dist, hcomm.torch
+import os, time, torch, torch.distributed as dist
 again = os.environ["TORCHELASTIC_RESTART_COUNT"] != "0"
 time.sleep(2 * (again and os.environ["RANK"] == "0"))
 dist.init_process_group("hcomm")

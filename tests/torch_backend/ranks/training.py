@@ -1,7 +1,8 @@
-"""A rank that runs what torch builds on a process group, with hcomm as the only backend."""
+"""A rank that runs what torch builds on a process group, with hcomm as the only backend. It never imports hcomm."""
 
 import contextlib
 import copy
+import datetime
 import os
 import sys
 
@@ -9,13 +10,13 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
-
-import hcomm.torch  # noqa: F401
 
 RANK, SIZE = int(os.environ["HCOMM_RANK"]), int(os.environ["HCOMM_SIZE"])
 DIRECTORY, TCP_ADDRESS = sys.argv[1:]
@@ -101,6 +102,29 @@ def meshes():
     assert_close(state["rows"].full_tensor(), whole)
 
 
+def checkpoints():
+    torch.manual_seed(0)
+    weights, path = torch.nn.Linear(5, 3).state_dict(), f"{DIRECTORY}/in-the-background"
+    checkpoint.async_save(weights, checkpoint_id=path).result()
+    checkpoint.load(loaded := torch.nn.Linear(5, 3).state_dict(), checkpoint_id=path)
+    model = fully_shard(torch.nn.Linear(5, 3), mesh=init_device_mesh("cpu", (SIZE,)))
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, {} if RANK else dict(loaded), options=options)
+    assert_close({name: value.full_tensor() for name, value in model.state_dict().items()}, dict(weights))
+
+
+def timeouts_of_stores():
+    """Each rank tries to make a group that nobody else comes to."""
+    server = dist.TCPStore("127.0.0.1", 0, is_master=True)
+    for store in (dist.FileStore(f"{DIRECTORY}/store-{RANK}", 2), dist.HashStore(), server):
+        try:
+            dist.init_process_group("hcomm", None, datetime.timedelta(seconds=0.5), 2, RANK, store)
+        except RuntimeError as error:
+            assert isinstance(error, TimeoutError) and error.ranks == (1 - RANK,), error
+        else:
+            raise AssertionError("a group of two was made with one rank")
+
+
 def failure_in_backward():
     model = DistributedDataParallel(torch.nn.Linear(8, 1))
     loss = model(batch(RANK, 0)).sum()
@@ -110,18 +134,21 @@ def failure_in_backward():
     try:
         loss.backward()
     except RuntimeError as error:
-        assert "PeerLostError: rank 1 (host " in str(error), error
+        assert type(error).__name__ == "PeerLostError" and error.ranks == (1,), error
     else:
         raise AssertionError("backward did not raise")
 
 
+assert "hcomm" not in sys.modules  # Or every `import torch` would be slower.
 dist.init_process_group("hcomm", f"file://{DIRECTORY}/store", rank=RANK, world_size=SIZE)
 SIDE_GROUP = dist.new_group()
 data_parallel(None)
 data_parallel(averaging_in_a_callback)
 zero_redundancy()
 meshes()
+checkpoints()
 dist.destroy_process_group()
+timeouts_of_stores()
 
 dist.init_process_group("hcomm", f"tcp://{TCP_ADDRESS}", rank=RANK, world_size=SIZE)
 failure_in_backward()
