@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 # An environment with the libraries that the benchmarks compare against, and the launchers that the tests run.
 PEERS ?= .peers
+# It has torch 2.13, the oldest that hcomm takes. These have the newest from conda-forge, and from PyPI.
+NEWEST ?= .peers-newest
+PYPI ?= .peers-pypi
 # Passed on to pytest or to a benchmark, as in: make bench ARGS="--path shm --size 1M"
 ARGS ?=
 
@@ -186,7 +189,7 @@ $(BIN)/pip:
 
 # A rule that runs hcomm depends on one of these. They install it, and rebuild the modules whose sources have changed.
 # The modules lie in the checkout, so environments with the same version of Python share them.
-$(VENV)/.hcomm $(VENV)/.hcomm-dev $(PEERS)/.hcomm: %: %-installed always
+$(VENV)/.hcomm $(VENV)/.hcomm-dev $(PEERS)/.hcomm $(NEWEST)/.hcomm $(PYPI)/.hcomm: %: %-installed always
 	@$(@D)/bin/python setup.py --quiet build_ext --inplace
 
 $(VENV)/.hcomm-installed: pyproject.toml | $(BIN)/pip
@@ -198,11 +201,28 @@ $(VENV)/.hcomm-dev-installed: pyproject.toml | $(BIN)/pip
 	@touch $@ $(VENV)/.hcomm-installed
 
 $(PEERS)/bin/mpirun:
-	micromamba create -y -p $(abspath $(PEERS)) -c conda-forge python=3.11 pip pytorch-cpu openmpi mpi4py
+	micromamba create -y -p $(abspath $(PEERS)) -c conda-forge python=3.11 pip pytorch-cpu=2.13 openmpi mpi4py
 
-$(PEERS)/.hcomm-installed: pyproject.toml | $(PEERS)/bin/mpirun
-	$(PEERS)/bin/python $(INSTALL) -e '.[compile]' expecttest
+$(PEERS)/.hcomm-installed: | $(PEERS)/bin/mpirun
+$(NEWEST)/.hcomm-installed: | $(NEWEST)/bin/torchrun
+$(PYPI)/.hcomm-installed: | $(PYPI)/bin/pip
+$(addsuffix /.hcomm-installed,$(PEERS) $(NEWEST) $(PYPI)): pyproject.toml
+	$(@D)/bin/python $(INSTALL) -e '.[compile,torch]' expecttest
 	@touch $@
+
+$(NEWEST)/bin/torchrun:
+	micromamba create -y -p $(abspath $(NEWEST)) -c conda-forge pip 'pytorch-cpu>=2.14'
+
+$(PYPI)/bin/pip:
+	$(PYTHON) -m venv $(PYPI)
+
+.PHONY: test-torch-newest test-torch-pypi
+test-torch-newest: $(NEWEST)/.hcomm ## Runs the torch backend's tests on conda-forge's newest torch
+test-torch-pypi: $(PYPI)/.hcomm ## The same on PyPI's newest torch, which takes 6 GB
+test-torch-newest: TORCH = $(NEWEST)
+test-torch-pypi: TORCH = $(PYPI)
+test-torch-newest test-torch-pypi: $(VENV)/.hcomm-dev
+	PEERS=$(TORCH) $(BIN)/python -m pytest -n 2 tests/torch_backend $(ARGS)
 
 # The frameworks that are too heavy for CI have an environment of their own. With Python 3.11, it shares the modules that
 # were compiled for $(PEERS).

@@ -10,7 +10,7 @@ from benchmarks.contenders import Contender
 
 LAYERS, WIDTH = 6, 2048  # 25 million parameters.
 BATCH = 8
-RATIO_TARGET = 1.2
+RATIO_TARGET = 1.3
 _WARM_UP_STEPS, _STEPS_PER_TURN = 2, 4
 
 

@@ -102,8 +102,6 @@ class Torch:
         import torch
         import torch.distributed as dist
 
-        importlib.import_module("hcomm.torch")  # Registers the backend.
-
         self._torch, self._dist = torch, dist
         self.rank, self.size = int(os.environ["HCOMM_RANK"]), int(os.environ["HCOMM_SIZE"])
         store = dist.FileStore(os.environ["GLOO_STORE_FILE"], self.size)

@@ -11,7 +11,7 @@ import torch
 
 _CPU = torch.device("cpu")
 _storage_at = torch._C._construct_storage_from_data_pointer  # noqa: SLF001
-_swap_memory = torch.UntypedStorage._swap_data_ptr_  # noqa: SLF001
+_swap_memory = torch.UntypedStorage._swap_data_ptr_
 
 # The garbage collector can finalise a `Work`, and so unpin, on a thread that holds the lock.
 _lock = threading.RLock()

@@ -17,6 +17,7 @@ from hcomm._streams.events import event_after
 from hcomm.torch._errors import for_torch, raising_for_torch
 from hcomm.torch._operands import Operands
 from hcomm.torch._pins import pin, unpin, unpin_all
+from hcomm.torch._profiling import is_profiling, profiled
 from hcomm.torch._reductions import reduction_of
 from hcomm.torch._tensors import plain_view
 from hcomm.torch._work import QueuedWork, TransferWork, Work
@@ -25,7 +26,6 @@ from hcomm_proto.errors import HcommError, InvalidArgumentError
 
 Tensors = Sequence[Any]
 
-_is_profiling = torch.autograd._profiler_enabled  # noqa: SLF001
 _UNSET = torch.distributed.AllreduceOptions().timeout
 
 
@@ -103,7 +103,7 @@ class Runner:
     # These two take the commonest calls straight to compiled code. They give None for a call that is not plain.
 
     def all_reduce_plainly(self, tensors: Tensors, opts: Any) -> Work | None:
-        if opts.asyncOp or len(tensors) != 1 or (array := plain_view(tensor := tensors[0])) is None or _is_profiling():
+        if opts.asyncOp or len(tensors) != 1 or (array := plain_view(tensor := tensors[0])) is None or is_profiling():
             return None
         key = hash(opts.reduceOp), tensor.dtype  # The hash is the op's number, and the quickest way to it.
         if not (name := self._plain_reductions.get(key)):
@@ -119,7 +119,7 @@ class Runner:
         return Work(tensors)
 
     def transfer_plainly(self, is_send: bool, tensors: Tensors, peer: int | None, tag: int) -> Work | None:
-        if len(tensors) != 1 or (array := plain_view(tensors[0])) is None or _is_profiling():
+        if len(tensors) != 1 or (array := plain_view(tensors[0])) is None or is_profiling():
             return None
         storages = [pin(tensors[0].untyped_storage())]
         if not (started := transfer_shortcuts.start(self._queue, is_send, array, peer, tag, self.timeout_s)):
@@ -140,16 +140,11 @@ class Runner:
         return self.timeout_s if timeout == _UNSET else max(timeout.total_seconds(), 0) or self.timeout_s
 
     def _with_operands(self, name: str, start: Callable[[Operands], Work]) -> Work:
-        """Calls `start`, and unpins what it has not handed to its `Work`. torch's profiler sees the call to its end."""
+        """Calls `start`, and unpins what it has not handed to its `Work`."""
         operands = Operands(self.place.size)
         try:
-            if not _is_profiling():
+            with profiled(name):
                 return start(operands)
-            with torch.profiler.record_function(f"hcomm:{name}") as record:
-                work = start(operands)
-                if work.future():
-                    record._call_end_callbacks_on_future(work.get_future())  # noqa: SLF001
-                return work
         except HcommError as error:
             raise for_torch(error) from error.__cause__
         finally:

@@ -13,6 +13,7 @@ from hcomm._state import process
 from hcomm._streams.transfer_shortcuts import StartedTransfer
 from hcomm.torch._errors import for_torch, raising_for_torch
 from hcomm.torch._pins import unpin_all
+from hcomm.torch._profiling import profiled
 from hcomm_proto.errors import HcommError
 
 _CALLBACK_THREAD = "hcomm-torch-callback"
@@ -80,7 +81,7 @@ class QueuedWork(Work):
 
     def wait(self, timeout: datetime.timedelta | None = None) -> bool:
         try:
-            with raising_for_torch():
+            with profiled("wait"), raising_for_torch():
                 hcomm.Work(self.future()).wait(timeout.total_seconds() if timeout else None)
         finally:
             self.is_completed()  # A future wakes its waiters before it runs its callbacks, so this unpins too.

@@ -35,7 +35,5 @@ for check in (*results.CHECKS, *memory.CHECKS, *groups.CHECKS):
         check()
     except BaseException:
         traceback.print_exc()
-        if os.environ.get("KEEP"):
-            continue
         os._exit(1)  # The exit handler would wait for the other ranks.
 threading.Thread(target=after_the_main_thread).start()

@@ -1,8 +1,10 @@
 """Checks of what surrounds the calls: groups, timeouts, errors, futures and the profiler."""
 
 import datetime
+import gc
 import pickle
 import warnings
+from collections import Counter
 
 import torch
 import torch.distributed as dist
@@ -19,6 +21,15 @@ def attributes():
     assert HCOMM._device_types == [cpu] and HCOMM._get_backend(cpu).name() == "hcomm"
     assert dist.distributed_c10d._resolve_process_group(HCOMM.group_name) is HCOMM
     assert dist.new_group(backend="cpu:gloo").name() == "gloo"  # Having hcomm installed changes nothing for others.
+
+
+def properties():
+    """torch 2.14 crashes on reading one that the backend does not override."""
+    backend = HCOMM._get_backend(torch.device("cpu"))
+    supported = {name for name in dir(backend) if "supports_" in name and getattr(backend, name) is True}
+    assert supported <= {"supports_shrinking"}, supported
+    if hasattr(type(backend), "options"):
+        raises(RuntimeError, "options", lambda: backend.options)
 
 
 def sharing_a_group():
@@ -79,14 +90,23 @@ def timeouts():
 
 
 def profiler():
+    def profile_calls():
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            send = dist.isend(data(3), (RANK + 1) % SIZE, HCOMM)
+            dist.recv(data(3), (RANK - 1) % SIZE, HCOMM)
+            send.wait()
+            late = [dist.broadcast(data(3), 0, HCOMM, async_op=True) for _ in range(50)]
+        return profile.events(), late
+
+    # The broadcasts end after the profile has stopped. A range that ended with them would overwrite the events.
+    events, late = held_back(profile_calls)
+    torch.futures.wait_all([work.get_future() for work in late])
+    gc.collect()
+    names = Counter(event.name for event in events if event.name.startswith("hcomm:"))
+    assert names == {"hcomm:broadcast": 50, "hcomm:recv": 1, "hcomm:send": 1, "hcomm:wait": 2}, names
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         dist.all_reduce(data(3), group=HCOMM)
-        dist.broadcast(data(3), 0, HCOMM, async_op=True).get_future().wait()
-        send = dist.isend(data(3), (RANK + 1) % SIZE, HCOMM)
-        dist.recv(data(3), (RANK - 1) % SIZE, HCOMM)
-        send.wait()
-    names = sorted(event.name for event in profile.events() if event.name.startswith("hcomm:"))
-    assert names == ["hcomm:all_reduce", "hcomm:broadcast", "hcomm:recv", "hcomm:send"], names
+    assert [event.name for event in profile.events() if event.name.startswith("hcomm:")] == ["hcomm:all_reduce"]
 
 
-CHECKS = attributes, sharing_a_group, callbacks, errors, timeouts, profiler
+CHECKS = attributes, properties, sharing_a_group, callbacks, errors, timeouts, profiler
