@@ -18,6 +18,9 @@ from hcomm_torch_plugin import BACKEND_NAME
 # The calls that a backend and a group both have.
 _CALLS = [name for name in vars(Calls) if not name.startswith("_") and name != "monitored_barrier"]
 _count_dispatch_modes = torch._C._len_torch_dispatch_stack  # noqa: SLF001
+_without_dispatch_on = torch._C._ExcludeDispatchKeyGuard  # noqa: SLF001
+_keys, _Key = torch._C.DispatchKeySet, torch._C.DispatchKey  # noqa: SLF001
+_LAZY_VIEWS = _keys(_Key.Conjugate) | _keys(_Key.Negative)
 
 # Its `work` is what the backend last returned to this thread, during a call of a `ProcessGroup`.
 _latest = threading.local()
@@ -69,10 +72,12 @@ class Backend(c10d.Backend):  # type: ignore[misc]
 
 
 class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
-    """A group whose only backend is hcomm. It differs from torch's own in two ways.
+    """A group whose only backend is hcomm. It differs from torch's own in three ways.
 
     It returns hcomm's `Work`, and not torch's wrapper of it. The wrapper has no `exception`, and in torch 2.14 it never
     says that it is complete, or who sent a message.
+
+    It lets lazy conjugates and negations reach the backend. torch would pass on copies, and so lose the results.
 
     And it hands plain blocking all-reduces, sends and receives straight to the backend, since torch's dispatch takes
     longer than a small one does.
@@ -121,7 +126,8 @@ def _dispatching(name: str) -> Callable[..., Any]:
     def method(self: ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
         _latest.work = None
         try:
-            wrapper = torchs_method(self, *args, **kwargs)
+            with _without_dispatch_on(_LAZY_VIEWS):
+                wrapper = torchs_method(self, *args, **kwargs)
             return getattr(_latest, "work", None) or wrapper
         finally:
             vars(_latest).clear()

@@ -14,9 +14,10 @@ from hcomm_proto import errors
 E = TypeVar("E", bound=BaseException | None)
 
 _TIMEOUT_ADVICE = "; if ranks are only slow, give a longer timeout to init_process_group or new_group"
+_BASES: list[type] = [errors.HcommError, *errors.HcommError.__subclasses__()]
 _SUBCLASSES = {
     base: type(base.__name__, (base, DistBackendError), {"__module__": __name__, "__doc__": base.__doc__})
-    for base in (errors.HcommError, *errors.HcommError.__subclasses__())
+    for base in _BASES
     if base.__module__ == "hcomm"
 }
 globals().update({subclass.__name__: subclass for subclass in _SUBCLASSES.values()})  # pickle looks for them here.

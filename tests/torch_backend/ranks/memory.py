@@ -7,7 +7,7 @@ import sys
 
 import torch
 import torch.distributed as dist
-from comparing import HCOMM, RANK, SIZE, compare, data, each_rank, held_back, raises, same, total
+from comparing import HAS_PYTHON_BACKENDS, HCOMM, RANK, SIZE, compare, data, each_rank, held_back, raises, same, total
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import hcomm
@@ -26,7 +26,8 @@ def views():
 
     dist.all_reduce(parameter := torch.nn.Parameter(data(3)), group=HCOMM)
     same(parameter.data, total(3))
-    raises(RuntimeError, "meta", dist.send, torch.ones(3, device="meta"), AFTER, HCOMM)
+    if not HAS_PYTHON_BACKENDS:  # Later versions answer such a call themselves, for every backend.
+        raises(RuntimeError, "meta", dist.send, torch.ones(3, device="meta"), AFTER, HCOMM)
     raises(
         hcomm.InvalidArgumentError, "one tensor for each rank", dist.all_gather, [torch.ones(2)], torch.ones(2), HCOMM
     )
