@@ -143,11 +143,8 @@ MAIN_GROUPS = {
 # Cells that have no target against an MPI. Gloo is slow to start and to run, so these are measured only on request.
 GLOO_GROUPS = {
     "grpc": [*_row("grpc", "gloo", [2, 4], (None, None, None, 0.45, 0.4))],
-    "torch": [
-        *_row("torch", "gloo", [2], (45, 45, 22, 5.5, 4.5)),
-        *_row("torch", "gloo", [4], (5, 5, 2, 2, 2)),
-        *_row("torch", "gloo", [2], [8], "send_recv"),
-    ],
+    "torch": [*_row("torch", "gloo", [2], (45, 45, 22, 5.5, 4.5)), *_row("torch", "gloo", [4], (5, 5, 2, 2, 2))],
+    "torch-round-trip": [*_row("torch", "gloo", [2], [8], "send_recv")],
     "lap": [
         *_row("shm", "gloo", [3, 4], [1] * len(SIZES), "send_recv"),
         *_row("tcp", "gloo", [3, 4], [0.9] * len(SIZES), "send_recv"),

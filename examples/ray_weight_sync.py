@@ -92,7 +92,8 @@ class InferenceActor:
         """Takes each step's weights, until the last. If the trainer is lost, the actor keeps those that it has."""
         # A broadcast that fails leaves part of a step's weights, so they do not go straight into the served model.
         incoming = make_model().eval()
-        with hcomm.join(root_info) as comm:
+        comm = hcomm.join(root_info)
+        try:
             while True:
                 try:
                     step, is_last = broadcast_weights(comm, incoming)
@@ -106,6 +107,8 @@ class InferenceActor:
                     comm = comm.shrink(exclude=error.ranks)
                     if comm.previous_ranks[0] != 0:  # The trainer was lost too.
                         raise
+        finally:
+            comm.destroy()
 
 
 def start_actor(root_info):

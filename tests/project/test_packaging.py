@@ -17,7 +17,12 @@ BUILD_DEADLINE_S = 600
 pytestmark = pytest.mark.timeout(2 * BUILD_DEADLINE_S)
 
 CHECKOUT = Path(__file__).parents[2]
-PACKAGES = {"hcomm": "client/hcomm", "hcomm_service": "hcomm_service", "hcomm_proto": "proto/hcomm_proto"}
+PACKAGES = {
+    "hcomm": "client/hcomm",
+    "hcomm_torch_plugin": "client/hcomm_torch_plugin",
+    "hcomm_service": "hcomm_service",
+    "hcomm_proto": "proto/hcomm_proto",
+}
 PIP = ["-m", "pip", "--quiet", "--disable-pip-version-check"]
 OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
 MODULE_SUFFIX = sysconfig.get_config_var("EXT_SUFFIX")

@@ -9,18 +9,16 @@ from typing import Any, TypeVar
 
 import torch.distributed
 
-from hcomm._state.process import backend
+from hcomm._init import key_value_store
 from hcomm_proto import clock
 from hcomm_proto.config import routes
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import CommTimeoutError, ConnectError, name_ranks
 from hcomm_proto.net.address import Address
 from hcomm_proto.root_info import Root
-from hcomm_proto.v1 import daemon_pb2
 
 T = TypeVar("T")
 
-_POLL_S = 0.01
 _STORE_TIMEOUT_S_MAX = 86400.0
 
 
@@ -59,32 +57,11 @@ def _hosts_of_ranks(store: Any, size: int, timeout_s: float) -> list[str]:
     while missing := [rank for rank in missing if not store.check([f"host/{rank}"])]:
         if clock.running_s() >= deadline_s:
             raise CommTimeoutError(f"{name_ranks(missing)} did not start to join within {timeout_s:g} s", missing)
-        time.sleep(_POLL_S)
+        time.sleep(key_value_store.POLL_S)
     return [store.get(f"host/{rank}").decode() for rank in range(size)]
 
 
 def join(store: Any, key: str, rank: int, root_host: str, settings: Settings, join_at: Callable[[Root], T]) -> T:
-    """Joins through a store: rank 0 opens a rendezvous and publishes it under `key`, and all ranks call `join_at`.
-
-    `root_host` is the name by which the other ranks reach rank 0's host. Anyone can read a store, so the job's secret
-    is masked with the token. A store that recovery made has a `secret` for that, since a newcomer may lack the token.
-    """
+    """As `key_value_store.join`. A store that recovery made has a `secret`, since a newcomer may lack the token."""
     mask_key = getattr(without_prefixes(store), "secret", None) or settings.token.encode()
-    if rank == 0:
-        root = backend(settings).get_root_info(settings, root_host)
-        store.set(key, root.to_proto(mask_key).SerializeToString())
-        return join_at(root)
-    # A store outlives a restart, so the value may be a dead attempt's. Rank 0 then replaces it.
-    failure: Exception = CommTimeoutError(f"rank 0 did not start to join within {settings.connect_timeout:g} s", [0])
-    tried, deadline_s = b"", clock.running_s() + settings.connect_timeout
-    while clock.running_s() < deadline_s:
-        if store.check([key]) and (encoded := store.get(key)) != tried:
-            tried = encoded
-            try:
-                return join_at(Root.from_proto(daemon_pb2.RootInfo.FromString(encoded), mask_key))
-            except ConnectError as error:
-                if error.ranks:  # The rendezvous was open, and a member is at fault.
-                    raise
-                failure = error
-        time.sleep(_POLL_S)
-    raise failure
+    return key_value_store.join(store, key, mask_key, rank, root_host, settings, join_at)

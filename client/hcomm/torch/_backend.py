@@ -1,5 +1,6 @@
 """hcomm as a torch `Backend`, and the process group around it. Both need torch 2.14 or later."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -86,6 +87,8 @@ class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
     def __init__(self, store: Any, backend: Backend) -> None:
         super().__init__(store, backend.rank(), backend.size())
         self.calls, self._backend = backend.calls, backend
+        # torch's check for NaNs, like a dispatch mode, sees only the calls that torch dispatches.
+        self._must_dispatch = (lambda: 1) if os.environ.get("TORCH_DIST_NAN_CHECK") == "1" else _count_dispatch_modes
         self._register_backend(torch.device("cpu"), self.BackendType.CUSTOM, backend)
         self._set_default_backend(self.BackendType.CUSTOM)
 
@@ -94,19 +97,20 @@ class ProcessGroup(c10d.ProcessGroup):  # type: ignore[misc]
 
     def allreduce(self, /, *args: Any, **kwargs: Any) -> Any:
         is_long_form = len(args) == 2 and type(args[0]) is list and type(args[1]) is c10d.AllreduceOptions
-        if is_long_form and not _count_dispatch_modes() and (work := self.calls.all_reduce_plainly(*args)):
+        if is_long_form and not self._must_dispatch() and (work := self.calls.all_reduce_plainly(*args)):
             return work
         return _dispatched["allreduce"](self, *args, **kwargs)
 
-    def send(self, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 3 and not _count_dispatch_modes() and (work := self.calls.transfer_plainly(True, *args)):
-            return work
-        return _dispatched["send"](self, *args, **kwargs)
+    def send(self, tensors: Any, dstRank: int, tag: int = 0) -> Any:
+        work = None if self._must_dispatch() else self.calls.transfer_plainly(True, tensors, dstRank, tag)
+        return work or _dispatched["send"](self, tensors, dstRank, tag)
 
-    def recv(self, /, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 3 and not _count_dispatch_modes() and (work := self.calls.transfer_plainly(False, *args)):
-            return work
-        return _dispatched["recv"](self, *args, **kwargs)
+    def recv(self, tensors: Any, srcRank: int, tag: int = 0) -> Any:
+        work = None if self._must_dispatch() else self.calls.transfer_plainly(False, tensors, srcRank, tag)
+        return work or _dispatched["recv"](self, tensors, srcRank, tag)
+
+    def recv_anysource(self, tensors: Any, tag: int = 0) -> Any:
+        return _dispatched["recv_anysource"](self, tensors, tag)
 
 
 def _noting_work(call: Callable[..., Work]) -> Callable[..., Work]:

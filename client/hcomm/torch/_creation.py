@@ -1,7 +1,6 @@
 """Makes what torch asks for when a program names the backend: a communicator, and a backend or group around it."""
 
 import dataclasses
-import os
 import sys
 import traceback
 import warnings
@@ -15,6 +14,7 @@ from hcomm._init import api, torch_store
 from hcomm.torch import _backend, _group
 from hcomm.torch._errors import raising_for_torch
 from hcomm_proto.config.settings import Settings
+from hcomm_proto.errors import NotSupportedError
 from hcomm_torch_plugin import BACKEND_NAME
 
 _HAS_PYTHON_BACKENDS = hasattr(dist.distributed_c10d._DistributedBackendOptions, "process_group")  # noqa: SLF001
@@ -26,13 +26,17 @@ adopted: ContextVar[Communicator | None] = ContextVar("adopted", default=None)
 def create(options: Any, config: Any) -> Any:
     """torch calls it on every rank of a new group, with the user's `pg_options` as `config`."""
     with raising_for_torch():
+        others = _other_backends()
+        if others and _HAS_PYTHON_BACKENDS and dist.get_debug_level() == dist.DebugLevel.DETAIL:
+            raise NotSupportedError(
+                f"with TORCH_DISTRIBUTED_DEBUG=DETAIL, torch cannot put hcomm in one group with {' or '.join(others)}; "
+                "use INFO, or make a second group. hcomm always checks that the ranks' calls match"
+            )
         comm = adopted.get() or _join(options, config)
         if _HAS_PYTHON_BACKENDS:
             backend = _backend.Backend(comm)
-            if _other_backends() or _is_torch_checking_calls():
-                return backend
-            return _backend.ProcessGroup(options.process_group.get_group_store(), backend)
-        if others := _other_backends():
+            return backend if others else _backend.ProcessGroup(options.process_group.get_group_store(), backend)
+        if others:
             warnings.warn(
                 f"before torch 2.14, hcomm cannot share a group, so this one has no {' or '.join(others)}; "
                 "upgrade torch, or make a second group",
@@ -64,8 +68,3 @@ def _other_backends() -> list[str]:
         if frame.f_code.co_name == "_new_process_group_helper" and (config := frame.f_locals.get("backend_config")):
             return sorted(set(config.get_device_backend_map().values()) - {BACKEND_NAME})
     return ["other backend"]
-
-
-def _is_torch_checking_calls() -> bool:
-    """Its checks must see every call, which they do only in a group of its own."""
-    return bool(dist.get_debug_level() == dist.DebugLevel.DETAIL or os.environ.get("TORCH_DIST_NAN_CHECK") == "1")

@@ -1,10 +1,19 @@
-"""Keeps a `DistributedDataParallel` wrapper from disturbing the one that replaces it after a failure."""
+"""What hcomm must know of `DistributedDataParallel`, so that a program can go on after a failure in a step."""
 
 import gc
+from types import FrameType
 from typing import Any
 
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+
+
+def is_reducing(caller: FrameType | None) -> bool:
+    """Whether a call comes from a wrapper during a backward pass: straight from its C++, or through a hook."""
+    hook = None
+    while caller and caller.f_code.co_name != "_engine_run_backward":
+        hook, caller = caller, caller.f_back
+    return caller is not None and (hook is None or dist.GradBucket in map(type, hook.f_locals.values()))
 
 
 def abandon_steps(group: Any) -> None:

@@ -1,7 +1,8 @@
 """Keeps a tensor's memory in place while the engine has its address.
 
-Holding the storage is not enough, since resizing it frees the memory. So a *pinned* storage hands its memory to a
-private one, and keeps a pointer that it does not own. torch refuses to resize such a storage.
+Holding the storage is not enough, since resizing it or moving it to shared memory frees the memory. So a *pinned*
+storage hands its memory to a private one, and keeps a pointer that it does not own. torch refuses to resize such a
+storage.
 """
 
 import threading
@@ -24,7 +25,7 @@ def pin(storage: Any) -> Any:
     with _lock:
         if owners := _owners.get(id(storage)):
             owners.append(owners[0])
-        elif storage.resizable():
+        elif storage.resizable() or not storage.is_shared():
             owner = _storage_at(storage.data_ptr(), _CPU, storage.nbytes())
             _swap_memory(storage, owner)
             _owners[id(storage)] = [owner]

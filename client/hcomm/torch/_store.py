@@ -50,6 +50,11 @@ class Store(dist.Store):  # type: ignore[misc]
             self._raise_if_broken()
         return are_set
 
+    def set_timeout(self, timeout: datetime.timedelta) -> None:
+        super().set_timeout(timeout)
+        if "_connected" in vars(self):
+            self._connected.set_timeout(timeout)
+
     def clone(self) -> "Store":
         return self
 

@@ -11,6 +11,7 @@ import torch
 import hcomm
 from hcomm._state import process
 from hcomm._streams.transfer_shortcuts import StartedTransfer
+from hcomm.torch import _ddp
 from hcomm.torch._errors import for_torch, raising_for_torch
 from hcomm.torch._pins import unpin_all
 from hcomm.torch._profiling import profiled
@@ -58,9 +59,9 @@ class Work(torch.distributed.Work):  # type: ignore[misc]
             future.add_done_callback(lambda _: _run_callbacks(ended))
         else:
             ended.set_result(None)
-        # torch turns the error of a future into plain text. DDP's reducer, which calls from C++, waits for its futures
-        # as the backward pass ends. Waiting there first lets `backward` raise the error itself, with its `ranks`.
-        if (caller := sys._getframe().f_back) and caller.f_code.co_name == "_engine_run_backward":  # noqa: SLF001
+        # torch turns the error of a future into plain text. DDP waits for its futures as the backward pass ends.
+        # Waiting there first lets `backward` raise the error itself, with its `ranks`.
+        if _ddp.is_reducing(sys._getframe().f_back):  # noqa: SLF001
             torch.autograd.Variable._execution_engine.queue_callback(self.wait)  # noqa: SLF001
         return outcome
 

@@ -2,9 +2,11 @@
 
 import datetime
 import gc
+import os
 import pickle
 import warnings
 from collections import Counter
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -48,6 +50,20 @@ def sharing_a_group():
     send.wait()
     same([blocking, queued, ranks, received], [total(3), total(3), each_rank(int), data(2, rank=(RANK - 1) % SIZE)])
     dist.destroy_process_group(group)
+
+
+def torchs_own_checks():
+    dist.set_debug_level(dist.DebugLevel.DETAIL)
+    with mock.patch.dict(os.environ, TORCH_DIST_NAN_CHECK="1"):
+        group = dist.new_group(backend="hcomm")
+    if HAS_PYTHON_BACKENDS:
+        raises(hcomm.NotSupportedError, "DETAIL", dist.new_group, backend="cpu:hcomm,cuda:gloo")
+        raises(RuntimeError, "NaN", dist.all_reduce, torch.tensor([torch.nan]), group=group)
+    dist.set_debug_level(dist.DebugLevel.OFF)
+    send = dist.isend(data(2), (RANK + 1) % SIZE, group)
+    assert dist.recv(torch.zeros(2), group=group) == (RANK - 1) % SIZE and send.wait() and send.is_completed()
+    dist.all_reduce(summed := data(3), group=group)
+    same(summed, total(3))
 
 
 def callbacks():
@@ -109,4 +125,4 @@ def profiler():
     assert [event.name for event in profile.events() if event.name.startswith("hcomm:")] == ["hcomm:all_reduce"]
 
 
-CHECKS = attributes, properties, sharing_a_group, callbacks, errors, timeouts, profiler
+CHECKS = attributes, properties, sharing_a_group, torchs_own_checks, callbacks, errors, timeouts, profiler

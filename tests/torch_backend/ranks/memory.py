@@ -123,6 +123,19 @@ def resizing_during_a_call():
         assert tensor.resize_(2 * count).numel() == 2 * count
 
 
+def sharing_memory_during_a_call():
+    """As a queue of torch.multiprocessing does. It frees the old memory, even if the storage cannot be resized."""
+    count = 1 << 24
+    message = torch.full((count,), RANK + 1.0)
+    message.numpy()
+    send = HCOMM.send([message], AFTER)
+    message.share_memory_()
+    dist.barrier()
+    HCOMM.recv([received := torch.zeros(count)], BEFORE).wait()
+    send.wait()
+    assert received.eq(BEFORE + 1).all() and message.is_shared() and message.eq(RANK + 1).all()
+
+
 def progress_without_the_gil():
     """Rank 0 holds the GIL until rank 1 has finished two calls that need all of rank 0's data."""
     tensor, message, path = data(1 << 22), data(1 << 22), os.path.join(sys.argv[1], "finished")
@@ -151,5 +164,6 @@ CHECKS = (
     overlapping_outputs,
     freed_storage,
     resizing_during_a_call,
+    sharing_memory_during_a_call,
     progress_without_the_gil,
 )

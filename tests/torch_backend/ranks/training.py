@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
 import torch.distributed.checkpoint as checkpoint
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -125,11 +126,13 @@ def timeouts_of_stores():
             raise AssertionError("a group of two was made with one rank")
 
 
-def failure_in_backward():
-    model = DistributedDataParallel(torch.nn.Linear(8, 1))
+def failure_in_backward(hook):
+    model = DistributedDataParallel(torch.nn.Linear(8, 1), process_group=(group := dist.new_group()))
+    if hook:
+        model.register_comm_hook(group, hook)
     loss = model(batch(RANK, 0)).sum()
     if RANK == 1:
-        dist.group.WORLD.abort()
+        group.abort()
         return
     try:
         loss.backward()
@@ -151,6 +154,7 @@ dist.destroy_process_group()
 timeouts_of_stores()
 
 dist.init_process_group("hcomm", f"tcp://{TCP_ADDRESS}", rank=RANK, world_size=SIZE)
-failure_in_backward()
+failure_in_backward(None)
+failure_in_backward(fp16_compress_hook)
 dist.destroy_process_group()
 print("all is well")
