@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from hcomm._communicator import Communicator
 from hcomm._init import api, torch_store
-from hcomm.torch import _backend, _group
+from hcomm.torch import _backend, _group, _shrink_group
 from hcomm.torch._errors import raising_for_torch
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import NotSupportedError
@@ -34,6 +34,7 @@ def create(options: Any, config: Any) -> Any:
             )
         comm = adopted.get() or _join(options, config)
         if _HAS_PYTHON_BACKENDS:
+            _shrink_group.install()
             backend = _backend.Backend(comm)
             return backend if others else _backend.ProcessGroup(options.process_group.get_group_store(), backend)
         if others:

@@ -139,7 +139,7 @@ def _calls_of(group: Any) -> Calls:
         )
     is_on_cpu = torch.device("cpu") in group._device_types  # noqa: SLF001
     backend = group._get_backend(torch.device("cpu")) if is_on_cpu else None  # noqa: SLF001
-    if not isinstance(calls := getattr(getattr(backend, "wrapped_pg", backend), "calls", None), Calls):
+    if not isinstance(calls := getattr(backend, "calls", None), Calls):
         raise InvalidArgumentError(f"this group uses {dist.get_backend(group)}; make it with backend={BACKEND_NAME!r}")
     return calls
 

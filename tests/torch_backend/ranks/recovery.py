@@ -152,7 +152,9 @@ def use_shrink_group(name):
         shrink()
     else:
         dist.shrink_group([1])
-    torch.nn.parallel.DistributedDataParallel(model.module)(torch.full((2,), 3.0 * name)).sum().backward()
+    assert dist.group.WORLD.name() == "hcomm"
+    successor = torch.nn.parallel.DistributedDataParallel(model.module)  # Once freed, it would reduce nothing.
+    successor(torch.full((2,), 3.0 * name)).sum().backward()
     assert torch.allclose(net.weight.grad, torch.tensor(2.0 + 5 + NEWCOMER)), net.weight.grad
     check_world(name, [2, 5, NEWCOMER], [0, 2, 3])
     meetings[3].wait()
