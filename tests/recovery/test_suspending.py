@@ -1,5 +1,6 @@
 """suspend, clean and resume."""
 
+import contextlib
 import gc
 import os
 import signal
@@ -196,6 +197,9 @@ def meet_again_and_again(comm):
             else:
                 comm.resume()
             Checker(comm).check(SMALL, operations=["all_reduce", "send_recv"])
+            # A rank that goes on to the next turn ends the calls that others are still in, so only this may be one.
+            with contextlib.suppress(hcomm.SuspendedError, hcomm.PeerLostError):
+                comm.barrier()
 
     def usage():
         return np.array([psutil.Process().num_fds(), threading.active_count()])

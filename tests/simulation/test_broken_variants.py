@@ -130,7 +130,6 @@ VARIANTS = [
     (LivenessView, "hear", confirms_after_leaving, agreement.confirmation_while_leaving, 4, "two memberships"),
     (Liveness, "hand_over", never_hands_over, liveness.departures, 8, "has not heard of all|false alarm"),
     (Liveness, "_tell_watcher", takes_any_watcher_for_busy, leave_during_an_outage, 2, "false alarm|no majority"),
-    (Liveness, "note_growing", reports_ranks_that_grew_first, grow_with_a_slow_member, 4, "false alarm"),
     (Watch, "_ask_again", never_asks_again, harmless(events.pause), 3, "false alarm"),
     (Watch, "_ask_again", never_asks_again, harmless(events.resets), 3, "false alarm"),
     (Participant, "abstain", never_abstains, agreement.shrink_as_others_leave, 3, "no majority"),
@@ -174,3 +173,10 @@ def test_both_sides_of_a_firewall_would_go_on_if_a_refusal_proved_death(monkeypa
     replacements = [(Quorum, "is_quorum", takes_a_refusal_for_death), (Quorum, "frozen", frozen)]
     assert_caught(monkeypatch, replacements, firewall_after_grow, 3, "two memberships")
     assert_caught(monkeypatch, replacements, agreement.split_after_grow, 5, "two memberships")
+
+
+def test_reporting_ranks_that_grew_first_is_caught(monkeypatch):
+    # On this network the grow's result comes within the wait for a leaver's news. It must not depend on that.
+    monkeypatch.setattr("hcomm_service.health.liveness._NEWS_AFTER_SILENCE_S", 0)
+    variant = Liveness, "note_growing", reports_ranks_that_grew_first
+    assert_caught(monkeypatch, [variant], grow_with_a_slow_member, 4, "false alarm")
