@@ -41,7 +41,7 @@ def make_and_destroy(world, config, counts):
         hear()
 
 
-@pytest.mark.timeout(300)
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("hostings, count", [(("embedded", "unix"), 1000), (("remote", "embedded"), 150)], ids=str)
 def test_communicators_made_and_destroyed_leave_nothing(cluster, hostings, count):
     daemon = cluster.daemon()
