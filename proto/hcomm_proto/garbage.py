@@ -13,7 +13,18 @@ import itertools
 # A full collection takes tens of milliseconds, so it is not made after every epoch.
 EPOCHS_PER_COLLECTION = 16
 
+_M_ARENA_MAX = -8  # As in glibc's malloc.h.
+
 _ended_counts = itertools.count(1)
+
+
+def use_one_arena() -> None:
+    """Has all of glibc's threads allocate from one heap. Only a process that is hcomm's own may call it.
+
+    Each arena keeps the most that it has ever held, so with many a daemon grows for thousands of epochs.
+    """
+    with contextlib.suppress(AttributeError):  # Other C libraries lack the call.
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def note_epoch_end() -> None:

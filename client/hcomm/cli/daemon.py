@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from hcomm_proto import garbage
 from hcomm_proto.config.settings import Config, Settings, read_token
 from hcomm_proto.limits import CONNECTIONS_PER_LINK_MAX
 from hcomm_proto.net.address import UNIX_SCHEME, Address
@@ -64,6 +65,7 @@ def daemon(
     except ValueError as error:
         raise click.BadParameter(f"{metrics!r} {error}", param_hint="--metrics") from None
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", level=log_level.upper())
+    garbage.use_one_arena()
     path = socket_path and socket_path.removeprefix(UNIX_SCHEME)
     with asyncio.Runner(loop_factory=ControlLoop) as runner:
         runner.run(
