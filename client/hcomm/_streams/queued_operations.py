@@ -5,18 +5,18 @@ The methods are only declared here. Their checks and logic are in `hcomm._ops`, 
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from hcomm._ops import collectives, transfers, uneven
+from hcomm._ops import collectives, uneven
 from hcomm._ops.jobs import Place
-from hcomm._ops.transfers import Recv, Send
-from hcomm._streams.forms import queued, queued_batch
+from hcomm._streams.forms import queued
 from hcomm._streams.queue import CallQueue
+from hcomm._streams.queued_transfers import QueuedTransfers
 from hcomm._streams.work import Work
 
 
-class QueuedOperations:
+class QueuedOperations(QueuedTransfers):
     """Each method checks its arguments, raises at once if they are wrong, and otherwise queues the call."""
 
     def __init__(self, place: Place, queue: CallQueue) -> None:
@@ -310,50 +310,4 @@ class QueuedOperations:
 
         Returns:
             A `Work`. Its result: a list with a copy of each rank's `obj`.
-        """
-
-    @queued_batch(transfers.send)
-    def send(self, /, x: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> Work[None]:
-        """Queues `Communicator.send`, and returns at once.
-
-        Sends `x` to one rank.
-
-        Args:
-            x: The array to send.
-            dst: The rank to send to, which may be this one.
-            tag: A number that the receive must give too.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-
-        Returns:
-            A `Work`. Its result: None.
-        """
-
-    @queued_batch(transfers.recv)
-    def recv(self, /, out: Any, src: int | None = None, *, tag: int = 0, timeout: float | None = None) -> Work[int]:
-        """Queues `Communicator.recv`, and returns at once.
-
-        Receives the next message that has `tag` into `out`.
-
-        Args:
-            out: The array to fill. It needs the dtype and the number of elements that were sent.
-            src: The rank to receive from, or None for any.
-            tag: The number that the send gave.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-
-        Returns:
-            A `Work`. Its result: the sender's rank.
-        """
-
-    @queued_batch(transfers.batch_send_recv)
-    def batch_send_recv(self, /, ops: Iterable[Send | Recv], *, timeout: float | None = None) -> Work[list[int | None]]:
-        """Queues `Communicator.batch_send_recv`, and returns at once.
-
-        Runs several sends and receives together.
-
-        Args:
-            ops: The `Send` and `Recv` operations.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-
-        Returns:
-            A `Work`. Its result: a list with the sender's rank for each `Recv`, and None for each `Send`.
         """
