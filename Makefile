@@ -10,6 +10,8 @@ ARGS ?=
 
 BIN := $(VENV)/bin
 INSTALL := -m pip install --quiet --disable-pip-version-check
+UV := $(BIN)/uv --quiet
+OLDEST_PYTHON := 3.11
 
 PACKAGES := proto/hcomm_proto hcomm_service client/hcomm
 PYX := $(shell find $(PACKAGES) -name '*.pyx')
@@ -150,9 +152,20 @@ wheel: $(VENV)/.hcomm-dev-installed ## Puts a manylinux wheel and an sdist in di
 	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist build/wheel/*.whl
 	cp build/wheel/*.tar.gz dist
 
-proto: $(VENV)/.hcomm-dev ## Remakes the gRPC stubs
-	$(BIN)/python -m grpc_tools.protoc -I proto --python_out=proto --pyi_out=proto --grpc_python_out=proto \
-		proto/hcomm_proto/v1/*.proto
+# Stubs run on no grpcio or protobuf older than their generator, so it is an old one, in an environment of its own.
+# From 1.66, its stubs would also warn under protobuf 6.30 and 6.31.
+GENERATOR_VERSION := 1.64.3
+GENERATOR := $(VENV)/grpcio-tools-$(GENERATOR_VERSION)
+STUBS_ROOT ?= proto
+
+proto: $(GENERATOR)/.installed ## Remakes the gRPC stubs
+	$(GENERATOR)/bin/python -m grpc_tools.protoc -I proto \
+		$(foreach kind,python pyi grpc_python,--$(kind)_out=$(STUBS_ROOT)) proto/hcomm_proto/v1/*.proto
+
+$(GENERATOR)/.installed: | $(BIN)/uv
+	$(UV) venv --clear --python $(OLDEST_PYTHON) $(@D)
+	$(UV) pip install --python $(@D) --no-deps grpcio-tools==$(GENERATOR_VERSION)
+	@touch $@
 
 bench: $(PEERS)/.hcomm ## Times hcomm beside Gloo and three MPIs; needs micromamba
 	@$(PEERS)/bin/python -m benchmarks speed $(ARGS)
@@ -187,6 +200,9 @@ bench-containers: $(VENV)/.hcomm-dev ## Measures the image, and all-reduce betwe
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+$(BIN)/uv: | $(BIN)/pip
+	$(BIN)/python $(INSTALL) uv
+
 # A rule that runs hcomm depends on one of these. They install it, and rebuild the modules whose sources have changed.
 # The modules lie in the checkout, so environments with the same version of Python share them.
 $(VENV)/.hcomm $(VENV)/.hcomm-dev $(PEERS)/.hcomm $(NEWEST)/.hcomm $(PYPI)/.hcomm: %: %-installed always
@@ -203,11 +219,12 @@ $(VENV)/.hcomm-dev-installed: pyproject.toml | $(BIN)/pip
 $(PEERS)/bin/mpirun:
 	micromamba create -y -p $(abspath $(PEERS)) -c conda-forge python=3.11 pip pytorch-cpu=2.13 openmpi mpi4py
 
+$(PEERS)/.hcomm-installed: ARRAY_LIBRARIES = pandas pyarrow
 $(PEERS)/.hcomm-installed: | $(PEERS)/bin/mpirun
 $(NEWEST)/.hcomm-installed: | $(NEWEST)/bin/torchrun
 $(PYPI)/.hcomm-installed: | $(PYPI)/bin/pip
 $(addsuffix /.hcomm-installed,$(PEERS) $(NEWEST) $(PYPI)): pyproject.toml
-	$(@D)/bin/python $(INSTALL) -e '.[compile,torch]' expecttest
+	$(@D)/bin/python $(INSTALL) -e '.[compile,torch]' expecttest $(ARRAY_LIBRARIES)
 	@touch $@
 
 $(NEWEST)/bin/torchrun:

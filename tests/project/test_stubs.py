@@ -1,4 +1,4 @@
-"""The committed stubs are what the .proto files give, and the dependencies' bounds are what the stubs need."""
+"""The committed stubs are what the .proto files give, and the dependencies' bounds are enough for them."""
 
 import re
 import subprocess
@@ -7,6 +7,8 @@ import tomllib
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.version import Version
 
 CHECKOUT = Path(__file__).parents[2]
 PROTO = CHECKOUT / "proto"
@@ -18,9 +20,8 @@ def stubs_in(root):
 
 
 def test_stubs_have_not_drifted(tmp_path):
-    outputs = [f"--{kind}_out={tmp_path}" for kind in ("python", "pyi", "grpc_python")]
+    subprocess.run(["make", "proto", f"VENV={sys.prefix}", f"STUBS_ROOT={tmp_path}"], cwd=CHECKOUT, check=True)
     sources = sorted((PROTO / STUBS).glob("*.proto"))
-    subprocess.run([sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTO}", *outputs, *sources], check=True)
     assert len(stubs_in(tmp_path)) == 3 * len(sources) > 0
     assert stubs_in(PROTO) == stubs_in(tmp_path), "run `make proto`"
 
@@ -29,7 +30,9 @@ def test_stubs_have_not_drifted(tmp_path):
     ("package", "pattern"),
     [("grpcio", r"GRPC_GENERATED_VERSION = '(.+)'"), ("protobuf", r"# Protobuf Python Version: (.+)")],
 )
-def test_lower_bound_is_the_generators_version(package, pattern):
+def test_no_lower_bound_is_older_than_the_generator(package, pattern):
     (version,) = {found for text in stubs_in(PROTO).values() for found in re.findall(pattern, text)}
     dependencies = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]["dependencies"]
-    assert f"{package}>={version}" in dependencies
+    [allowed] = [requirement.specifier for requirement in map(Requirement, dependencies) if requirement.name == package]
+    [bound] = [clause.version for clause in allowed if clause.operator == ">="]
+    assert Version(bound) >= Version(version)

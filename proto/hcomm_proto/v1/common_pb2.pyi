@@ -2,8 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -63,7 +62,7 @@ class Config(_message.Message):
     reattach_timeout: float
     connections: int
     round_trip: float
-    def __init__(self, name: _Optional[str] = ..., link: _Optional[str] = ..., algorithm: _Optional[str] = ..., strict: _Optional[bool] = ..., buffer_size: _Optional[int] = ..., connect_timeout: _Optional[float] = ..., timeout: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., requires_tls: _Optional[bool] = ..., reattach_timeout: _Optional[float] = ..., connections: _Optional[int] = ..., round_trip: _Optional[float] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., link: _Optional[str] = ..., algorithm: _Optional[str] = ..., strict: bool = ..., buffer_size: _Optional[int] = ..., connect_timeout: _Optional[float] = ..., timeout: _Optional[float] = ..., liveness_timeout: _Optional[float] = ..., requires_tls: bool = ..., reattach_timeout: _Optional[float] = ..., connections: _Optional[int] = ..., round_trip: _Optional[float] = ...) -> None: ...
 
 class Call(_message.Message):
     __slots__ = ("op", "dtype", "item_bytes", "count", "reduction", "root", "label", "counts", "send_counts", "recv_counts", "preamble_of")

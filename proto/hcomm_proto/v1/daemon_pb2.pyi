@@ -6,8 +6,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -47,7 +46,7 @@ class RootInfo(_message.Message):
     masked_secret: bytes
     mask_nonce: bytes
     members: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., rendezvous_id: _Optional[str] = ..., fixed: _Optional[bool] = ..., masked_secret: _Optional[bytes] = ..., mask_nonce: _Optional[bytes] = ..., members: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, host: _Optional[str] = ..., port: _Optional[int] = ..., rendezvous_id: _Optional[str] = ..., fixed: bool = ..., masked_secret: _Optional[bytes] = ..., mask_nonce: _Optional[bytes] = ..., members: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class CommInitRootInfoRequest(_message.Message):
     __slots__ = ("protocol_version", "n_ranks", "root_info", "rank", "config", "host_name", "pid", "table", "past")
@@ -167,7 +166,7 @@ class CommInfo(_message.Message):
     is_over_quota: bool
     round_bytes_max: int
     batch_rounds_max: int
-    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ..., previous: _Optional[_Iterable[_Union[_rendezvous_pb2.Past, _Mapping]]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., data_protocol_version: _Optional[int] = ..., processes_per_core: _Optional[float] = ..., is_over_quota: _Optional[bool] = ..., round_bytes_max: _Optional[int] = ..., batch_rounds_max: _Optional[int] = ...) -> None: ...
+    def __init__(self, handle: _Optional[bytes] = ..., name: _Optional[str] = ..., rank: _Optional[int] = ..., size: _Optional[int] = ..., segment_bytes: _Optional[int] = ..., split_segment_bytes: _Optional[int] = ..., previous: _Optional[_Iterable[_Union[_rendezvous_pb2.Past, _Mapping]]] = ..., config: _Optional[_Union[_common_pb2.Config, _Mapping]] = ..., client_state: _Optional[_Union[ClientState, _Mapping]] = ..., data_protocol_version: _Optional[int] = ..., processes_per_core: _Optional[float] = ..., is_over_quota: bool = ..., round_bytes_max: _Optional[int] = ..., batch_rounds_max: _Optional[int] = ...) -> None: ...
 
 class CommRequest(_message.Message):
     __slots__ = ("handle",)
@@ -185,7 +184,7 @@ class CommAbortRequest(_message.Message):
     reason: str
     may_return: bool
     error: _common_pb2.Error
-    def __init__(self, handle: _Optional[bytes] = ..., reason: _Optional[str] = ..., may_return: _Optional[bool] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
+    def __init__(self, handle: _Optional[bytes] = ..., reason: _Optional[str] = ..., may_return: bool = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ...) -> None: ...
 
 class CommBreakRequest(_message.Message):
     __slots__ = ("handle", "error")
@@ -283,7 +282,7 @@ class Workspace(_message.Message):
     size_bytes: int
     region_id: int
     is_new: bool
-    def __init__(self, tag: _Optional[str] = ..., size_bytes: _Optional[int] = ..., region_id: _Optional[int] = ..., is_new: _Optional[bool] = ...) -> None: ...
+    def __init__(self, tag: _Optional[str] = ..., size_bytes: _Optional[int] = ..., region_id: _Optional[int] = ..., is_new: bool = ...) -> None: ...
 
 class TransferRequest(_message.Message):
     __slots__ = ("attachment", "transfer", "answer")
@@ -327,7 +326,7 @@ class Transfer(_message.Message):
     data: bytes
     placement: Placement
     purpose: Transfer.Purpose
-    def __init__(self, id: _Optional[int] = ..., sending: _Optional[bool] = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., dtype: _Optional[str] = ..., size_bytes: _Optional[int] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., purpose: _Optional[_Union[Transfer.Purpose, str]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., sending: bool = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., dtype: _Optional[str] = ..., size_bytes: _Optional[int] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., purpose: _Optional[_Union[Transfer.Purpose, str]] = ...) -> None: ...
 
 class TransferReply(_message.Message):
     __slots__ = ("id", "fetch", "store", "done", "error", "data")

@@ -2,8 +2,7 @@ from hcomm_proto.v1 import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -59,7 +58,7 @@ class Departure(_message.Message):
     ABSTAINS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     abstains: bool
-    def __init__(self, rank: _Optional[int] = ..., abstains: _Optional[bool] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., abstains: bool = ...) -> None: ...
 
 class Shortage(_message.Message):
     __slots__ = ("rank", "description")
@@ -91,7 +90,7 @@ class InspectRequest(_message.Message):
     latest_transfers: int
     threads: bool
     stacks: bool
-    def __init__(self, stream: _Optional[str] = ..., sequence: _Optional[int] = ..., latest_calls: _Optional[int] = ..., latest_transfers: _Optional[int] = ..., threads: _Optional[bool] = ..., stacks: _Optional[bool] = ...) -> None: ...
+    def __init__(self, stream: _Optional[str] = ..., sequence: _Optional[int] = ..., latest_calls: _Optional[int] = ..., latest_transfers: _Optional[int] = ..., threads: bool = ..., stacks: bool = ...) -> None: ...
 
 class RankReport(_message.Message):
     __slots__ = ("rank", "streams", "transfer", "error", "is_suspended", "ended_transfers", "unfinished_transfers", "unfinished_transfer_count", "threads", "time_ns")
@@ -115,7 +114,7 @@ class RankReport(_message.Message):
     unfinished_transfer_count: int
     threads: ThreadsReport
     time_ns: int
-    def __init__(self, rank: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamReport, _Mapping]]] = ..., transfer: _Optional[_Union[TransferReport, _Mapping]] = ..., error: _Optional[str] = ..., is_suspended: _Optional[bool] = ..., ended_transfers: _Optional[_Iterable[_Union[TransferReport, _Mapping]]] = ..., unfinished_transfers: _Optional[_Iterable[_Union[TransferReport, _Mapping]]] = ..., unfinished_transfer_count: _Optional[int] = ..., threads: _Optional[_Union[ThreadsReport, _Mapping]] = ..., time_ns: _Optional[int] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., streams: _Optional[_Iterable[_Union[StreamReport, _Mapping]]] = ..., transfer: _Optional[_Union[TransferReport, _Mapping]] = ..., error: _Optional[str] = ..., is_suspended: bool = ..., ended_transfers: _Optional[_Iterable[_Union[TransferReport, _Mapping]]] = ..., unfinished_transfers: _Optional[_Iterable[_Union[TransferReport, _Mapping]]] = ..., unfinished_transfer_count: _Optional[int] = ..., threads: _Optional[_Union[ThreadsReport, _Mapping]] = ..., time_ns: _Optional[int] = ...) -> None: ...
 
 class ThreadsReport(_message.Message):
     __slots__ = ("blocked_count", "awaiting_count", "other_count", "has_idle_event_loop", "stacks", "unknown_because")
@@ -131,7 +130,7 @@ class ThreadsReport(_message.Message):
     has_idle_event_loop: bool
     stacks: _containers.RepeatedCompositeFieldContainer[Stack]
     unknown_because: str
-    def __init__(self, blocked_count: _Optional[int] = ..., awaiting_count: _Optional[int] = ..., other_count: _Optional[int] = ..., has_idle_event_loop: _Optional[bool] = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., unknown_because: _Optional[str] = ...) -> None: ...
+    def __init__(self, blocked_count: _Optional[int] = ..., awaiting_count: _Optional[int] = ..., other_count: _Optional[int] = ..., has_idle_event_loop: bool = ..., stacks: _Optional[_Iterable[_Union[Stack, _Mapping]]] = ..., unknown_because: _Optional[str] = ...) -> None: ...
 
 class Stack(_message.Message):
     __slots__ = ("thread", "frames", "omitted_count")
@@ -161,7 +160,7 @@ class TransferReport(_message.Message):
     start_ns: int
     end_ns: int
     has_succeeded: bool
-    def __init__(self, description: _Optional[str] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waited: _Optional[float] = ..., needs_match: _Optional[bool] = ..., size_bytes: _Optional[int] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., has_succeeded: _Optional[bool] = ...) -> None: ...
+    def __init__(self, description: _Optional[str] = ..., waiting_for: _Optional[_Iterable[int]] = ..., waited: _Optional[float] = ..., needs_match: bool = ..., size_bytes: _Optional[int] = ..., start_ns: _Optional[int] = ..., end_ns: _Optional[int] = ..., has_succeeded: bool = ...) -> None: ...
 
 class StreamReport(_message.Message):
     __slots__ = ("name", "started", "finished", "waiting_for", "waited", "calls")

@@ -3,8 +3,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -56,7 +55,7 @@ class Cores(_message.Message):
     quota_cgroup_id: int
     has_local_client: bool
     has_slow_shared_cache: bool
-    def __init__(self, cpu_mask: _Optional[bytes] = ..., quota_cores: _Optional[float] = ..., quota_cgroup_id: _Optional[int] = ..., has_local_client: _Optional[bool] = ..., has_slow_shared_cache: _Optional[bool] = ...) -> None: ...
+    def __init__(self, cpu_mask: _Optional[bytes] = ..., quota_cores: _Optional[float] = ..., quota_cgroup_id: _Optional[int] = ..., has_local_client: bool = ..., has_slow_shared_cache: bool = ...) -> None: ...
 
 class Past(_message.Message):
     __slots__ = ("rank", "epoch", "completed", "step", "subs")
@@ -135,7 +134,7 @@ class Regrouping(_message.Message):
     abstainers: _containers.RepeatedScalarFieldContainer[int]
     is_confirmed: bool
     attempt: int
-    def __init__(self, purpose: _Optional[_Union[Regrouping.Purpose, str]] = ..., exclude: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ..., newcomers: _Optional[_Iterable[_Union[MemberInfo, _Mapping]]] = ..., abstainers: _Optional[_Iterable[int]] = ..., is_confirmed: _Optional[bool] = ..., attempt: _Optional[int] = ...) -> None: ...
+    def __init__(self, purpose: _Optional[_Union[Regrouping.Purpose, str]] = ..., exclude: _Optional[_Iterable[int]] = ..., count: _Optional[int] = ..., epoch: _Optional[int] = ..., stamp: _Optional[int] = ..., suspects: _Optional[_Iterable[int]] = ..., newcomers: _Optional[_Iterable[_Union[MemberInfo, _Mapping]]] = ..., abstainers: _Optional[_Iterable[int]] = ..., is_confirmed: bool = ..., attempt: _Optional[int] = ...) -> None: ...
 
 class VoteRequest(_message.Message):
     __slots__ = ("epoch", "stamp", "ballot", "proposal")
@@ -179,7 +178,7 @@ class Membership(_message.Message):
     root_ip: str
     stamp: int
     keeps_counts: bool
-    def __init__(self, comm_id: _Optional[str] = ..., epoch: _Optional[int] = ..., name: _Optional[str] = ..., members: _Optional[_Iterable[_Union[MemberInfo, _Mapping]]] = ..., root_ip: _Optional[str] = ..., stamp: _Optional[int] = ..., keeps_counts: _Optional[bool] = ...) -> None: ...
+    def __init__(self, comm_id: _Optional[str] = ..., epoch: _Optional[int] = ..., name: _Optional[str] = ..., members: _Optional[_Iterable[_Union[MemberInfo, _Mapping]]] = ..., root_ip: _Optional[str] = ..., stamp: _Optional[int] = ..., keeps_counts: bool = ...) -> None: ...
 
 class JoinReply(_message.Message):
     __slots__ = ("membership", "seal")

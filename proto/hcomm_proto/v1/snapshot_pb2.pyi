@@ -2,8 +2,7 @@ from hcomm_proto.v1 import common_pb2 as _common_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -29,7 +28,7 @@ class SnapshotBody(_message.Message):
     table_is_given: bool
     world: SavedCommunicator
     subs: _containers.RepeatedCompositeFieldContainer[SavedCommunicator]
-    def __init__(self, step: _Optional[int] = ..., rank_table: _Optional[str] = ..., table_is_given: _Optional[bool] = ..., world: _Optional[_Union[SavedCommunicator, _Mapping]] = ..., subs: _Optional[_Iterable[_Union[SavedCommunicator, _Mapping]]] = ...) -> None: ...
+    def __init__(self, step: _Optional[int] = ..., rank_table: _Optional[str] = ..., table_is_given: bool = ..., world: _Optional[_Union[SavedCommunicator, _Mapping]] = ..., subs: _Optional[_Iterable[_Union[SavedCommunicator, _Mapping]]] = ...) -> None: ...
 
 class SavedCommunicator(_message.Message):
     __slots__ = ("config", "rank", "epoch", "completed", "world_ranks", "rank_in_parent")

@@ -3,8 +3,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Iterable as _Iterable, Mapping as _Mapping
-from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -22,7 +21,7 @@ class StatusRequest(_message.Message):
     latest_transfers: int
     threads: bool
     stacks: bool
-    def __init__(self, name: _Optional[str] = ..., latest_calls: _Optional[int] = ..., known_comm_ids: _Optional[_Iterable[str]] = ..., latest_transfers: _Optional[int] = ..., threads: _Optional[bool] = ..., stacks: _Optional[bool] = ...) -> None: ...
+    def __init__(self, name: _Optional[str] = ..., latest_calls: _Optional[int] = ..., known_comm_ids: _Optional[_Iterable[str]] = ..., latest_transfers: _Optional[int] = ..., threads: bool = ..., stacks: bool = ...) -> None: ...
 
 class RankStatus(_message.Message):
     __slots__ = ("comm_id", "comm_name", "rank", "host_name", "pid", "presence", "reason", "report")
