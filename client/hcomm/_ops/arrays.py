@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from hcomm._ops import foreign
 from hcomm_proto.collective.parts import Part, StridedPart
 from hcomm_proto.dtypes import BYTE, Array, DType, dtype_name, find_dtype
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
@@ -16,29 +17,28 @@ SCALAR_TYPES = (int, float, complex, np.generic)
 
 
 def as_array(value: Any, name: str) -> Array:
-    """`value` as a NumPy array over the same memory, or a new array for a scalar. Errors call it `name`."""
+    """`value` as a NumPy array over the same memory. Errors call it `name`.
+
+    A scalar gives a new array, and an immutable array may give a read-only copy.
+    """
     if type(value) is np.ndarray:
         return value
     if isinstance(value, np.ma.MaskedArray):
         raise NotSupportedError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
     if isinstance(value, (np.ndarray, *SCALAR_TYPES)):
         return np.asarray(value)
-    try:
-        return np.from_dlpack(value, copy=False) if hasattr(value, "__dlpack__") else np.asarray(memoryview(value))
-    except TypeError:
-        if hasattr(value, "__dlpack__"):  # It predates `copy`, and so never copies.
-            return np.from_dlpack(value)
-        raise InvalidArgumentError(
-            f"{name} must be a NumPy array, or have the buffer protocol or DLPack, not {type(value).__name__}"
-        ) from None
-    except (BufferError, RuntimeError, ValueError) as error:
-        raise NotSupportedError(f"{name} cannot be viewed as an array in host memory: {error}") from error
+    return foreign.view(value, name)
 
 
 def as_output(value: Any, name: str) -> Array:
     """As `as_array`, for an argument that a result is written to."""
     array = as_array(value, name)
     if not array.flags.writeable or (array is not value and isinstance(value, SCALAR_TYPES)):
+        if foreign.is_immutable(value):
+            raise InvalidArgumentError(
+                f"{name} is read-only, as every {type(value).__name__} is to hcomm, but the result goes there; "
+                f"pass the copy np.array({name}), and take the result from that"
+            )
         advice = "pass a writable array" if name == "out" else "pass a writable array, or give `out`"
         raise InvalidArgumentError(f"{name} is read-only, but the result goes there; {advice}")
     return array

@@ -1,0 +1,142 @@
+"""Reductions of Python ints, which must not wrap round as int64 does.
+
+The ranks gather each other's ints, and each works out its result in Python. An all-reduce first tries an ordinary one
+of int64, which is quicker, and in which a rank whose int is too large sends a marker that shows in the result. A NumPy
+int64 scalar makes the same calls, so that ranks may mix the two, but its own result wraps round.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from hcomm._ops.arrays import checked_output
+from hcomm._ops.jobs import Job, Place
+from hcomm_proto.collective.call import Call
+from hcomm_proto.dtypes import BYTE, DType
+from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.ops import ROOTED_OPS, Op
+from hcomm_proto.session import Lane
+
+INT64: DType = np.dtype(np.int64)
+
+_INT64_MIN, _INT64_MAX = -(1 << 63), (1 << 63) - 1
+_INTEGER_TYPES = (int, np.int64, np.longlong)
+# Each reduction's function, and its result for no ranks, which is that of int64.
+_REDUCTIONS: dict[str, tuple[Callable[[int, int], int], int]] = {
+    "sum": (operator.add, 0),
+    "prod": (operator.mul, 1),
+    "min": (min, _INT64_MAX),
+    "max": (max, _INT64_MIN),
+    "band": (operator.and_, -1),
+    "bor": (operator.or_, 0),
+    "bxor": (operator.xor, 0),
+}
+
+
+def needs_exact(x: Any, op: Any) -> bool:
+    """Whether `x` is an integer scalar for which a reduction of int64 might not be enough."""
+    return _is_integer(x) and (not _fits(x) or (isinstance(op, str) and op in ("sum", "prod")))
+
+
+def needs_exact_all_reduce(x: Any, op: Any) -> bool:
+    """The same for an all-reduce, in which a minimum or maximum may also bring another rank's marker."""
+    return _is_integer(x) and not (_fits(x) and isinstance(op, str) and op in ("band", "bor", "bxor"))
+
+
+def exact_all_reduce(place: Place, call: Call, x: Any, out: Any, timeout_s: float | None) -> Job[Any]:
+    """The job of an all-reduce of the integer `x`. `call` describes it as one of a single int64."""
+    if call.reduction not in ("sum", "min", "max"):
+        return exact_reduction(place, call, x, out, timeout_s, place.size)
+    value, deliver = int(x), _delivery(x, out)
+    if call.reduction == "sum":
+        # Small values add up to at most half a marker, and the markers of all ranks cannot overflow.
+        marker = (1 << 62) // place.size
+        lowest, highest = -(marker // 2), marker // 2
+        is_small = abs(value) <= highest // place.size
+    else:
+        marker = _INT64_MAX if call.reduction == "max" else _INT64_MIN
+        lowest, highest = _INT64_MIN + (marker < 0), _INT64_MAX - (marker > 0)
+        is_small = _fits(value)
+
+    def run_all_reduce(lane: Lane) -> Any:
+        part = np.array([value if is_small else marker], INT64)
+        lane.run(call, [part, part], timeout_s)
+        if lowest <= (result := part.item()) <= highest:
+            return deliver(result)
+        return deliver(_reduced(call, _gather_integers(lane, place, call, value, timeout_s)))
+
+    return run_all_reduce
+
+
+def exact_reduction(
+    place: Place, call: Call, x: Any, out: Any, timeout_s: float | None, rank_count: int | None
+) -> Job[Any]:
+    """The job that reduces the integers of the first `rank_count` ranks. With None, this rank gets no result."""
+    deliver = _delivery(x, None if rank_count is None else out)
+
+    def run_exact(lane: Lane) -> Any:
+        values = _gather_integers(lane, place, call, int(x), timeout_s)
+        return None if rank_count is None else deliver(_reduced(call, values[:rank_count]))
+
+    return run_exact
+
+
+def _is_integer(x: Any) -> bool:
+    return isinstance(x, _INTEGER_TYPES) and not isinstance(x, bool)
+
+
+def _fits(value: Any) -> bool:
+    return _INT64_MIN <= int(value) <= _INT64_MAX
+
+
+def _reduced(call: Call, values: list[int]) -> int:
+    function, identity = _REDUCTIONS[call.reduction]
+    return functools.reduce(function, values) if values else identity
+
+
+def _delivery(x: Any, out: Any) -> Callable[[int], Any]:
+    """The function that turns the exact result into what the call returns: a scalar like `x`, or `out`."""
+    if out is None and isinstance(x, int):
+        return int
+    target = None if out is None else checked_output(out, INT64, 1)
+
+    def deliver(result: int) -> Any:
+        if isinstance(x, int) and not _fits(result):
+            raise InvalidArgumentError(
+                f"the result has {result.bit_length()} bits and a sign, which the int64 of `out` cannot hold; "
+                "leave `out` out, to get a Python int"
+            )
+        wrapped = (result - _INT64_MIN) % (1 << 64) + _INT64_MIN
+        if target is None:
+            return type(x)(wrapped)
+        target[...] = wrapped
+        return out
+
+    return deliver
+
+
+def _gather_integers(lane: Lane, place: Place, call: Call, value: int, timeout_s: float | None) -> list[int]:
+    """Every rank's `value`. It takes one call, and a second if any of them is beyond int64."""
+
+    def gather(data: bytes) -> list[bytes]:
+        rows = np.empty((place.size, len(data)), BYTE)
+        lane.run(_gathering_call(call, len(data)), [np.frombuffer(data, BYTE).copy(), *rows], timeout_s)
+        return [row.tobytes() for row in rows]
+
+    own = np.array([0, value] if _fits(value) else [value.bit_length() // 8 + 1, 0], INT64)
+    lengths_and_values = np.frombuffer(b"".join(gather(own.tobytes())), INT64).tolist()
+    if not (length_bytes := max(lengths_and_values[::2])):
+        return list(lengths_and_values[1::2])
+    rows = gather(value.to_bytes(length_bytes, signed=True))
+    return [int.from_bytes(row, signed=True) for row in rows]
+
+
+@functools.lru_cache(maxsize=256)
+def _gathering_call(call: Call, size_bytes: int) -> Call:
+    """Its dtype names the user's call, so that it matches only the same one, and errors show which that was."""
+    root = f" to root {call.root}" if call.op in ROOTED_OPS else ""
+    kind = "int" if call.reduction in ("sum", "prod") else "int beyond int64"
+    return Call(Op.ALL_GATHER, f"{kind} for {call.op} with op={call.reduction}{root}", size_bytes, 1, label=call.label)
