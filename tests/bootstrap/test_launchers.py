@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+import subprocess
 import sys
 import uuid
 from pathlib import Path
@@ -225,6 +226,38 @@ def test_each_slurm_step_and_restart_is_a_run_of_its_own(environment):
 def test_a_slurm_step_that_offers_pmi_still_knows_its_root(environment):
     environment(slurm_task(1, 2, "node[1-2]", 2) | {"PMI_RANK": "1", "PMI_SIZE": "2"})
     assert launchers.find(None, None, None).root.startswith("node1:")
+
+
+PTY_STEP = slurm_task(0, 4) | {"SLURM_PTY_PORT": "40000", "PMI_RANK": "0", "PMI_SIZE": "4"}
+
+
+@pytest.mark.parametrize(
+    ("task", "size"),
+    [
+        ("setsid --ctty --wait bash --norc +o history -ic", 1),
+        ("setsid --ctty --wait bash -c", 4),
+        ("setsid --wait bash -mc", 4),
+    ],
+    ids=["the-shell", "a-script-under-pty", "a-step-started-from-the-shell"],
+)
+def test_the_shell_of_srun_pty_is_not_a_job_but_real_tasks_are(task, size):
+    report = shlex.join([sys.executable, "-c", "from hcomm._init.launchers import find; print(find(*[None] * 3).size)"])
+    command = [*task.split(), f"SLURM_TASK_PID=$$ {report}; true"]
+    ours, theirs = os.openpty()
+    with open(ours), open(theirs) as terminal:
+        variables = {"PATH": os.environ["PATH"], **PTY_STEP}
+        stream = terminal if "--ctty" in task else subprocess.DEVNULL
+        shown = subprocess.check_output(command, env=variables, stdin=stream, stderr=stream, timeout=60)
+    assert int(shown) == size
+
+
+def test_in_the_shell_of_srun_pty_other_launchers_still_count(environment):
+    environment(PTY_STEP)
+    assert launchers.find(None, None, None)[:3] == (0, 1, None)
+    environment(PTY_STEP | {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"})
+    assert launchers.find(None, None, None)[:2] == (1, 2)
+    environment(PTY_STEP | slurm_task(2, 3))
+    assert launchers.find(None, None, None)[:2] == (2, 3)
 
 
 def test_a_batch_script_outside_srun_is_one_rank(environment):

@@ -12,6 +12,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from hcomm.cli.launcher import REPORT_GRACE_S
+from hcomm_proto.ipc.cores import find_quota
+
 HCOMM = [sys.executable, "-m", "hcomm"]
 PRELUDE = "import os, signal, subprocess, sys, time\nrank = int(os.environ['HCOMM_RANK'])\n"
 DEADLINE_S = 60
@@ -31,7 +34,7 @@ def start(tmp_path, job_tmp):
     launchers = []
 
     def default_signals():
-        for number in (signal.SIGINT, signal.SIGHUP):
+        for number in (signal.SIGINT, signal.SIGHUP, signal.SIGTSTP):
             signal.signal(number, signal.SIG_DFL)
 
     def start(source, *options, args=(), env=(), **popen):
@@ -44,9 +47,8 @@ def start(tmp_path, job_tmp):
                 env={**clean, "TMPDIR": str(job_tmp), **dict(env)},
                 cwd=tmp_path,
                 preexec_fn=default_signals,
-                start_new_session=True,
                 bufsize=0,
-                **{"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **popen},
+                **{**dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE), "start_new_session": True, **popen},
             )
         )
         return launchers[-1]
@@ -233,6 +235,94 @@ def test_a_signal_reaches_each_rank_once(start, number):
     assert finish(launcher) == (128 + number, [b"[0] once", b"[1] once"], "")
 
 
+def pause(launcher, process_count):
+    """Presses Ctrl-Z, and waits until the launcher and that many of its processes have stopped."""
+    os.killpg(launcher.pid, signal.SIGTSTP)
+    top = psutil.Process(launcher.pid)
+    wait_until(lambda: top.status() == psutil.STATUS_STOPPED)
+    wait_until(lambda: [each.status() for each in top.children(True)].count(psutil.STATUS_STOPPED) == process_count)
+
+
+# As a shell starts it. In a session of its own, the launcher's group would be orphaned, and could not be stopped.
+AS_A_SHELL_JOB = {"start_new_session": False, "process_group": 0}
+
+
+def test_ctrl_z_stops_ranks_daemons_and_children_and_they_go_on_unharmed(start):
+    source = """
+        import hcomm
+        subprocess.Popen(["sleep", "100"])
+        with hcomm.init() as comm:
+            comm.barrier()
+            print("up")
+            if rank == 0:
+                input()
+            print(comm.all_reduce(rank + 1))
+    """
+    launcher = start(source, "-n", "2", "--daemons", **AS_A_SHELL_JOB)
+    read_lines(launcher, 2)
+    for _ in range(2):
+        pause(launcher, 6)
+        launcher.send_signal(signal.SIGCONT)
+        children = psutil.Process(launcher.pid).children(recursive=True)
+        wait_until(lambda children=children: all(each.status() != psutil.STATUS_STOPPED for each in children))
+    assert finish(launcher, b"\n") == (0, [b"[0] 3", b"[1] 3"], "")
+
+
+def test_a_pause_does_not_use_up_a_grace_period(start):
+    source = """
+        if rank == 0:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCONT])
+            open("ready", "w").close()
+            signal.sigwait([signal.SIGCONT])
+            time.sleep(0.2)
+            print("reported")
+        else:
+            while not os.path.exists("ready"):
+                time.sleep(0.01)
+            sys.exit(7)
+    """
+    launcher = start(source, "-n", "2", **AS_A_SHELL_JOB)
+    assert launcher.stderr.readline() == b"hcomm: rank 1 exited with code 7\n"
+    pause(launcher, 1)
+    time.sleep(REPORT_GRACE_S + 0.5)
+    launcher.send_signal(signal.SIGCONT)
+    assert finish(launcher)[:2] == (7, [b"[0] reported"])
+
+
+def test_a_launcher_that_is_killed_while_paused_leaves_nothing(start, job_tmp):
+    launcher = start("print('up'); time.sleep(100)", "-n", "2", **AS_A_SHELL_JOB)
+    read_lines(launcher, 2)
+    pause(launcher, 2)
+    launcher.kill()
+    wait_until(lambda: not list(job_tmp.iterdir()))
+
+
+def test_a_debugger_runs_on_the_rank_that_has_stdin(start):
+    source = "breakpoint() if rank == 1 else sys.exit(len(sys.stdin.read()))\nprint('went on')"
+    launcher = start(source, "-n", "2", "--stdin", "1", env={"PYTHONBREAKPOINT": ""})
+    shown = b""
+    while not shown.endswith(b"[1] (Pdb) "):
+        more = launcher.stdout.read(1000)
+        assert more, shown
+        shown += more
+    assert finish(launcher, b"p rank + 41\nc\n") == (0, [b"42", b"[1] (Pdb) went on"], "")
+
+
+def test_ranks_get_their_share_of_threads_and_with_bind_of_cpus(start):
+    source = "print(os.environ['OMP_NUM_THREADS'], *sorted(os.sched_getaffinity(0)))"
+    cpus = sorted(os.sched_getaffinity(0))
+    jobs = [
+        start(source, "-n", "2", *options, env={"OMP_NUM_THREADS": threads})
+        for options, threads in [([], ""), ([], "7"), (["--bind"], "")]
+    ]
+    free, chosen, bound = ([[int(word) for word in line.split()[1:]] for line in finish(job)[1]] for job in jobs)
+    usable = min(len(cpus), quota.cores) if (quota := find_quota()) else len(cpus)
+    assert free == [[max(1, usable // 2), *cpus]] * 2
+    assert chosen == [[7, *cpus]] * 2
+    assert sorted(bound[0][1:] + bound[1][1:]) == (cpus if len(cpus) > 1 else cpus * 2)
+    assert all(1 <= threads <= len(own) for threads, *own in bound)
+
+
 def test_a_second_signal_kills(start):
     launcher = start("signal.signal(signal.SIGINT, lambda *_: print('no')); print('up'); time.sleep(100)", "-n", "1")
     read_lines(launcher, 1)
@@ -268,7 +358,11 @@ def test_a_daemon_that_cannot_start_fails_the_job(start, tmp_path):
 
 @pytest.mark.parametrize(
     ("args", "message"),
-    [(["-n", "0", "true"], "0 is not in the range"), (["-n", "2", "missing.py"], "'missing.py' is neither a file")],
+    [
+        (["-n", "2", "--stdin", "2", "true"], "--stdin 2 is out of range"),
+        (["-n", "0", "true"], "0 is not in the range"),
+        (["-n", "2", "missing.py"], "'missing.py' is neither a file"),
+    ],
 )
 def test_bad_arguments_are_named(args, message):
     result = hcomm("run", *args)

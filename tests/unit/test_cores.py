@@ -12,7 +12,7 @@ from hcomm._communicator import state_of
 from hcomm._ops.jobs import make_call
 from hcomm_proto.collective.staging import Geometry
 from hcomm_proto.config.settings import Settings
-from hcomm_proto.ipc.cores import CpuShare, Quota, describe_cores, find_quota, share_of
+from hcomm_proto.ipc.cores import CpuShare, Quota, describe_cores, divide_cpus, find_quota, share_of
 from hcomm_proto.ops import Op
 from hcomm_proto.v1.rendezvous_pb2 import Cores, MemberInfo, Membership
 from hcomm_service.algorithms.choice import Layout
@@ -188,3 +188,25 @@ def test_small_frames_cut_only_calls_whose_sums_do_not_depend_on_it(op, algorith
     call, geometry = make_call(Op(op), np.dtype(np.float32), 4 << 20, None, "sum"), Geometry.for_buffer(0, 2, 128 << 20)
     layouts = [Layout(2, True, algorithm, False, small_frames=is_small) for is_small in (False, True)]
     assert tuple(Compiler(layout, geometry).explain(call).rounds for layout in layouts) == rounds
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"),
+    [
+        (1, [set(range(8))]),
+        (2, [{0, 4, 2, 6}, {1, 5, 3, 7}]),
+        (3, [{0, 4}, {2, 6}, {1, 5, 3, 7}]),
+        (8, [{cpu} for cpu in (0, 4, 2, 6, 1, 5, 3, 7)]),
+        (16, [{cpu} for cpu in (0, 4, 2, 6, 1, 5, 3, 7) for _ in range(2)]),
+    ],
+)
+def test_cpus_are_divided_by_package_and_then_by_core(tmp_path, size, expected):
+    for cpu in range(8):
+        (topology := tmp_path / f"sys/devices/system/cpu/cpu{cpu}/topology").mkdir(parents=True)
+        (topology / "physical_package_id").write_text(f"{cpu % 2}\n")
+        (topology / "thread_siblings_list").write_text(f"{cpu % 4},{cpu % 4 + 4}\n")
+    assert divide_cpus(range(8), size, tmp_path) == expected
+
+
+def test_cpus_that_the_kernel_does_not_describe_are_divided_in_order(tmp_path):
+    assert divide_cpus({9, 3, 5, 7}, 2, tmp_path) == [{3, 5}, {7, 9}]

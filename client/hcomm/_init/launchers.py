@@ -4,6 +4,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 from hcomm_proto.errors import InvalidArgumentError
@@ -53,6 +54,8 @@ class _Launcher(NamedTuple):
     find_root: Callable[[int, str], str | Store | None]
     # Set only under this launcher, where the rank's variable is also set elsewhere.
     marker: str = ""
+    # Whether srun may be what set the variables.
+    may_be_srun: bool = False
 
 
 def _torchrun_root(size: int, run_id: str) -> str | Store | None:
@@ -87,9 +90,17 @@ _LAUNCHERS = (
     _Launcher("Open MPI", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE",), _mpi_root),
     _Launcher("MPICH", "PMI_RANK", "PMI_SIZE", (), _mpi_root, marker="MPI_LOCALNRANKS"),
     # A batch script has SLURM_PROCID too, but is one process.
-    _Launcher("Slurm", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _SLURM_RUN, _slurm_root, marker="SLURM_STEP_NUM_TASKS"),
+    _Launcher(
+        "Slurm",
+        "SLURM_PROCID",
+        "SLURM_STEP_NUM_TASKS",
+        _SLURM_RUN,
+        _slurm_root,
+        marker="SLURM_STEP_NUM_TASKS",
+        may_be_srun=True,
+    ),
     # After Slurm, which may set these too, and knows the root.
-    _Launcher("an MPI launcher", "PMI_RANK", "PMI_SIZE", (), _mpi_root),
+    _Launcher("an MPI launcher", "PMI_RANK", "PMI_SIZE", (), _mpi_root, may_be_srun=True),
     _Launcher("an Indexed Job", "JOB_COMPLETION_INDEX", "HCOMM_SIZE", (), lambda size, run_id: None),
 )
 
@@ -99,7 +110,9 @@ def find(rank: int | None, size: int | None, root: RootInfo | str | None) -> Lau
     rank = _number("HCOMM_RANK") if rank is None else rank
     size = _number("HCOMM_SIZE") if size is None else size
     root = own_root() if root is None else root
-    present = (each for each in _LAUNCHERS if _text(each.rank_variable) and _text(each.marker or each.rank_variable))
+    in_slurm_shell = _is_in_slurm_shell()
+    possible = [each for each in _LAUNCHERS if not (in_slurm_shell and each.may_be_srun)]
+    present = (each for each in possible if _text(each.rank_variable) and _text(each.marker or each.rank_variable))
     if rank is None and (launcher := next(present, None)):
         return _launched_by(launcher, size, root)
     if (rank is None or size is None or root is None) and (table := _text("RANK_TABLE_FILE")):
@@ -111,8 +124,9 @@ def find(rank: int | None, size: int | None, root: RootInfo | str | None) -> Lau
             raise InvalidArgumentError("RANK_ID is set, so init() also needs RANK_TABLE_FILE")
         if _number("RANK_SIZE") not in (None, 1):
             raise InvalidArgumentError("RANK_SIZE is set, so init() also needs RANK_TABLE_FILE and RANK_ID")
+        from_srun = {each.size_variable for each in _LAUNCHERS if each not in possible}
         for each in _LAUNCHERS:
-            if _number(each.size_variable) not in (None, 1):
+            if each.size_variable not in from_srun and _number(each.size_variable) not in (None, 1):
                 raise InvalidArgumentError(f"{each.size_variable} is set, so init() also needs {each.rank_variable}")
         return Launch(0, 1, None)
     if rank is None or size is None or (root is None and size != 1):
@@ -129,6 +143,22 @@ def own_root() -> str | None:
 
 def own_run_id() -> str:
     return _text("HCOMM_RUN_ID")
+
+
+def _is_in_slurm_shell() -> bool:
+    """Whether this process was started from the shell of `srun --pty bash`, and so is not one of the step's tasks.
+
+    SLURM_PTY_PORT alone does not tell: `srun --pty python` sets it too, and a step that is started from the shell
+    inherits it. The shell is a task that has a terminal, and that gives each command a process group of its own.
+    """
+    if not _text("SLURM_PTY_PORT") or _text("SLURM_PROCID") != "0":
+        return False
+    try:
+        status = Path(f"/proc/{_number('SLURM_TASK_PID')}/stat").read_bytes()
+    except OSError:  # The task is out of sight, as from a container that was started in the shell.
+        return True
+    _state, _parent, group, _session, terminal = status.rpartition(b")")[2].split()[:5]
+    return int(terminal) != 0 and int(group) != os.getpgrp()
 
 
 def _launched_by(launcher: _Launcher, size: int | None, root: RootInfo | str | None) -> Launch:

@@ -1,7 +1,7 @@
 """Starts the processes of a job on this machine, watches them, and leaves none behind.
 
-Each process leads a session of its own. So a terminal's Ctrl-C reaches it once, through the launcher, and one signal
-to its group reaches its children too.
+Each process leads a session of its own. So a terminal's Ctrl-C or Ctrl-Z reaches it once, through the launcher, and
+one signal to its group reaches its children too.
 """
 
 import contextlib
@@ -18,12 +18,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import click
 
 from hcomm.cli import sweeper
 from hcomm.cli.relay import STDERR, STDOUT, Relay
+from hcomm_proto import clock
+from hcomm_proto.ipc import cores
 
 RANKS_MAX = 1024
 HCOMM_COMMAND = (sys.executable, "-P", "-m", "hcomm")
@@ -37,13 +39,23 @@ REPEATED_SIGNAL_S = 0.5  # Shells and timeout(1) may deliver one signal twice, t
 
 
 def launch(
-    command: Sequence[str], size: int, *, daemons: bool = False, label_stdout: bool = True, failures_max: int = 0
+    command: Sequence[str],
+    size: int,
+    *,
+    daemons: bool = False,
+    label_stdout: bool = True,
+    failures_max: int = 0,
+    stdin_rank: int | None = None,
+    bind: bool = False,
 ) -> int:
-    """Run `command` as each of `size` ranks, and return the job's exit code."""
+    """Run `command` as each of `size` ranks, and return the job's exit code.
+
+    Standard input goes to `stdin_rank`, or else to rank 0. With `bind`, each rank is pinned to its share of the CPUs.
+    """
     try:
-        with _reserved_address() as root, _Job(failures_max) as job:
+        with _reserved_address() as root, _Job(failures_max, _shares(size, bind)) as job:
             if not daemons or job.start_daemons(size):
-                job.start_ranks(command, size, root, label_stdout)
+                job.start_ranks(command, size, root, label_stdout, stdin_rank)
                 job.supervise()
     except OSError as error:
         raise click.ClickException(f"cannot start {size} ranks of {command[0]!r}: {error}") from error
@@ -57,6 +69,20 @@ def _reserved_address() -> Iterator[str]:
         reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reservation.bind(("127.0.0.1", 0))
         yield f"127.0.0.1:{reservation.getsockname()[1]}"
+
+
+class _Share(NamedTuple):
+    """A rank's part of the machine, which is also its daemon's."""
+
+    cpus: set[int] | None  # None if it is not pinned.
+    thread_count: int
+
+
+def _shares(size: int, bind: bool) -> list[_Share]:
+    thread_count = cores.threads_per_rank(size)
+    if not bind:
+        return [_Share(None, thread_count)] * size
+    return [_Share(cpus, min(thread_count, len(cpus))) for cpus in cores.divide_cpus(os.sched_getaffinity(0), size)]
 
 
 @dataclass(eq=False)
@@ -85,8 +111,9 @@ class _Job:
     Threads and signal handlers only post events. The main thread acts on them, in `_wait`.
     """
 
-    def __init__(self, failures_max: int) -> None:
+    def __init__(self, failures_max: int, shares: Sequence[_Share]) -> None:
         self.exit_code = 0
+        self._shares = shares
         self._failures_max = failures_max
         self._ranks: list[_Process] = []
         self._daemons: list[_Process] = []
@@ -110,8 +137,8 @@ class _Job:
         os.set_blocking(self._messages_fd, False)
         self._relay.add(os.fdopen(messages_fd, "rb"), STDERR, "hcomm: ")
         self._old_handlers = {
-            number: signal.signal(number, lambda number, _: self._events.put(lambda: self._pass_on(number)))
-            for number in PASSED_SIGNALS
+            number: signal.signal(number, lambda number, _: self._events.put(lambda: self._on_signal(number)))
+            for number in (*PASSED_SIGNALS, signal.SIGTSTP)
             if signal.getsignal(number) is not signal.SIG_IGN  # As under nohup.
         }
         return self
@@ -146,18 +173,22 @@ class _Job:
             raise TimeoutError(f"not ready after {DAEMON_START_S:g} s: {late}")
         return not self._must_stop()
 
-    def start_ranks(self, command: Sequence[str], size: int, root: str, label_stdout: bool) -> None:
+    def start_ranks(
+        self, command: Sequence[str], size: int, root: str, label_stdout: bool, stdin_rank: int | None
+    ) -> None:
         has_token = any(os.environ.get(name, "").strip() for name in ("HCOMM_TOKEN", "HCOMM_TOKEN_FILE"))
         token = {} if has_token else {"HCOMM_TOKEN": secrets.token_hex(32)}
         for rank in range(size):
             variables = {"HCOMM_RANK": str(rank), "HCOMM_SIZE": str(size), "HCOMM_ROOT": root, **token}
             if self._daemons:
                 variables["HCOMM_DAEMON"] = f"unix:{self._socket_path(rank)}"
-            process = self._spawn(f"rank {rank}", command, variables, reads_stdin=rank == 0)
+            reads_stdin = rank == (stdin_rank or 0)
+            prompts = reads_stdin and (stdin_rank is not None or os.isatty(0))
+            process = self._spawn(f"rank {rank}", command, variables, self._shares[rank], reads_stdin=reads_stdin)
             self._ranks.append(process)
             assert process.popen.stdout and process.popen.stderr
-            self._relay.add(process.popen.stdout, STDOUT, f"[{rank}] " if label_stdout else "")
-            self._relay.add(process.popen.stderr, STDERR, f"[{rank}] ", process.note_lost_peer)
+            self._relay.add(process.popen.stdout, STDOUT, f"[{rank}] " if label_stdout else "", prompts=prompts)
+            self._relay.add(process.popen.stderr, STDERR, f"[{rank}] ", process.note_lost_peer, prompts=prompts)
 
     def supervise(self) -> None:
         """Wait until the ranks have ended or, after a failure or a signal, until their grace period is over."""
@@ -175,7 +206,8 @@ class _Job:
         return os.path.join(self._directory, f"{rank}.sock")
 
     def _start_daemon(self, rank: int) -> None:
-        process = self._spawn(f"daemon {rank}", [*HCOMM_COMMAND, "daemon", "--socket", self._socket_path(rank)], {})
+        command = [*HCOMM_COMMAND, "daemon", "--socket", self._socket_path(rank)]
+        process = self._spawn(f"daemon {rank}", command, {}, self._shares[rank])
         self._daemons.append(process)
 
         def take_ready_line(stdout: bytes) -> bytes:
@@ -191,17 +223,30 @@ class _Job:
         self._relay.add(process.popen.stderr, STDERR, f"[{process.name}] ")
 
     def _spawn(
-        self, name: str, command: Sequence[str], variables: Mapping[str, str], *, reads_stdin: bool = False
+        self,
+        name: str,
+        command: Sequence[str],
+        variables: Mapping[str, str],
+        share: _Share,
+        *,
+        reads_stdin: bool = False,
     ) -> _Process:
+        def prepare_child() -> None:
+            # The child tells the sweeper itself, so it is known however early the launcher dies.
+            os.write(self._groups_fd, b"%d\n" % os.getpid())
+            if share.cpus:
+                os.sched_setaffinity(0, share.cpus)
+
+        # OpenBLAS, MKL and BLIS follow this too, unless the user has set a variable of their own.
+        threads = os.environ.get("OMP_NUM_THREADS") or str(share.thread_count)
         popen = subprocess.Popen(
             command,
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **variables},
+            env={**os.environ, "PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": threads, **variables},
             stdin=None if reads_stdin else subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
             start_new_session=True,
-            # The child tells the sweeper itself, so it is known however early the launcher dies.
-            preexec_fn=lambda: os.write(self._groups_fd, b"%d\n" % os.getpid()),
+            preexec_fn=prepare_child,
         )
         process = _Process(name, popen)
         watcher = threading.Thread(target=self._watch, args=(process,), daemon=True)
@@ -225,6 +270,21 @@ class _Job:
         # Once ranks run, a daemon's death is theirs to report or to survive.
         if is_rank or not self._ranks:
             self._failures.append(process)
+
+    def _on_signal(self, number: int) -> None:
+        if number == signal.SIGTSTP:
+            self._pause()
+        else:
+            self._pass_on(number)
+
+    def _pause(self) -> None:
+        """Stop the job and then the launcher, as Ctrl-Z asks. It returns when the launcher is continued."""
+        # The kernel would discard SIGTSTP, since a group whose parent is in another session counts as orphaned.
+        self._send(self._ranks + self._daemons, signal.SIGSTOP)
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        self._send(self._daemons + self._ranks, signal.SIGCONT)
 
     def _pass_on(self, number: int) -> None:
         """Forward the first signal to the ranks. A later one asks for them to be killed at once."""
@@ -267,12 +327,12 @@ class _Job:
         return bool(self._has_failed() or self._signal or self._relay.error)
 
     def _wait(self, until: Callable[[], bool], timeout_s: float = math.inf) -> None:
-        """Handle events until `until()` holds, or the time is up."""
-        deadline = time.monotonic() + timeout_s
-        while not until() and (left_s := deadline - time.monotonic()) > 0:
-            # Waking now and then runs the handler of a signal that the kernel gave to another thread.
+        """Handle events until `until()` holds, or `timeout_s` of running time is over."""
+        deadline_s = clock.running_s() + timeout_s
+        while not until() and (left_s := deadline_s - clock.running_s()) > 0:
+            # Waking at each tick keeps the clock going, and runs the handler of a signal that another thread got.
             with contextlib.suppress(queue.Empty):
-                self._events.get(timeout=min(left_s, 0.5))()
+                self._events.get(timeout=min(left_s, clock.TICK_S))()
 
     def _wake(self) -> None:
         self._events.put(lambda: None)

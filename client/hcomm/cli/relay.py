@@ -11,6 +11,7 @@ from typing import IO
 STDOUT, STDERR = 1, 2
 # An unfinished line is held back so that lines never mix, but a prompt or a progress bar must still appear.
 HOLD_S = 1.0
+PROMPT_HOLD_S = 0.02  # For a process that someone types to. It is enough for the pieces of one `print`.
 HOLD_BYTES = 1 << 20
 READ_BYTES = 1 << 20  # The most that a pipe can hold, so one read empties it.
 
@@ -21,6 +22,7 @@ class _Source:
     target_fd: int
     label: bytes
     inspect: Callable[[bytes], bytes]
+    hold_s: float
 
 
 class Relay:
@@ -35,9 +37,20 @@ class Relay:
         self._unfinished: dict[int, _Source] = {}  # Whose line the cursor is in, by file.
         self._file_of = {STDOUT: STDOUT, STDERR: STDOUT if os.path.sameopenfile(STDOUT, STDERR) else STDERR}
 
-    def add(self, pipe: IO[bytes], target_fd: int, label: str, inspect: Callable[[bytes], bytes] = bytes) -> None:
-        """Copy `pipe` until it ends. `inspect` sees each run of lines first, and returns what to write of it."""
-        source = _Source(pipe, target_fd, label.encode(), inspect)
+    def add(
+        self,
+        pipe: IO[bytes],
+        target_fd: int,
+        label: str,
+        inspect: Callable[[bytes], bytes] = bytes,
+        *,
+        prompts: bool = False,
+    ) -> None:
+        """Copy `pipe` until it ends. `inspect` sees each run of lines first, and returns what to write of it.
+
+        If the writer `prompts` for input, its unfinished lines are shown without a wait that a person would notice.
+        """
+        source = _Source(pipe, target_fd, label.encode(), inspect, PROMPT_HOLD_S if prompts else HOLD_S)
         thread = threading.Thread(target=self._copy, args=(source,), daemon=True)
         thread.start()
         self._threads.append(thread)
@@ -62,7 +75,7 @@ class Relay:
             lines, newline, rest = (held + data).rpartition(b"\n")
             self._write(source, lines + newline)
             if newline or not held:
-                due = time.monotonic() + HOLD_S
+                due = time.monotonic() + source.hold_s
             held = rest
             if ended or len(held) >= HOLD_BYTES or time.monotonic() >= due:
                 self._write(source, held)

@@ -3,11 +3,14 @@
 Spinning is harmful in two cases: when another of the job's processes needs the same CPU, and when it uses up a cgroup's
 CPU quota, after which the kernel stops every process in that cgroup. Each rank describes its own CPUs and quota at the
 rendezvous, and then works out its share from the descriptions of all the ranks on its kernel.
+
+A launcher divides its own cores among the ranks by the same counts.
 """
 
+import itertools
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, reduce
@@ -79,6 +82,35 @@ def find_quota(root: Path = Path("/")) -> Quota | None:
     except OSError:
         return None
     return min(quotas, key=lambda quota: quota.cores, default=None)
+
+
+def threads_per_rank(size: int) -> int:
+    """How many threads each of `size` ranks can keep busy, within this process's CPUs and quota. At least one."""
+    cpu_count = len(os.sched_getaffinity(0))
+    return max(1, int(min(cpu_count, quota.cores) if (quota := find_quota()) else cpu_count) // size)
+
+
+def divide_cpus(cpus: Iterable[int], size: int, root: Path = Path("/")) -> list[set[int]]:
+    """The CPUs of each of `size` ranks. They share a core only if cores are too few, and likewise a CPU.
+
+    Neighbouring ranks get cores of one package, as the file system `root` describes them.
+    """
+    places = sorted((_core_of(cpu, root), cpu) for cpu in cpus)
+    units = [{cpu for _, cpu in core} for _, core in itertools.groupby(places, key=lambda place: place[0])]
+    if len(units) < size:
+        units = [{cpu} for _, cpu in places]
+    bounds = [rank * len(units) // size for rank in range(size + 1)]
+    return [set().union(*units[start : max(stop, start + 1)]) for start, stop in itertools.pairwise(bounds)]
+
+
+def _core_of(cpu: int, root: Path) -> tuple[int, int]:
+    """The CPU's package, and the first CPU of its core. One that the kernel does not describe is a core by itself."""
+    topology = root / f"sys/devices/system/cpu/cpu{cpu}/topology"
+    try:
+        siblings = (topology / "thread_siblings_list").read_text()
+        return int((topology / "physical_package_id").read_text()), int(re.split("[,-]", siblings)[0])
+    except (OSError, ValueError):
+        return 0, cpu
 
 
 def _mask_of(cores: Cores) -> int:
