@@ -11,20 +11,23 @@ from collections.abc import Callable
 from hcomm._remote import RemoteDaemon
 from hcomm._state.state import CommunicatorState
 from hcomm_proto.config.settings import Settings
-from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotFoundError
+from hcomm_proto.errors import InvalidArgumentError, NotFoundError
+from hcomm_proto.ipc import grpc_copy
 from hcomm_proto.session import Backend
 from hcomm_service.embedded import EmbeddedDaemon
 
 _FORKED = (
-    "this process was forked from one that uses hcomm, and gRPC does not survive a fork; "
-    "make the call in the parent, or start this process with multiprocessing's 'spawn' method"
+    "this process was forked from the one that owns this communicator; "
+    "make the call in the parent, or join a new communicator here"
 )
 
 _lock = threading.Lock()
 _communicators: dict[CommunicatorState, int] = {}  # Each with the thread that made it.
 _embedded: EmbeddedDaemon | None = None
 _in_use = False
-_forked = False
+_is_grpc_inherited = False
+# The daemons and communicators of the processes that this one was forked from. Freeing them would call into their gRPC.
+_inherited: list[object] = []
 
 # What to call at exit, once every communicator has ended and while other threads can still run.
 after_leaving: list[Callable[[], None]] = []
@@ -42,10 +45,11 @@ class _LeavingWhenReleased:
 
 def backend(settings: Settings) -> Backend:
     """The daemon to join through: the separate one that `settings` names, or else this process's embedded one."""
-    global _embedded, _in_use
-    if _forked:
-        raise ClosedError(_FORKED)
+    global _embedded, _in_use, _is_grpc_inherited
     with _lock:
+        if _is_grpc_inherited:
+            grpc_copy.replace_inherited()
+            _is_grpc_inherited = False
         if not _in_use:
             _in_use = True
             atexit.register(id, _LeavingWhenReleased())
@@ -67,7 +71,7 @@ def unregister(state: CommunicatorState) -> None:
 
 
 def communicators() -> list[CommunicatorState]:
-    return [] if _forked else list(_communicators.copy())
+    return list(_communicators.copy())
 
 
 def of_same_world(state: CommunicatorState) -> list[CommunicatorState]:
@@ -106,7 +110,7 @@ def end(state: CommunicatorState, error: BaseException | None) -> None:
 
 def _leave_all() -> None:
     global _embedded
-    if _forked:
+    if not _in_use:  # A forked child inherits the exit handler.
         return
     # At a prompt, the last error is one that the user has already seen and gone on from.
     error = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
@@ -119,11 +123,14 @@ def _leave_all() -> None:
         finish()
 
 
-def _close_all_in_forked_child() -> None:
-    global _forked
-    _forked = _in_use
+def _start_afresh_in_forked_child() -> None:
+    global _lock, _embedded, _in_use, _is_grpc_inherited
     for state in _communicators:
         state.close_in_forked_child(_FORKED)
+    _inherited.extend([_embedded, *_communicators])
+    _communicators.clear()
+    _is_grpc_inherited |= _in_use
+    _lock, _embedded, _in_use = threading.Lock(), None, False
 
 
-os.register_at_fork(after_in_child=_close_all_in_forked_child)
+os.register_at_fork(after_in_child=_start_afresh_in_forked_child)

@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from hcomm_proto.ipc.descriptors import find_sockets
 
-# gRPC's own fork handlers crash one child in twenty, and we use none of gRPC in a child. It reads this when imported.
+# gRPC's own fork handlers crash one child in twenty, so `grpc_copy` stands in for them. gRPC reads this when imported.
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 # Without this, gRPC prints a line to stderr for every connection that a peer closes.
 os.environ.setdefault("GRPC_VERBOSITY", "ERROR")
