@@ -7,10 +7,9 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import AsyncExitStack
-from types import ModuleType
+from functools import partial
 
 import grpc
-from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from hcomm_proto.config import routes
@@ -18,12 +17,13 @@ from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import AuthError, ConnectError, DaemonLostError
 from hcomm_proto.net import rpc
 from hcomm_proto.net.address import CLIENT_SOCKET_SUFFIX, LINK_SOCKET_SUFFIX, UNIX_SCHEME, Address, socket_address
-from hcomm_proto.v1 import daemon_pb2, daemon_pb2_grpc, link_pb2, peer_pb2, rendezvous_pb2
+from hcomm_proto.v1 import daemon_pb2, daemon_pb2_grpc
 from hcomm_service.daemon import Daemon
 from hcomm_service.endpoints.endpoint import STOP_GRACE_S
 from hcomm_service.frontend.leases import Leases
 from hcomm_service.frontend.service import DaemonService
 from hcomm_service.net.dialing import reason_of
+from hcomm_service.net.health_service import HealthService
 from hcomm_service.net.listener import Listener, claimed_socket_path, listen_unix
 
 _OWN_USER_ONLY_UMASK = 0o077
@@ -39,6 +39,7 @@ async def serve(
     os.umask(_OWN_USER_ONLY_UMASK)
     daemon = Daemon(socket_path)
     leases = Leases()
+    unix_health = HealthService(())
     addresses = []
     async with AsyncExitStack() as held:
         try:
@@ -46,7 +47,7 @@ async def serve(
                 settings = await _serve_tcp(daemon, settings, settings.listen, leases, held)
                 addresses.append(str(settings.listen))
             if socket_path:
-                await _serve_unix(daemon, DaemonService(daemon, settings, leases, b""), socket_path, held)
+                await _serve_unix(daemon, DaemonService(daemon, settings, leases, b""), unix_health, socket_path, held)
                 addresses.insert(0, UNIX_SCHEME + socket_path)
         except OSError as error:
             raise ConnectError(f"cannot listen on {socket_path or settings.listen}: {reason_of(error)}") from None
@@ -57,6 +58,8 @@ async def serve(
             addresses.append(held.enter_context(serving))
         ready(addresses)
         await stop.wait()
+        for health in (unix_health, *(endpoint.health for endpoint in daemon.endpoints)):
+            health.report_stopping()
         reason, error_here = "its daemon was stopped", DaemonLostError("the daemon was stopped")
         leases.abort_all(reason, error_here)
         await daemon.stop(reason, error_here)
@@ -73,7 +76,7 @@ async def _serve_tcp(
     endpoint = await daemon.endpoints.acquire(
         Address(await routes.resolve(listen.host, settings), listen.port),
         settings,
-        client_service=lambda server: _add_client_service(server, service, rendezvous_pb2, peer_pb2, link_pb2),
+        client_service=partial(_add_client_service, service),
         client_token=token,
     )
     held.push_async_callback(daemon.endpoints.release, endpoint)
@@ -81,7 +84,9 @@ async def _serve_tcp(
     return service.settings
 
 
-async def _serve_unix(daemon: Daemon, service: DaemonService, path: str, held: AsyncExitStack) -> None:
+async def _serve_unix(
+    daemon: Daemon, service: DaemonService, health: HealthService, path: str, held: AsyncExitStack
+) -> None:
     """Starts serving on three Unix sockets: for gRPC, for clients' shared memory, and for shm links."""
     held.enter_context(claimed_socket_path(path, socket.SOCK_STREAM))
     for suffix, adopt in (
@@ -91,15 +96,14 @@ async def _serve_unix(daemon: Daemon, service: DaemonService, path: str, held: A
         held.enter_context(claimed_socket_path(path + suffix, socket.SOCK_SEQPACKET))
         held.push_async_callback(Listener(listen_unix(path + suffix), adopt).close)
     server = grpc.aio.server(options=rpc.server_options(None))
-    health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
-    _add_client_service(server, service)
+    health.add_to(server)
+    _add_client_service(service, server, health)
     server.add_insecure_port(UNIX_SCHEME + held.enter_context(socket_address(path)))
     await server.start()
     held.push_async_callback(server.stop, STOP_GRACE_S)
 
 
-def _add_client_service(server: grpc.aio.Server, service: DaemonService, *other_modules: ModuleType) -> None:
+def _add_client_service(service: DaemonService, server: grpc.aio.Server, health: HealthService) -> None:
     daemon_pb2_grpc.add_DaemonServicer_to_server(service, server)
-    files = [module.DESCRIPTOR for module in (daemon_pb2, *other_modules)]
-    names = [described.full_name for file in files for described in file.services_by_name.values()]
-    reflection.enable_server_reflection([*names, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    health.names |= {daemon_pb2.DESCRIPTOR.services_by_name["Daemon"].full_name, reflection.SERVICE_NAME}
+    reflection.enable_server_reflection(sorted(filter(None, health.names)), server)

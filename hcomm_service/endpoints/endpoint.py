@@ -26,15 +26,17 @@ from hcomm_service.bootstrap.client import JOIN_METHOD, VOTE_METHOD
 from hcomm_service.bootstrap.first_join import HostedRendezvous
 from hcomm_service.membership.registry import Registry
 from hcomm_service.net import encryption, interceptor
+from hcomm_service.net.health_service import HealthService
 from hcomm_service.net.listener import BACKLOG, Listener, listen_unix
 from hcomm_service.net.strangers import Strangers
 from hcomm_service.tasks import Tasks, first_result
 
 STOP_GRACE_S = 0.5
 _DAEMON_SERVICE_PREFIX = "/hcomm.v1.Daemon/"
+_MEMBER_SERVICE_NAMES = ("hcomm.v1.Rendezvous", "hcomm.v1.Peer", "hcomm.v1.Link")
 
-# Adds the client-facing service to a server that has yet to start.
-ClientService = Callable[[grpc.aio.Server], None]
+# Adds the client-facing service to a server that has yet to start, and to the names that its health service knows.
+ClientService = Callable[[grpc.aio.Server, HealthService], None]
 
 logger = logging.getLogger("hcomm")
 
@@ -50,6 +52,8 @@ class Endpoint:
         self.shm_socket = f"@hcomm-{secrets.token_hex(16)}"
         # The rendezvous that are open here, by id.
         self.hosted: dict[str, HostedRendezvous] = {}
+        self._strangers = Strangers()
+        self.health = HealthService(_MEMBER_SERVICE_NAMES, self._strangers.letting_call_last)
         self._registry = registry
         self._client_token = client_token
         self._resources = AsyncExitStack()
@@ -63,9 +67,8 @@ class Endpoint:
         self, address: Address, data_port: int, client_service: ClientService | None, client_liveness_s: float | None
     ) -> None:
         """Starts listening. The host of `address` must be an IP address. A port of 0 means any free one."""
-        strangers = Strangers()
         server = grpc.aio.server(
-            interceptors=[interceptor.AuthInterceptor(self._find_secret, strangers)],
+            interceptors=[interceptor.AuthInterceptor(self._find_secret, self._strangers)],
             options=rpc.server_options(client_liveness_s, serves_clients=bool(client_service)),
         )
         rendezvous_pb2_grpc.add_RendezvousServicer_to_server(_RendezvousService(self.hosted, self._registry), server)
@@ -73,8 +76,9 @@ class Endpoint:
         peer_pb2_grpc.add_PeerServicer_to_server(service, server)
         handlers: dict[str, Any] = {"Stream": grpc.stream_stream_rpc_method_handler(service.Stream)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("hcomm.v1.Link", handlers)])
+        self.health.add_to(server)
         if client_service:
-            client_service(server)
+            client_service(server, self.health)
         async with AsyncExitStack() as resources:
             if address.port:
                 _listen_tcp(address).close()  # gRPC would not say why it cannot bind.
@@ -95,10 +99,11 @@ class Endpoint:
             await server.start()
             resources.push_async_callback(server.stop, STOP_GRACE_S)
             resources.push_async_callback((tasks := Tasks()).cancel)
-            tasks.spawn(strangers.watch(self.address.port))
+            tasks.spawn(self._strangers.watch(self.address.port))
             self._resources = resources.pop_all()
 
     async def close(self) -> None:
+        self.health.report_stopping()
         await self._resources.aclose()
 
     def _open_data_port(self, address: Address, resources: AsyncExitStack) -> None:

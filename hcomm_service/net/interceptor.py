@@ -12,7 +12,6 @@ from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
 import grpc
-from grpc_health.v1 import health_pb2
 
 from hcomm_proto.errors import AuthError, HcommError, error_to_proto
 from hcomm_proto.limits import HANDSHAKE_S
@@ -21,7 +20,6 @@ from hcomm_service.net.strangers import Strangers
 
 _REFLECTION_PREFIX = "/grpc.reflection."
 _REFLECTIONS_MAX = 2
-_SERVING = health_pb2.HealthCheckResponse(status=health_pb2.HealthCheckResponse.SERVING).SerializeToString()
 _REDEEMED_MAX = 1 << 14
 
 RpcContext = grpc.aio.ServicerContext[Any, Any]
@@ -32,7 +30,8 @@ _Status = tuple[grpc.StatusCode, str, tuple[tuple[str, bytes], ...]]
 
 def _is_worth_logging(record: logging.LogRecord) -> bool:
     """Drops the traceback that grpcio logs if a caller hangs up just as its call ends, which is routine here."""
-    return not record.getMessage().startswith("ExecuteBatchError raised in core by servicer method [/hcomm.")
+    start = "ExecuteBatchError raised in core by servicer method [/"
+    return not record.getMessage().startswith((f"{start}hcomm.", f"{start}grpc.health."))
 
 
 logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
@@ -96,8 +95,8 @@ class Challenges:
 class AuthInterceptor(grpc.aio.ServerInterceptor):
     """Refuses every call that does not prove its secret, without reading the call's messages.
 
-    Two services are open to all: the health check, which hands out challenges, and reflection, which is limited in time
-    and in the number of callers.
+    Two services are open to all: health, whose checks hand out challenges and which has limits of its own, and
+    reflection, which is limited in time and in the number of callers.
     """
 
     def __init__(self, find_secret: Callable[[str, str], bytes], strangers: Strangers) -> None:
@@ -111,11 +110,15 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
         self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
     ) -> Any:
         if details.method == rpc.HEALTH_METHOD:
-            return grpc.stream_unary_rpc_method_handler(self._answer_health_check)
+            handler = await continuation(details)
+            return handler._replace(stream_unary=self._unproven(self._challenging(handler.stream_unary)))
+        if details.method == rpc.HEALTH_WATCH_METHOD:
+            handler = await continuation(details)
+            return handler._replace(stream_stream=self._unproven(handler.stream_stream))
         if details.method.startswith(_REFLECTION_PREFIX):
             if not (handler := await continuation(details)):
                 return self._refusing((grpc.StatusCode.UNIMPLEMENTED, "Method not found!", ()))
-            return handler._replace(stream_stream=self._limited(handler.stream_stream))
+            return handler._replace(stream_stream=self._unproven(self._limited(handler.stream_stream)))
         try:
             self._check(details)
         except HcommError as error:
@@ -126,17 +129,26 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             **{kind: self._proven(serve) for kind in kinds if (serve := getattr(handler, kind))}
         )
 
-    async def _answer_health_check(self, requests: Any, context: RpcContext) -> bytes:
-        self._strangers.note_unproven_call(context.peer())
-        context.set_trailing_metadata(((auth.CHALLENGE_KEY, self._challenges.issue()),))
-        return _SERVING
+    def _challenging(self, check: Callable[[Any, RpcContext], Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+        async def check_and_challenge(requests: Any, context: RpcContext) -> T:
+            reply = await check(requests, context)
+            context.set_trailing_metadata(((auth.CHALLENGE_KEY, self._challenges.issue()),))
+            return reply
+
+        return check_and_challenge
+
+    def _unproven(self, serve: Callable[[Any, RpcContext], Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+        async def serve_unproven(requests: Any, context: RpcContext) -> T:
+            self._strangers.note_unproven_call(context.peer())
+            return await serve(requests, context)
+
+        return serve_unproven
 
     def _refusing(self, status: _Status) -> Any:
         async def refuse(requests: Any, context: RpcContext) -> None:
-            self._strangers.note_unproven_call(context.peer())
             _end_with(context, status)
 
-        return grpc.stream_stream_rpc_method_handler(refuse)
+        return grpc.stream_stream_rpc_method_handler(self._unproven(refuse))
 
     def _proven(self, serve: Callable[[Any, RpcContext], Awaitable[T]]) -> Callable[..., Awaitable[T]]:
         assert inspect.iscoroutinefunction(serve), "a handler writes its replies with `context.write`"
@@ -150,7 +162,6 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
 
     def _limited(self, reflect: Callable[[Any, RpcContext], AsyncIterator[Any]]) -> Callable[..., Awaitable[None]]:
         async def serve(requests: Any, context: RpcContext) -> None:
-            self._strangers.note_unproven_call(context.peer())
             if self._reflections.locked():  # While it waited, gRPC would buffer whatever it sent.
                 _end_with(context, (grpc.StatusCode.RESOURCE_EXHAUSTED, "reflection is busy; try again", ()))
                 return

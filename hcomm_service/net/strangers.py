@@ -7,8 +7,9 @@ to close a chosen one either, so the socket is found among the process's descrip
 import asyncio
 import collections
 import socket
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 from hcomm_proto.ipc.descriptors import borrowed_socket, find_sockets
 from hcomm_service.net.ends import address_of_caller, far_end
@@ -26,14 +27,14 @@ _REMEMBERED_LOOKS = 10
 @dataclass
 class _Stranger:
     call_count: int = 0
-    open_count: int = 0
+    open_calls: set[asyncio.Task[object]] = field(default_factory=set)
     looks: int = 0
     quiet_looks: int = 0  # Since its last call began.
 
     @property
     def has_overstayed(self) -> bool:
         keeps_calling = self.call_count > CALLS_MAX and self.looks > _LOOKS_MAX
-        return keeps_calling or (self.open_count > 0 and self.quiet_looks > _LOOKS_MAX)
+        return keeps_calling or (bool(self.open_calls) and self.quiet_looks > _LOOKS_MAX)
 
 
 class Strangers:
@@ -61,15 +62,21 @@ class Strangers:
         if peer in self._proven_calls:
             return
         stranger = self._strangers.setdefault(peer, _Stranger())
-
-        def note_end(_: object) -> None:
-            stranger.open_count -= 1
-
         stranger.call_count += 1
-        stranger.open_count += 1
+        stranger.open_calls.add(_this_task())
         stranger.quiet_looks = 0
-        _this_task().add_done_callback(note_end)
+        _this_task().add_done_callback(stranger.open_calls.discard)
         self._has_any.set()
+
+    @contextmanager
+    def letting_call_last(self, peer: str) -> Iterator[None]:
+        """Entered from an unproven call's own task. Whoever uses it must bound the number of such calls."""
+        if stranger := self._strangers.get(peer):
+            stranger.open_calls.discard(_this_task())
+        try:
+            yield
+        finally:
+            self.note_unproven_call(peer)  # The caller may never take the rest of its reply.
 
     async def watch(self, port: int) -> None:
         """Closes the connections that pass a limit, until it is cancelled. It sleeps while there are no strangers."""

@@ -44,7 +44,7 @@ async def control_port(*, serves_clients=False):
         await context.write(b"held")
         await context.write(await context.read())
 
-    def add_service(server):
+    def add_service(server, health):
         handlers = {"Hold": grpc.stream_stream_rpc_method_handler(hold)}
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("hcomm.v1.Daemon", handlers)])
 

@@ -26,6 +26,7 @@ from hcomm_proto.v1 import common_pb2
 
 ERROR_KEY = "hcomm-error-bin"
 HEALTH_METHOD = "/grpc.health.v1.Health/Check"
+HEALTH_WATCH_METHOD = "/grpc.health.v1.Health/Watch"
 Metadata = tuple[tuple[str, str], ...]
 
 
