@@ -1,10 +1,12 @@
 """Forked children that use hcomm themselves, after their parent has."""
 
+import asyncio
 import gc
 import multiprocessing
 import os
 import sys
 import threading
+import time
 from dataclasses import replace
 
 import grpc
@@ -74,6 +76,29 @@ def test_a_child_joins_its_parent_under_tls(cluster, tmp_path):
     leaf.cert_chain_pems[0].write_to_path(tmp_path / "tls.crt")
     leaf.private_key_pem.write_to_path(tmp_path / "tls.key")
     cluster.run(fork_in_a_job, Setup(2), hcomm.Config(tls=tmp_path, link="tcp"))
+
+
+def use_the_copy(inherited_base):
+    async def misuse():
+        channel = grpc.aio.insecure_channel("unix:never-dialled")
+        # gRPC raises an error of a class that it bound as it loaded, and must then catch that itself.
+        watch = channel._channel.watch_connectivity_state(channel.get_state().value[0], time.time())
+        assert await watch is False
+        await channel.close()
+        for base in (inherited_base, grpc.aio.BaseError):
+            with pytest.raises(base, match="closed"):
+                channel.unary_unary("/any/Method")(b"").cancel()
+
+    hcomm.init().destroy()
+    asyncio.run(misuse())
+
+
+def fork_to_use_the_copy(comm):
+    return exit_code(start(use_the_copy, grpc.aio.BaseError))
+
+
+def test_the_copys_errors_are_caught_by_itself_and_by_modules_that_the_parent_imported(cluster):
+    assert cluster.run(fork_to_use_the_copy, Setup(1)) == [0]
 
 
 def take_the_parents_name(config, unused_address):

@@ -3,7 +3,7 @@
 import os
 import re
 
-from hcomm_proto.ipc.cores import find_quota
+from hcomm_proto.ipc.cores import threads_per_rank
 
 # These give the caller's place in its own job. A rank that called `init` with them would claim that place.
 _LAUNCHER_VARIABLE = re.compile(
@@ -14,10 +14,7 @@ _LAUNCHER_VARIABLE = re.compile(
 
 def of_ranks(n_ranks: int) -> dict[str, str]:
     """This process's variables, without a launcher's, and with a share of the cores for each rank's threads."""
-    cores: float = len(os.sched_getaffinity(0))
-    if quota := find_quota():
-        cores = min(cores, quota.cores)
     # OpenBLAS, MKL and BLIS all read this one, unless their own is set.
-    defaults = {"OMP_NUM_THREADS": str(max(int(cores // n_ranks), 1))}
+    defaults = {"OMP_NUM_THREADS": str(threads_per_rank(n_ranks))}
     inherited = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLE.fullmatch(name)}
     return defaults | inherited | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}

@@ -37,10 +37,10 @@ def replace_inherited() -> None:
             f"({error}); {_ADVICE}"
         ) from error
     _replaced.append(inherited)
-    for name, value in vars(inherited).items():
-        # Other modules have bound these, to catch them or to compare with them. They hold no state.
-        if name == "EOF" or (isinstance(value, type) and issubclass(value, BaseException)):
-            setattr(fresh, name, value)
+    # Modules have bound an earlier `grpc.aio.BaseError`, in order to catch it. The copy's own classes cannot be swapped
+    # for the earlier ones, since it has bound some of them too.
+    for error_type in fresh.BaseError.__subclasses__():
+        error_type.__bases__ += tuple(earlier.BaseError for earlier in _replaced)
     sys.modules[_EXTENSION] = fresh
     for module_name, module in sys.modules.copy().items():
         if module_name.partition(".")[0] == "grpc":
@@ -52,7 +52,7 @@ def _rebind(variables: dict[str, object], inherited: ModuleType, fresh: ModuleTy
     for name, value in variables.copy().items():
         if value is inherited:
             variables[name] = fresh
-        elif callable(value) and value is getattr(inherited, name, None):
+        elif not name.startswith("__") and value is getattr(inherited, name, None):
             variables[name] = getattr(fresh, name, value)
         elif isinstance(value, _RLOCK_TYPE):  # Every blocking call takes one, so a thread that is gone may hold it.
             variables[name] = threading.RLock()
