@@ -1,4 +1,4 @@
-"""Two ranks' all-reduce, written from the .proto files alone: stub_client.py STUBS_DIRECTORY DAEMON DAEMON"""
+"""Two ranks' collectives, written from the .proto files alone: stub_client.py STUBS_DIRECTORY DAEMON DAEMON"""
 
 import array
 import hmac
@@ -47,6 +47,23 @@ def run_rank(rank, channel, root_info):
         assert not reply.HasField("error"), reply.error
         segments.append(reply.data)
     assert array.array("i", b"".join(segments)) == array.array("i", range(0, COUNT * 5, 5))
+
+    def run(numbers, **fields):
+        described = common_pb2.Call(dtype="int32", item_bytes=4, **fields)
+        requests.put(daemon_pb2.CollectiveRequest(call=described, data=array.array("i", numbers).tobytes()))
+        reply = next(replies)
+        return reply.error.type or array.array("i", reply.data).tolist()
+
+    own = [[3, 4], [5, 6]][rank]
+    assert run(own, op="scan", count=2, reduction="prod") == [[3, 4], [15, 24]][rank]
+    assert run(own, op="exclusive_scan", count=2, reduction="prod") == [[1, 1], [3, 4]][rank]
+    parts, whole = [[7], [8, 9]], [[], [7, 8, 9]][rank]
+    one, each = [rank + 1], [[], [1, 2]][rank]
+    assert run(parts[rank], op="gather", count=1, root=1, send_counts=one, recv_counts=each) == whole
+    assert run(whole, op="scatter", count=1, root=1, send_counts=each, recv_counts=one) == parts[rank]
+    # Rank 0 has counts that only the root may have, and the root expects more from itself than it sends.
+    assert run([1], op="gather", count=1, root=1, send_counts=[1], recv_counts=[1, 2]) == "InvalidArgumentError"
+    assert run([], op="all_to_all", count=1, send_counts=[0, 0], recv_counts=[1, 1]) == "InvalidArgumentError"
 
     requests.put(None)
     assert not list(replies)

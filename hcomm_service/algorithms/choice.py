@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from functools import lru_cache
 
-from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, Op, algorithm_for, part_counts
+from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, SCAN_OPS, Op, algorithm_for, part_counts
 from hcomm_service.algorithms.compose import BUILDERS, DIRECT_BUILDERS, STRICT_ALGORITHMS, Call
 from hcomm_service.algorithms.phases import INPUT, OUTPUT
+from hcomm_service.algorithms.scans import first_result
 from hcomm_service.algorithms.schedule import Copy, Schedule
 from hcomm_service.algorithms.two_level import Hosts
 
@@ -62,7 +63,7 @@ def choose_algorithm(op: Op, part_bytes: int, layout: Layout, *, floating: bool,
 
 def _choose_order(op: Op, part_bytes: int, layout: Layout, *, floating: bool, averages: bool) -> str:
     """The algorithm for short links. That fixes the order of a sum for long ones too."""
-    strict = layout.strict and floating and op in REDUCING_OPS
+    strict = layout.strict and floating and op in REDUCING_OPS and op not in SCAN_OPS  # Scans have one order.
     # A partial sum that overflows is scaled down as a whole, which rounds tiny values. These forms pass none on.
     strict_forms = _ONE_PASS_FORMS if averages and layout.size <= MESH_MAX_RANKS else STRICT_ALGORITHMS
     for algorithm in (choose(op, part_bytes, layout) for choose in (_override, _two_level, _fastest)):
@@ -78,6 +79,8 @@ def _choose_order(op: Op, part_bytes: int, layout: Layout, *, floating: bool, av
 def build_schedule(op: Op, algorithm: str, rank: int, root: int, layout: Layout) -> Schedule:
     """What `rank` does in one round. Ops without a root ignore `root`."""
     build = BUILDERS[op].get(algorithm) or DIRECT_BUILDERS[op][algorithm]
+    if layout.size == 1 and op in SCAN_OPS:
+        return Schedule((first_result(op is Op.EXCLUSIVE_SCAN),))
     if layout.size == 1:
         has_output = part_counts(op, rank, layout.size, root=rank)[1] > 0
         return Schedule((Copy(OUTPUT, INPUT),) if has_output else ())
@@ -91,6 +94,8 @@ def _with_fewest_steps(op: Op, algorithm: str, part_bytes: int, size: int, *, fl
         return algorithm if has_order or op in ROOTED_OPS else "two_level_nhr"
     if size > LONG_MESH_MAX_RANKS:
         return algorithm
+    if op in SCAN_OPS:
+        return "mesh" if part_bytes <= LONG_SMALL_MAX_BYTES else algorithm
     if op in (Op.BROADCAST, Op.REDUCE):  # Rounds overlap in their trees, and a star gives the root all the bytes.
         return "mesh" if part_bytes <= LONG_SMALL_MAX_BYTES and not has_order else algorithm
     if op not in REDUCING_OPS:
@@ -172,6 +177,12 @@ def _fastest(op: Op, part_bytes: int, layout: Layout) -> str:
             return "tree" if small and not few_ranks else "mesh"
         case Op.ALL_TO_ALL:
             return "mesh" if small and few_ranks else "pairwise"
+        case Op.SCAN | Op.EXCLUSIVE_SCAN:
+            if size <= 2 or part_bytes > WHOLE_VECTOR_SHARED_MAX_BYTES:
+                return "pipeline"
+            if size <= ONE_STEP_MAX_RANKS:
+                return "mesh"
+            return "flat" if size <= FLAT_MAX_RANKS and size * part_bytes <= FLAT_MAX_BYTES else "pipeline"
         case Op.BARRIER:
             form = _fewest_waits_on_one_host(0, layout) if one_host else None
             return "mesh" if form == "one_shot" else form or "recursive_doubling"

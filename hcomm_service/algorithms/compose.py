@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from hcomm_proto.ops import Op
-from hcomm_service.algorithms import all_to_all, direct, doubling, mesh, nhr, ring, rooted, two_level
+from hcomm_service.algorithms import all_to_all, direct, doubling, mesh, nhr, ring, rooted, scans, two_level
 from hcomm_service.algorithms.phases import INPUT, OUTPUT, Blocks, Group, input_block, output_block
 from hcomm_service.algorithms.schedule import Block, Copy, Schedule, Send, Space, Step
 
@@ -112,6 +112,18 @@ def _barrier(steps: Callable[[Group], Iterable[Step]], call: Call) -> Schedule:
     return Schedule(tuple(steps(call.group)))
 
 
+def _scan(flow: Callable[[int, int, bool], Iterable[Step]], is_exclusive: bool, call: Call) -> Schedule:
+    steps = tuple(rooted.confirm_edges(flow(call.rank, call.size, is_exclusive)))
+    is_mesh = flow is scans.mesh
+    # In place, these overwrite what they sent without knowing that it was read, so they cannot lend.
+    return Schedule(steps, lends=not (is_mesh or is_exclusive), redundant=is_mesh and call.size - is_exclusive > 2)
+
+
+def _scans(*, is_exclusive: bool) -> dict[str, Callable[[Call], Schedule]]:
+    flows = {"mesh": scans.mesh, "flat": scans.flat, "pipeline": scans.chain}
+    return {name: partial(_scan, flow, is_exclusive) for name, flow in flows.items()}
+
+
 BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
     Op.ALL_REDUCE: {
         "one_shot": partial(_whole_vector, mesh.one_shot),
@@ -171,6 +183,8 @@ BUILDERS: dict[Op, dict[str, Callable[[Call], Schedule]]] = {
         "flat": partial(_barrier, partial(mesh.flat, source=None, target=None)),
         "recursive_doubling": partial(_barrier, doubling.barrier),
     },
+    Op.SCAN: _scans(is_exclusive=False),
+    Op.EXCLUSIVE_SCAN: _scans(is_exclusive=True),
 }
 _direct_ring, _direct_nhr = partial(direct.reduce_scatter, ring.swaps), partial(direct.reduce_scatter, nhr.swaps)
 # These stand in for `ring` and `nhr` over long links. The `algorithm` setting cannot name them.

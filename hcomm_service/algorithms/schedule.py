@@ -29,9 +29,9 @@ class Space(Enum):
 class Block(NamedTuple):
     """What one step reads or writes.
 
-    In a single-part op (all-reduce, reduce, broadcast) `index` numbers the `Schedule.pieces` near-equal pieces of the
-    window. Otherwise it numbers the parts of its space, so it is 0 where a space has one part. Blocks may differ in
-    length. A scratch block lives in scratch buffer `slot`, and is as long as piece `index`, or as rank `index`'s part.
+    In a single-part op (`SINGLE_PART_OPS`) `index` numbers the `Schedule.pieces` near-equal pieces of the window.
+    Otherwise it numbers the parts of its space, so it is 0 where a space has one part. Blocks may differ in length.
+    A scratch block lives in scratch buffer `slot`, and is as long as piece `index`, or as rank `index`'s part.
     """
 
     space: Space
@@ -88,14 +88,20 @@ class Copy(NamedTuple):
     source: Block
 
 
-Step = Send | Receive | ReceiveReduce | Fold | Reduce | Copy
+class Identity(NamedTuple):
+    """target = the identity of (+), in every element."""
+
+    target: Block
+
+
+Step = Send | Receive | ReceiveReduce | Fold | Reduce | Copy | Identity
 
 
 @dataclass(frozen=True)
 class Schedule:
     """The steps that one rank takes in one round of a call.
 
-    In all-reduce and reduce, they must also give the right result when the output is the same memory as the input.
+    In all-reduce, reduce and scans, they must also be right when the output is the same memory as the input.
     """
 
     steps: tuple[Step, ...]

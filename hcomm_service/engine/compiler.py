@@ -1,12 +1,15 @@
 """Turns a call and its schedule into a program for the executor."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
+
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging import Geometry, floor_power_of_two
-from hcomm_proto.dtypes import FLOATING_DTYPES
+from hcomm_proto.dtypes import FLOATING_DTYPES, DType
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_proto.session import Explanation
 from hcomm_service.algorithms.batches import stages_of
@@ -16,6 +19,7 @@ from hcomm_service.algorithms.schedule import (
     Block,
     Copy,
     Fold,
+    Identity,
     Receive,
     ReceiveReduce,
     Reduce,
@@ -71,15 +75,15 @@ class Compiler:
     def __init__(self, layout: Layout, geometry: Geometry) -> None:
         self._layout = layout
         self._geometry = geometry
-        self._routines: dict[tuple[Op, str, int, bool], Routine] = {}
+        self._routines: dict[tuple[Op, str, int, bool, bool], Routine] = {}
 
     def compile(self, call: Call, lane: object = None) -> Program:
         layout, geometry = self._layout, self._geometry
         floating = call.op in REDUCING_OPS and call.dtype in FLOATING_DTYPES
-        row_bytes = call.count * call.item_bytes
-        agreed_bytes = _UNKNOWN_PART_BYTES if call.send_counts else row_bytes * max(call.counts, default=1)
-        algorithm = choose_algorithm(call.op, agreed_bytes, layout, floating=floating, averages=call.reduction == "avg")
-        key = call.op, algorithm, call.root, floating and layout.strict
+        algorithm = self._choose(call, floating)
+        # The call that follows confirms the edges, so this one need not spend a round trip on that.
+        is_one_way = bool(call.preamble_of) and call.op in (Op.GATHER, Op.SCATTER)
+        key = call.op, algorithm, call.root, floating and layout.strict, is_one_way
         if key not in self._routines:
             if len(self._routines) == _ROUTINES_MAX:
                 del self._routines[next(iter(self._routines))]
@@ -97,6 +101,7 @@ class Compiler:
             algorithm=algorithm,
             kernel=_kernel_for(call.wire_dtype.name, call.reduction) if call.op in REDUCING_OPS else None,
             window_bytes=min(floor_power_of_two(frame_bytes * routine.schedule.pieces), geometry.round_bytes_max),
+            identity=_identity(call.wire_dtype, call.reduction) if call.op is Op.EXCLUSIVE_SCAN else b"",
         )
 
     def explain(self, call: Call) -> Explanation:
@@ -110,9 +115,19 @@ class Compiler:
             sent_bytes=full_rounds * program.sent_bytes(0) + last_bytes,
         )
 
-    def _translate(self, op: Op, algorithm: str, root: int, is_strict: bool) -> Routine:
+    def _choose(self, call: Call, floating: bool) -> str:
+        if call.has_own_counts and call.op is not Op.ALL_TO_ALL:
+            return "mesh"  # In a tree, a rank would pass on parts whose sizes it does not know.
+        row_bytes = call.count * call.item_bytes
+        agreed_bytes = _UNKNOWN_PART_BYTES if call.has_own_counts else row_bytes * max(call.counts, default=1)
+        averages = call.reduction == "avg"
+        return choose_algorithm(call.op, agreed_bytes, self._layout, floating=floating, averages=averages)
+
+    def _translate(self, op: Op, algorithm: str, root: int, is_strict: bool, is_one_way: bool) -> Routine:
         rank, size = self._geometry.rank, self._geometry.size
         schedule = build_schedule(op, algorithm, rank, root, self._layout)
+        if is_one_way:
+            schedule = replace(schedule, steps=tuple(step for step in schedule.steps if None not in step))
         blocks = dict.fromkeys(block for step in schedule.steps for block in _blocks_of(step))
         numbers = {block: number for number, block in enumerate(blocks)}
         # A lone rank only copies, but `strict` promises the same NaN whatever the input's was.
@@ -139,6 +154,8 @@ class Compiler:
                     return Instruction(Action.REDUCE, numbers[target], operands(left, right))
                 case Copy(target, source):
                     return Instruction(copy_action, numbers[target], operands(source))
+                case Identity(target):
+                    return Instruction(Action.FILL, numbers[target], [])
 
         input_count = part_counts(op, rank, size, root)[0]
         locations = [_locate(block, op, input_count) for block in blocks]
@@ -148,6 +165,20 @@ class Compiler:
             for index, step in enumerate(stage)
         ]
         return Routine(schedule, locations, instructions, self._geometry.batch_rounds_max)
+
+
+def _identity(dtype: DType, reduction: str) -> bytes:
+    """The element that `reduction` combines with any other to give that other."""
+    least: float
+    most: float
+    if dtype.kind == "b":
+        least, most = False, True
+    elif dtype.kind in "iu":
+        least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    else:
+        least, most = -np.inf, np.inf
+    all_ones = -1 if dtype.kind == "i" else most
+    return np.array({"prod": 1, "min": most, "max": least, "band": all_ones}.get(reduction, 0), dtype).tobytes()
 
 
 def _locate(block: Block, op: Op, input_count: int) -> Location:

@@ -8,7 +8,7 @@ cimport numpy as cnp
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from cpython.exc cimport PyErr_CheckSignals
 from libc.stdint cimport SIZE_MAX
-from libc.string cimport memcmp
+from libc.string cimport memcmp, memcpy
 
 from hcomm_proto.collective.lane cimport Parts, PreparedCall, checked_parts, timeout_to_ns
 from hcomm_proto.ipc.copy cimport STREAMED_OUTPUT_BYTES_MIN, copy
@@ -18,13 +18,22 @@ from hcomm_proto.ipc.sync cimport drop_gil, exchange, load, lock, now_ns, restor
 from hcomm_proto.ipc.system cimport PyThread_get_thread_ident
 from hcomm_proto.ipc.waiting cimport sleep_limit_ns
 from hcomm_service.engine.kernel cimport Operands
-from hcomm_service.engine.program cimport COPY, NO_BLOCK, RECEIVE, SCRATCH, SEND, Operand
+from hcomm_service.engine.program cimport COPY, FILL, NO_BLOCK, RECEIVE, SCRATCH, SEND, Operand
 from hcomm_service.links.link cimport LEND, PENDING, READY, Mode
 
 cnp.import_array()
 
 # A call up to this size is over before letting go of the GIL would do another thread any good.
 cdef size_t GIL_HELD_BYTES_MAX = 16 << 10
+
+
+cdef void _fill(Block* block, const char* element, size_t item_bytes) noexcept nogil:
+    cdef size_t done_bytes = item_bytes
+    if block.size_bytes:
+        memcpy(block.address, element, item_bytes)
+    while done_bytes < block.size_bytes:
+        memcpy(block.address + done_bytes, block.address, min(done_bytes, block.size_bytes - done_bytes))
+        done_bytes *= 2
 
 
 cdef class Executor(CompiledLane):
@@ -215,6 +224,8 @@ cdef class Executor(CompiledLane):
                 source = &self._blocks[instruction.operands[0].index]
                 copy(block.address, source.address, block.size_bytes, self._streams_outputs)
                 block.term_count, block.is_scaled = source.term_count, source.is_scaled
+            elif instruction.action == FILL:
+                _fill(block, program.identity, program.item_bytes)
             else:
                 is_ok = self._reduce(program, instruction, block)
             if not is_ok:
@@ -224,7 +235,7 @@ cdef class Executor(CompiledLane):
     cdef void _set_header(self, Program program, const Block* block) noexcept nogil:
         """Fills in the header of the frame that carries the block. Sender and receiver each work it out."""
         self._header.payload_bytes = block.size_bytes
-        # In an uneven all-to-all the signature cannot hold the counts, since no two ranks know the same ones.
+        # The signature cannot hold `send_counts` and `recv_counts`, since no two ranks know the same ones.
         self._header.whole_bytes = program.part_bytes[block.part] if program.is_uneven and block.part != SCRATCH else 0
         self._header.tag = 2 * block.term_count + block.is_scaled if program.averages else 0
 

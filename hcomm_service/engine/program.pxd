@@ -10,6 +10,7 @@ cpdef enum Action:
     RECEIVE  # `block` from the one peer among the operands.
     REDUCE  # The operands, which are blocks and peers' frames, into `block`.
     COPY  # The one operand into `block`.
+    FILL  # `block` with the program's `identity`.
 
 
 cdef enum:
@@ -67,6 +68,7 @@ cdef class Program(PreparedCall):
     cdef readonly Routine routine
     cdef readonly str algorithm
     cdef Kernel kernel
+    cdef char identity[16]  # One element.
     cdef bint averages
     cdef bint is_uneven
     cdef size_t item_bytes

@@ -16,6 +16,7 @@ class Action(IntFlag):
     RECEIVE = 1
     REDUCE = 2
     COPY = 3
+    FILL = 4
 
 @disjoint_base
 class Routine:
@@ -41,6 +42,7 @@ class Program(PreparedCall):
         algorithm: str,
         kernel: Kernel | None,
         window_bytes: int,
+        identity: bytes = ...,
     ) -> None: ...
     @property
     def routine(self) -> Routine: ...

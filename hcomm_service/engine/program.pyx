@@ -67,16 +67,29 @@ cdef class Program(PreparedCall):
     """A routine together with the sizes, kernel and frame header of one call."""
 
     def __init__(
-        self, call, lane, geometry, Routine routine not None, *, str algorithm, Kernel kernel, size_t window_bytes
+        self,
+        call,
+        lane,
+        geometry,
+        Routine routine not None,
+        *,
+        str algorithm,
+        Kernel kernel,
+        size_t window_bytes,
+        bytes identity not None=b"",
     ):
-        """A round takes `window_bytes` of every part. Only a call that reduces has a kernel."""
+        """A round takes `window_bytes` of every part. Only a call that reduces has a kernel.
+
+        `identity` is the element that a `FILL` repeats.
+        """
         PreparedCall.__init__(self, call, lane, geometry.rank, geometry.size)
         self.routine, self.algorithm, self.kernel, self.window_bytes = routine, algorithm, kernel, window_bytes
         segment_bytes = geometry.segment_bytes if self.has_one_part else geometry.split_segment_bytes
         self.batch_rounds = min(routine.batch_rounds_max, segment_bytes // window_bytes)
         self.averages = call.reduction == "avg"
-        self.is_uneven, self.is_preamble = bool(call.send_counts), bool(call.preamble_of)
+        self.is_uneven, self.is_preamble = call.has_own_counts, bool(call.preamble_of)
         self.item_bytes = call.wire_dtype.itemsize
+        memcpy(self.identity, <const char*>identity, min(<size_t>len(identity), sizeof(self.identity)))
         memcpy(self.header.signature, <const char*>call.signature, sizeof(self.header.signature))
 
     def sent_bytes(self, size_t offset_bytes):

@@ -167,6 +167,7 @@ cdef class RingCollectiveServer:
             note = self._ring.note[:min(note_bytes, <uint64_t>NOTE_BYTES_MAX)]
             call = Call.from_proto(common_pb2.Call.FromString(note))
             call.check_fits(self._size)
+            call.check_own_counts(self._rank, self._size)
             program = self._programs[slot] = <Program?>self._lane.prepare(call)
             self._known[slot] = <PyObject*>program
         except HcommError as error:

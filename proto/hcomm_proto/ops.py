@@ -15,12 +15,15 @@ class Op(StrEnum):
     REDUCE_SCATTER = "reduce_scatter"
     ALL_TO_ALL = "all_to_all"
     BARRIER = "barrier"
+    SCAN = "scan"
+    EXCLUSIVE_SCAN = "exclusive_scan"
 
 
 ROOTED_OPS = frozenset({Op.REDUCE, Op.BROADCAST, Op.GATHER, Op.SCATTER})
-REDUCING_OPS = frozenset({Op.ALL_REDUCE, Op.REDUCE, Op.REDUCE_SCATTER})
+SCAN_OPS = frozenset({Op.SCAN, Op.EXCLUSIVE_SCAN})
+REDUCING_OPS = frozenset({Op.ALL_REDUCE, Op.REDUCE, Op.REDUCE_SCATTER, *SCAN_OPS})
 # These have one input and one output; the rest have a part for each rank on at least one side.
-SINGLE_PART_OPS = frozenset({Op.ALL_REDUCE, Op.REDUCE, Op.BROADCAST})
+SINGLE_PART_OPS = frozenset({Op.ALL_REDUCE, Op.REDUCE, Op.BROADCAST, *SCAN_OPS})
 
 REDUCTIONS = ("sum", "prod", "min", "max", "avg", "band", "bor", "bxor")
 ALGORITHMS = (
@@ -63,4 +66,6 @@ def part_counts(op: Op, rank: int, size: int, root: int) -> tuple[int, int]:
         Op.REDUCE_SCATTER: (size, 1),
         Op.ALL_TO_ALL: (size, size),
         Op.BARRIER: (0, 0),
+        Op.SCAN: (1, 1),
+        Op.EXCLUSIVE_SCAN: (1, 1),
     }[op]

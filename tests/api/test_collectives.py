@@ -10,20 +10,21 @@ from harness.checker import MOVING, OPERATIONS
 KIB, MIB = 1 << 10, 1 << 20
 SMALLEST_BUFFER = {"buffer_size": 64 * KIB}
 WHOLE_VECTOR = ("all_reduce", "reduce", "broadcast")
+SCANS = ("scan", "exclusive_scan")
 PART_FOR_EACH_RANK = ("reduce_scatter", "all_gather", "gather", "scatter", "all_to_all")
 
 # The forms that docs/explanation/algorithms.md lists.
 FORMS = {
     "one_shot": ["all_reduce"],
-    "flat": ["all_reduce"],
+    "flat": ["all_reduce", *SCANS],
     "two_shot": ["all_reduce"],
     "recursive_doubling": ["all_reduce"],
-    "mesh": ["reduce_scatter", "all_gather", "broadcast", "reduce", "gather", "scatter", "all_to_all"],
+    "mesh": ["reduce_scatter", "all_gather", "broadcast", "reduce", "gather", "scatter", "all_to_all", *SCANS],
     "ring": ["all_reduce", "reduce_scatter", "all_gather"],
     "halving_doubling": ["all_reduce", "reduce_scatter", "all_gather"],
     "nhr": ["all_reduce", "reduce_scatter", "all_gather"],
     "tree": ["broadcast", "reduce", "gather", "scatter"],
-    "pipeline": ["broadcast", "reduce"],
+    "pipeline": ["broadcast", "reduce", *SCANS],
     "pairwise": ["all_to_all"],
 }
 

@@ -8,6 +8,7 @@ import pytest
 import hcomm
 from harness import Checker, Setup, assert_same, covering_setups, each_path, raises, reduced, setups, values
 from harness.arrays import strictly_reduced
+from harness.checker import REDUCING
 from harness.dtypes import COMPLEXES, FLOATS, INTEGERS
 
 SMALLEST_BUFFER = {"buffer_size": 64 << 10}
@@ -46,7 +47,7 @@ def reduce_every_dtype(comm):
     for dtype, supported in SUPPORTED.items():
         for op in REDUCTIONS:
             if op in supported:
-                checker.check(7, dtype, ["all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v"], op)
+                checker.check(7, dtype, REDUCING, op)
                 checker.check(70_000 // dtype.itemsize + 1, dtype, ["all_reduce"], op)
             else:
                 with raises(hcomm.NotSupportedError, op, dtype):

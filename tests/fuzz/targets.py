@@ -53,6 +53,7 @@ def call(data):
     try:
         parsed = Call.from_proto(common_pb2.Call.FromString(data))
         parsed.check_fits(geometry.size)
+        parsed.check_own_counts(geometry.rank, geometry.size)
     except (DecodeError, HcommError):
         return None
     assert Call.from_proto(parsed.proto).signature == parsed.signature

@@ -8,8 +8,9 @@ import numpy as np
 import hcomm
 from harness.arrays import Framed, assert_same, reduced, rows_of, values
 
-REDUCING = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v")
-MOVING = ("broadcast", "all_gather", "gather", "scatter", "all_to_all", "all_gather_v", "all_to_all_v", "send_recv")
+REDUCING = ("all_reduce", "reduce", "reduce_scatter", "reduce_scatter_v", "scan", "exclusive_scan")
+_UNEVEN = ("all_gather_v", "all_to_all_v", "gather_v", "scatter_v")
+MOVING = ("broadcast", "all_gather", "gather", "scatter", "all_to_all", *_UNEVEN, "send_recv")
 OPERATIONS = REDUCING + MOVING
 
 
@@ -75,6 +76,19 @@ class Checker:
         expected = np.split(reduced(xs, op), np.cumsum(counts))[self._rank]
         self._expect(expected, "reduce_scatter_v", self._input(xs[self._rank]), counts, op=op)
 
+    def _scan(self, rows, op, exclusive=False):
+        op = "sum" if op == "avg" else op  # A scan has no average.
+        xs = self._one_each(rows)
+        included = xs[: self._rank + (not exclusive)]
+        expected = reduced(included, op) if included else _identity(xs[0], op)
+        if self._out_layout:
+            self._expect(expected, "scan", self._input(xs[self._rank]), op=op, exclusive=exclusive)
+        else:
+            self._expect_in_place(xs[self._rank], expected, "scan", op=op, exclusive=exclusive)
+
+    def _exclusive_scan(self, rows, op):
+        self._scan(rows, op, exclusive=True)
+
     def _broadcast(self, rows):
         xs = self._one_each(rows)
         self._expect_in_place(xs[self._rank], xs[self._root], "broadcast", root=self._root)
@@ -108,6 +122,18 @@ class Checker:
         expected = [sent[self._rank] for sent in parts]
         counts = [len(part) for part in expected] if self._coin(0) else None
         self._expect_list(expected, "all_to_all_v", list(map(self._input, parts[self._rank])), recv_counts=counts)
+
+    def _gather_v(self, rows):
+        xs = [self._new(count) for count in self._uneven(rows)]
+        if self._rank == self._root:
+            self._expect_list(xs, "gather_v", self._input(xs[self._rank]), root=self._root)
+        else:
+            self._expect(None, "gather_v", self._input(xs[self._rank]), root=self._root)
+
+    def _scatter_v(self, rows):
+        xs = [self._new(count) for count in self._uneven(rows)]
+        parts = list(map(self._input, xs)) if self._rank == self._root else None
+        self._expect(xs[self._rank], "scatter_v", parts, root=self._root)
 
     def _send_recv(self, rows):
         xs = self._one_each(rows)
@@ -176,6 +202,16 @@ class Checker:
     def _output(self, like):
         stale = values(-1, like.shape, like.dtype)
         return Framed(stale, self._out_layout or self._layout, self._allocate)
+
+
+def _identity(like, op):
+    if op in ("sum", "prod", "bor", "bxor"):
+        return np.full_like(like, op == "prod")
+    if op == "band" or like.dtype == np.bool_:
+        return np.zeros_like(like) if op == "max" else ~np.zeros_like(like)
+    if like.dtype.kind in "iu":
+        return np.full_like(like, np.iinfo(like.dtype).max if op == "min" else np.iinfo(like.dtype).min)
+    return np.full_like(like, np.inf if op == "min" else -np.inf)
 
 
 def _stack(arrays):

@@ -1,19 +1,23 @@
 """Runs every rank's schedule on symbols instead of numbers, and raises `ScheduleError` at the first broken promise.
 
-A value is an `Input` or a `Pair` of values. A block's *extent* names its length: blocks are known to be equally long
-only if their extents are equal. Receives name their peer, so every interleaving computes the same values and meets the
-same deadlocks, and one run stands for all. Lending does depend on timing, so it is judged by happens-before.
+A value is an `Input`, `IDENTITY` or a `Pair` of values.
+
+A block's *extent* names its length: blocks are known to be equally long only if their extents are equal. So a proof
+holds for uneven parts too. Receives name their peer, so every interleaving computes the same values and meets the same
+deadlocks, and one run stands for all. Lending does depend on timing, so it is judged by happens-before.
 """
 
 from collections import Counter, defaultdict, deque
+from functools import reduce
 from typing import NamedTuple
 
-from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, SINGLE_PART_OPS, Op, part_counts
+from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, SCAN_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_service.algorithms.schedule import (
     LINK_WINDOW_FRAMES,
     SLOTS_PER_RANK,
     Copy,
     Fold,
+    Identity,
     Receive,
     ReceiveReduce,
     Reduce,
@@ -23,6 +27,7 @@ from hcomm_service.algorithms.schedule import (
 
 INPUT, OUTPUT, SCRATCH = Space.INPUT, Space.OUTPUT, Space.SCRATCH
 RECEIVES = (Receive, ReceiveReduce)
+IDENTITY = "identity"
 ROUNDS = LINK_WINDOW_FRAMES + 1  # Enough for a rank that only sends to fill its window.
 
 
@@ -72,7 +77,7 @@ def without_headers(steps):
 def check(op, schedules, root=0, *, strict=False):
     """Prove that `schedules`, one for each rank, perform `op`, both with separate outputs and in place."""
     _check_limits(op, schedules)
-    if op in ROOTED_OPS:
+    if op in ROOTED_OPS | SCAN_OPS:
         _check_edges(schedules)
     _Run(op, schedules, root, strict, in_place=False).finish(ROUNDS)
     if op not in (Op.BROADCAST, Op.ALL_TO_ALL, Op.BARRIER):
@@ -83,7 +88,7 @@ def sums_of(op, schedules, root=0):
     """Every rank's outputs, as trees of the ranks whose values they add."""
 
     def ranks_in(value):
-        return Pair(*map(ranks_in, value)) if isinstance(value, Pair) else value.rank
+        return Pair(*map(ranks_in, value)) if isinstance(value, Pair) else getattr(value, "rank", value)
 
     run = _Run(op, schedules, root, strict=False, in_place=False)
     run.finish(1)
@@ -150,6 +155,8 @@ class _Run:
                     raise ScheduleError(f"{where} is missing {list(missing)}")
                 if surplus := found - Counter(due):
                     raise ScheduleError(f"{where} has a surplus of {list(surplus)}")
+                if self.op in SCAN_OPS and value != reduce(Pair, due):
+                    raise ScheduleError(f"{where} is not reduced from left to right")
                 if self.strict and value != strict_fold(due):
                     raise ScheduleError(f"{where} is not in the strict order")
                 if self.op is Op.ALL_REDUCE and on_rank_0.setdefault(index, value) != value:
@@ -157,6 +164,8 @@ class _Run:
 
     def _due(self, rank, index):
         """The inputs that belong in an output block."""
+        if self.op in SCAN_OPS:
+            return [Input(source, index) for source in range(rank + (self.op is Op.SCAN))] or [IDENTITY]
         if self.op in REDUCING_OPS:
             block = rank if self.op is Op.REDUCE_SCATTER else index
             return [Input(source, block) for source in range(self.size)]
@@ -214,6 +223,8 @@ class _Rank:
                     self._fold(step, links)
                 elif isinstance(step, Reduce):
                     self._reduce(step.target, self._read(step.left), self._read(step.right))
+                elif isinstance(step, Identity):
+                    self._write(step.target, self._locate(step.target)[1], IDENTITY)
                 elif isinstance(step, Copy) and self._locate(step.target) != self._locate(step.source):
                     self._write(step.target, *self._read(step.source))
                 self.steps_done += 1

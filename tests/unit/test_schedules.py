@@ -7,7 +7,7 @@ from itertools import product
 
 import pytest
 
-from hcomm_proto.ops import ALGORITHMS, REDUCING_OPS, ROOTED_OPS, Op
+from hcomm_proto.ops import ALGORITHMS, REDUCING_OPS, ROOTED_OPS, SCAN_OPS, Op
 from hcomm_proto.topology.table import group_by
 from hcomm_service.algorithms.choice import MESH_MAX_RANKS, Layout, build_schedule, choose_algorithm
 from hcomm_service.algorithms.compose import BUILDERS, STRICT_ALGORITHMS
@@ -26,7 +26,9 @@ from hcomm_service.algorithms.schedule import (
 from unit.schedule_checker import Pair, ScheduleError, check, strict_fold, without_headers
 
 FORMS = [(op, algorithm) for op, builders in BUILDERS.items() for algorithm in builders]
-STRICT_FORMS = [(op, algorithm) for op, algorithm in FORMS if op in REDUCING_OPS and algorithm in STRICT_ALGORITHMS]
+# A scan has one order whatever the form, which the checker always holds it to.
+STRICT_OPS = REDUCING_OPS - SCAN_OPS
+STRICT_FORMS = [(op, algorithm) for op, algorithm in FORMS if op in STRICT_OPS and algorithm in STRICT_ALGORITHMS]
 SIZES = range(1, 34)
 PART_BYTES = [0, *(4**power for power in range(1, 16)), 2**62]
 SCRATCH = Block(Space.SCRATCH, 0)
@@ -58,6 +60,16 @@ def test_schedule_is_right(op, algorithm):
             check(op, strict, root, strict=(op, algorithm) in STRICT_FORMS)
             if plain != strict:
                 check(op, plain, root)
+
+
+@pytest.mark.parametrize("op", [Op.GATHER, Op.SCATTER])
+def test_the_form_for_uneven_parts_passes_on_no_part_of_another_rank(op):
+    for size in SIZES:
+        steps = [step for schedule in schedules_of(op, "mesh", size, size // 2) for step in schedule.steps]
+        assert {field.space for step in steps for field in step if isinstance(field, Block)} == {
+            Space.INPUT,
+            Space.OUTPUT,
+        }
 
 
 def ways_to_place(size):
@@ -192,6 +204,12 @@ BROKEN = {
         [Schedule(without_headers(each.steps)) for each in schedules_of(Op.BROADCAST, "tree", 4)],
         "unconfirmed",
     ),
+    "a scan from right to left": (
+        Op.SCAN,
+        edited(Op.SCAN, "pipeline", 2, 1, lambda steps: [steps[0], ReceiveReduce(0, OUTPUT, INPUT)]),
+        "left to right",
+    ),
+    "an inclusive scan for an exclusive one": (Op.EXCLUSIVE_SCAN, schedules_of(Op.SCAN, "pipeline", 3), "missing"),
     "a short barrier": (
         Op.BARRIER,
         [replace(each, steps=each.steps[:2]) for each in schedules_of(Op.BARRIER, "recursive_doubling", 3)],
@@ -229,7 +247,7 @@ def test_every_choice_exists_and_strict_beats_the_override(op):
         layout = Layout(size, shared_memory, override, strict)
         for part_bytes, floating in product(PART_BYTES, (False, True)):
             chosen = choose_algorithm(op, part_bytes, layout, floating=floating)
-            allowed = STRICT_FORMS if strict and floating and op in REDUCING_OPS else FORMS
+            allowed = STRICT_FORMS if strict and floating and op in STRICT_OPS else FORMS
             assert (op, chosen) in allowed
             assert chosen == override or (op, override) not in allowed
 

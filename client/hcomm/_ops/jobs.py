@@ -21,6 +21,9 @@ from hcomm_proto.session import Lane, Steps
 T = TypeVar("T")
 Job: TypeAlias = Callable[[Lane], T]
 
+# What a preamble moves.
+COUNT: DType = np.dtype(np.int64)
+
 
 class Place(NamedTuple):
     """This rank's number, and how many ranks its communicator has."""
@@ -70,11 +73,23 @@ def make_counted_call(op: Op, dtype: DType, row_size: int, label: Any, reduction
     return make_call(op, dtype, row_size, label, reduction, 0, counts)
 
 
+def make_own_counts_call(
+    op: Op, dtype: DType, row_size: int, label: Any, root: int, sent: tuple[int, ...], received: tuple[int, ...]
+) -> Call:
+    """An all-to-all, gather or scatter in which this rank's input and output parts have these numbers of rows."""
+    return make_call(op, dtype, row_size, label, "", root, (), sent, received)
+
+
 def make_all_to_all_call(
     dtype: DType, row_size: int, label: Any, send_counts: tuple[int, ...], recv_counts: tuple[int, ...]
 ) -> Call:
     """An all-to-all in which this rank sends `send_counts[r]` rows to rank `r`, and receives `recv_counts[r]`."""
-    return make_call(Op.ALL_TO_ALL, dtype, row_size, label, "", 0, (), send_counts, recv_counts)
+    return make_own_counts_call(Op.ALL_TO_ALL, dtype, row_size, label, 0, send_counts, recv_counts)
+
+
+def make_preamble(op: Op, name: str, label: Any, root: int = 0, *, count: int = 1) -> Call:
+    """A call that prepares the one called `name`, and shares its sequence number. Each part is `count` of `COUNT`."""
+    return make_call(op, COUNT, count, label, "", root, (), (), (), name)
 
 
 @dataclass(slots=True)
@@ -89,6 +104,30 @@ class DirectJob(Generic[T]):
     def __call__(self, lane: Lane) -> T:
         lane.run(self.call, self.parts, self.timeout_s)
         return self.result
+
+
+@dataclass(slots=True)
+class JobWithPreamble(Generic[T]):
+    """A job that runs `preamble`, and then the job that `prepare` makes from the bytes of the preamble's result.
+
+    A plan has no preambles, and records the job that `plan` makes from the arguments alone. Compiled code can read the
+    fields, and `main` is there for it: the job that `prepare` made.
+    """
+
+    preamble: DirectJob[Array]
+    prepare: Callable[[bytes], Job[T]]
+    plan: Callable[[], Job[T]]
+    main: Job[T] | None = None
+
+    def __call__(self, lane: Lane) -> T:
+        if isinstance(lane, Recorder):
+            return self.plan()(lane)
+        return self.finish(lane, self.preamble(lane).tobytes())
+
+    def finish(self, lane: Lane, found: bytes) -> T:
+        """Runs what follows the preamble."""
+        self.main = or_refuse(lane, lambda: self.prepare(found))
+        return self.main(lane)
 
 
 def job(call: Call, parts: Sequence[Part], timeout_s: float | None, result: T) -> Job[T]:

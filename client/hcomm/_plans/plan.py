@@ -35,8 +35,8 @@ class Plan(RecordedOperations):
     """Collectives on fixed arrays, recorded once and replayed with no checks. Get one from `Communicator.plan`.
 
     Each operation only records its call, and returns the array that `run` will fill. A recorded call must be complete,
-    or it raises `InvalidArgumentError`: it takes no scalars, the `_v` calls need their counts, and `out` may overlap
-    the input only where the call runs in place.
+    or it raises `InvalidArgumentError`: it takes no scalars, the `_v` calls need their counts or an `out` that shows
+    them, and `out` may overlap the input only where the call runs in place.
 
     Every rank must record the same plan under the same tag. Small all-reduces that follow each other are fused into one
     call. The end of a `with` block closes the plan.

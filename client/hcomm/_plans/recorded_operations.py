@@ -8,7 +8,7 @@ The methods are only declared here. Their checks and logic are in `hcomm._ops`, 
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from hcomm._ops import collectives, uneven
+from hcomm._ops import collectives, scans, uneven
 from hcomm._ops.arrays import SCALAR_TYPES
 from hcomm._ops.jobs import Job, Place
 from hcomm._streams.forms import F, implemented_by
@@ -75,6 +75,33 @@ class RecordedOperations:
 
         Returns:
             On the root, `out` or `x`. On other ranks, None. The data is there after `run`.
+        """
+
+    @recorded(scans.scan)
+    def scan(
+        self,
+        /,
+        x: Any,
+        *,
+        op: str = "sum",
+        exclusive: bool = False,
+        out: Any = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Any:
+        """Records a `Communicator.scan`, for `run` to replay.
+
+        Args:
+            x: This rank's array, which is overwritten unless `out` is given.
+            op: The reduction, such as "sum" or "max", but not "avg".
+            exclusive: Whether to leave out this rank's own `x`. Rank 0 then gets the identity of `op`, such as 0 for
+                "sum", and the largest value of the dtype for "min".
+            out: Where to put the result, leaving `x` as it is.
+            timeout: Must be None: give the timeout to `run`.
+            label: Text that must be the same on every rank.
+
+        Returns:
+            `out` if it was given, and otherwise `x`. The data is there after `run`.
         """
 
     @recorded(collectives.broadcast)
@@ -255,4 +282,46 @@ class RecordedOperations:
 
         Returns:
             `out`, or a new array of `counts[rank]` rows. The data is there after `run`.
+        """
+
+    @recorded(uneven.gather_v)
+    def gather_v(
+        self, /, x: Any, *, root: int = 0, out: Any = None, timeout: float | None = None, label: str | None = None
+    ) -> Any:
+        """Records a `Communicator.gather_v`, for `run` to replay.
+
+        Args:
+            x: This rank's array. It may have no rows.
+            root: The rank that gets the result.
+            out: On the root, a list with an array for each rank. A plan needs it, and takes the counts from it.
+            timeout: Must be None: give the timeout to `run`.
+            label: Text that must be the same on every rank.
+
+        Returns:
+            On the root, a list with each rank's `x`. On other ranks, None. The data is there after `run`.
+        """
+
+    @recorded(uneven.scatter_v)
+    def scatter_v(
+        self,
+        /,
+        parts: Sequence[Any] | None,
+        *,
+        root: int = 0,
+        out: Any = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Any:
+        """Records a `Communicator.scatter_v`, for `run` to replay.
+
+        Args:
+            parts: On the root, an array for each rank. They may differ only in the length of their first axis. Other
+                ranks pass None.
+            root: The rank that sends.
+            out: Where to put this rank's part. Off the root a plan needs it, with the part's shape and dtype.
+            timeout: Must be None: give the timeout to `run`.
+            label: Text that must be the same on every rank.
+
+        Returns:
+            `out`, or a new array with this rank's part. The data is there after `run`.
         """

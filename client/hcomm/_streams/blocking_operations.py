@@ -5,17 +5,18 @@ The methods are only declared here. Their checks and logic are in `hcomm._ops`, 
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Sequence
 from typing import Any
 
-from hcomm._ops import collectives, uneven
+from hcomm._ops import collectives, scans
 from hcomm._ops.jobs import Place
+from hcomm._streams.blocking_objects import BlockingObjects
 from hcomm._streams.blocking_transfers import BlockingTransfers
+from hcomm._streams.blocking_uneven import BlockingUneven
 from hcomm._streams.forms import blocking
 from hcomm._streams.queue import CallQueue
 
 
-class BlockingOperations(BlockingTransfers):
+class BlockingOperations(BlockingUneven, BlockingObjects, BlockingTransfers):
     """The base of `Communicator`. Each method runs on the default stream."""
 
     def __init__(self, place: Place, queue: CallQueue) -> None:
@@ -76,6 +77,40 @@ class BlockingOperations(BlockingTransfers):
         Raises:
             InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
             NotSupportedError: The dtype does not have this reduction.
+            HcommError: The collective failed; `Communicator` lists the causes.
+        """
+
+    @blocking(scans.scan)
+    def scan(
+        self,
+        /,
+        x: Any,
+        *,
+        op: str = "sum",
+        exclusive: bool = False,
+        out: Any = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Any:
+        """Reduces `x` over ranks 0 to this one, element by element.
+
+        The values are taken from left to right, as in `np.cumsum`, so every run gives the same bits.
+
+        Args:
+            x: This rank's array, which is overwritten unless `out` is given. It may also be a scalar.
+            op: The reduction, such as "sum" or "max", but not "avg".
+            exclusive: Whether to leave out this rank's own `x`. Rank 0 then gets the identity of `op`, such as 0 for
+                "sum", and the largest value of the dtype for "min".
+            out: Where to put the result, leaving `x` as it is.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            `out` if it was given, and otherwise `x`. For a scalar, a new scalar.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
+            NotSupportedError: The dtype does not have this reduction, or it is "avg".
             HcommError: The collective failed; `Communicator` lists the causes.
         """
 
@@ -206,135 +241,5 @@ class BlockingOperations(BlockingTransfers):
             label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
 
         Raises:
-            HcommError: The collective failed; `Communicator` lists the causes.
-        """
-
-    @blocking(uneven.all_gather_v)
-    def all_gather_v(
-        self,
-        /,
-        x: Any,
-        *,
-        counts: Sequence[int] | None = None,
-        out: Any = None,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> list[Any]:
-        """Gives every rank the `x` of all ranks, which may differ in the length of their first axis.
-
-        Args:
-            x: This rank's array. It may have no rows.
-            counts: How many rows each rank has. They are checked if given, and found out if not.
-            out: A list with an array for each rank, or one packed array, of which the result then holds views. By
-                default, new arrays.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            A list with each rank's `x`.
-
-        Raises:
-            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
-            HcommError: The collective failed; `Communicator` lists the causes.
-        """
-
-    @blocking(uneven.all_to_all_v)
-    def all_to_all_v(
-        self,
-        /,
-        parts: Sequence[Any],
-        *,
-        recv_counts: Sequence[int] | None = None,
-        out: Any = None,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> list[Any]:
-        """Sends `parts[r]` to rank `r`, and receives an array from every rank.
-
-        Args:
-            parts: An array for each rank. They may differ only in the length of their first axis.
-            recv_counts: How many rows each rank sends here. They are checked if given, and found out if not.
-            out: A list with an array for each rank, or one packed array, of which the result then holds views. By
-                default, new arrays.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            A list with what each rank sent here.
-
-        Raises:
-            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
-            HcommError: The collective failed; `Communicator` lists the causes.
-        """
-
-    @blocking(uneven.reduce_scatter_v)
-    def reduce_scatter_v(
-        self,
-        /,
-        x: Any,
-        counts: Sequence[int],
-        *,
-        op: str = "sum",
-        out: Any = None,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Any:
-        """Reduces `x` over all ranks, and gives rank `r` the next `counts[r]` rows of the result.
-
-        Args:
-            x: This rank's array.
-            counts: How many rows each rank gets. They must add up to `len(x)`.
-            op: The reduction, such as "sum" or "max".
-            out: Where to put the result. By default, a new array.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            `out`, or a new array of `counts[rank]` rows.
-
-        Raises:
-            InvalidArgumentError: An argument is wrong, such as an `out` of another dtype or size.
-            NotSupportedError: The dtype does not have this reduction.
-            HcommError: The collective failed; `Communicator` lists the causes.
-        """
-
-    @blocking(uneven.broadcast_object)
-    def broadcast_object(
-        self, /, obj: Any, *, root: int = 0, timeout: float | None = None, label: str | None = None
-    ) -> Any:
-        """Gives every rank the root's Python object.
-
-        It uses pickle, so it trusts the other ranks to run code in this process.
-
-        Args:
-            obj: The object to send. It is ignored on ranks other than the root.
-            root: The rank that sends.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            The root's `obj`, or a copy of it on other ranks.
-
-        Raises:
-            InvalidArgumentError: `obj` cannot be pickled, or `root` is out of range.
-            HcommError: The collective failed; `Communicator` lists the causes.
-        """
-
-    @blocking(uneven.all_gather_object)
-    def all_gather_object(self, /, obj: Any, *, timeout: float | None = None, label: str | None = None) -> list[Any]:
-        """Gives every rank the Python objects of all ranks.
-
-        It uses pickle, so it trusts the other ranks to run code in this process.
-
-        Args:
-            obj: This rank's object.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            A list with a copy of each rank's `obj`.
-
-        Raises:
-            InvalidArgumentError: `obj` cannot be pickled.
             HcommError: The collective failed; `Communicator` lists the causes.
         """

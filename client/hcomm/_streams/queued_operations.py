@@ -5,18 +5,19 @@ The methods are only declared here. Their checks and logic are in `hcomm._ops`, 
 
 # mypy: disable-error-code="empty-body"
 
-from collections.abc import Sequence
 from typing import Any
 
-from hcomm._ops import collectives, uneven
+from hcomm._ops import collectives, scans
 from hcomm._ops.jobs import Place
 from hcomm._streams.forms import queued
 from hcomm._streams.queue import CallQueue
+from hcomm._streams.queued_objects import QueuedObjects
 from hcomm._streams.queued_transfers import QueuedTransfers
+from hcomm._streams.queued_uneven import QueuedUneven
 from hcomm._streams.work import Work
 
 
-class QueuedOperations(QueuedTransfers):
+class QueuedOperations(QueuedUneven, QueuedObjects, QueuedTransfers):
     """Each method checks its arguments, raises at once if they are wrong, and otherwise queues the call."""
 
     def __init__(self, place: Place, queue: CallQueue) -> None:
@@ -68,6 +69,35 @@ class QueuedOperations(QueuedTransfers):
 
         Returns:
             A `Work`. Its result: on the root, `out` or `x`, or a new scalar for a scalar. On other ranks, None.
+        """
+
+    @queued(scans.scan)
+    def scan(
+        self,
+        /,
+        x: Any,
+        *,
+        op: str = "sum",
+        exclusive: bool = False,
+        out: Any = None,
+        timeout: float | None = None,
+        label: str | None = None,
+    ) -> Work[Any]:
+        """Queues `Communicator.scan`, and returns at once.
+
+        Reduces `x` over ranks 0 to this one, element by element.
+
+        Args:
+            x: This rank's array, which is overwritten unless `out` is given. It may also be a scalar.
+            op: The reduction, such as "sum" or "max", but not "avg".
+            exclusive: Whether to leave out this rank's own `x`. Rank 0 then gets the identity of `op`, such as 0 for
+                "sum", and the largest value of the dtype for "min".
+            out: Where to put the result, leaving `x` as it is.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
+
+        Returns:
+            A `Work`. Its result: `out` if it was given, and otherwise `x`. For a scalar, a new scalar.
         """
 
     @queued(collectives.broadcast)
@@ -193,121 +223,4 @@ class QueuedOperations(QueuedTransfers):
 
         Returns:
             A `Work`. Its result: None.
-        """
-
-    @queued(uneven.all_gather_v)
-    def all_gather_v(
-        self,
-        /,
-        x: Any,
-        *,
-        counts: Sequence[int] | None = None,
-        out: Any = None,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work[list[Any]]:
-        """Queues `Communicator.all_gather_v`, and returns at once.
-
-        Gives every rank the `x` of all ranks, which may differ in the length of their first axis.
-
-        Args:
-            x: This rank's array. It may have no rows.
-            counts: How many rows each rank has. They are checked if given, and found out if not.
-            out: A list with an array for each rank, or one packed array, of which the result then holds views. By
-                default, new arrays.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            A `Work`. Its result: a list with each rank's `x`.
-        """
-
-    @queued(uneven.all_to_all_v)
-    def all_to_all_v(
-        self,
-        /,
-        parts: Sequence[Any],
-        *,
-        recv_counts: Sequence[int] | None = None,
-        out: Any = None,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work[list[Any]]:
-        """Queues `Communicator.all_to_all_v`, and returns at once.
-
-        Sends `parts[r]` to rank `r`, and receives an array from every rank.
-
-        Args:
-            parts: An array for each rank. They may differ only in the length of their first axis.
-            recv_counts: How many rows each rank sends here. They are checked if given, and found out if not.
-            out: A list with an array for each rank, or one packed array, of which the result then holds views. By
-                default, new arrays.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            A `Work`. Its result: a list with what each rank sent here.
-        """
-
-    @queued(uneven.reduce_scatter_v)
-    def reduce_scatter_v(
-        self,
-        /,
-        x: Any,
-        counts: Sequence[int],
-        *,
-        op: str = "sum",
-        out: Any = None,
-        timeout: float | None = None,
-        label: str | None = None,
-    ) -> Work[Any]:
-        """Queues `Communicator.reduce_scatter_v`, and returns at once.
-
-        Reduces `x` over all ranks, and gives rank `r` the next `counts[r]` rows of the result.
-
-        Args:
-            x: This rank's array.
-            counts: How many rows each rank gets. They must add up to `len(x)`.
-            op: The reduction, such as "sum" or "max".
-            out: Where to put the result. By default, a new array.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            A `Work`. Its result: `out`, or a new array of `counts[rank]` rows.
-        """
-
-    @queued(uneven.broadcast_object)
-    def broadcast_object(
-        self, /, obj: Any, *, root: int = 0, timeout: float | None = None, label: str | None = None
-    ) -> Work[Any]:
-        """Queues `Communicator.broadcast_object`, and returns at once.
-
-        Gives every rank the root's Python object.
-
-        Args:
-            obj: The object to send. It is ignored on ranks other than the root.
-            root: The rank that sends.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            A `Work`. Its result: the root's `obj`, or a copy of it on other ranks.
-        """
-
-    @queued(uneven.all_gather_object)
-    def all_gather_object(
-        self, /, obj: Any, *, timeout: float | None = None, label: str | None = None
-    ) -> Work[list[Any]]:
-        """Queues `Communicator.all_gather_object`, and returns at once.
-
-        Gives every rank the Python objects of all ranks.
-
-        Args:
-            obj: This rank's object.
-            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
-            label: Text that must be the same on every rank. It tells similar calls apart, and shows in errors.
-
-        Returns:
-            A `Work`. Its result: a list with a copy of each rank's `obj`.
         """

@@ -6,6 +6,8 @@ from hcomm._ops.jobs import Job, Place
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
+SHORTCUTS_MAX: int
+
 @final
 class Shortcut: ...
 

@@ -24,7 +24,7 @@ cdef extern from "numpy/arrayobject.h":
     object PyArray_Empty(int ndim, cnp.npy_intp* shape, cnp.dtype dtype, int is_fortran)
     void* PyArray_DESCR(cnp.ndarray array)
 
-cdef Py_ssize_t SHORTCUTS_MAX = 1024
+SHORTCUTS_MAX = 1024
 
 cdef enum:
     DIMENSIONS_MAX = 6
@@ -175,6 +175,8 @@ cdef bint _parse(operation, tuple args, dict kwargs, Arguments* arguments) excep
         elif <str>name == "root" and type(value) is int:
             arguments.key.given |= 8
             arguments.key.root = PyLong_AsLongAndOverflow(value, &overflow)
+        elif <str>name == "exclusive" and type(value) is bool:
+            arguments.key.given |= 32 if value else 16
         elif <str>name == "label" and (value is None or type(value) is str):
             arguments.label = <PyObject*>value
         elif <str>name == "timeout" and (value is None or (type(value) in (int, float) and 0 < value < 1e9)):

@@ -14,10 +14,10 @@ import numpy as np
 
 import hcomm
 from hcomm.cli.launcher import HCOMM_COMMAND, RANKS_MAX, launch
-from hcomm.cli.workload import DTYPES, OPERATIONS, REDUCTIONS, SEND_RECV, Workload
+from hcomm.cli.workload import DTYPES, OPERATIONS, REDUCTIONS, SEND_RECV, UNEVEN, Workload
 from hcomm_proto.config.settings import parse_size
 from hcomm_proto.dtypes import find_dtype
-from hcomm_proto.ops import ALGORITHMS, LINKS, REDUCING_OPS, ROOTED_OPS, Op
+from hcomm_proto.ops import ALGORITHMS, LINKS, REDUCING_OPS, ROOTED_OPS, SCAN_OPS, Op
 
 SIZES_MAX = 10_000
 _LINE = "{:>12}  {:>12}  {:>12}  {:>12}  {:<18}  {}"
@@ -119,7 +119,8 @@ def bench(ranks: int | None, daemons: bool, **given: Any) -> None:
     """Time an operation, and check its results.
 
     OPERATION is all_reduce (the default), reduce, broadcast, all_gather, gather, scatter, reduce_scatter, all_to_all,
-    barrier or send_recv. Where HCOMM_RANK is set and -p is not given, this process is one rank of that job.
+    barrier, scan, exclusive_scan, gather_v, scatter_v or send_recv. Where HCOMM_RANK is set and -p is not given, this
+    process is one rank of that job.
     """
     options = _Options(**given)
     sizes = options.sizes()
@@ -152,7 +153,7 @@ def _run_as_rank(options: _Options, sizes: list[int]) -> None:
             "ranks": comm.size,
             "dtype": DTYPES[options.datatype],
             **({"reduction": options.op} if options.operation in REDUCING_OPS else {}),
-            **({"root": options.root} if options.operation in ROOTED_OPS else {}),
+            **({"root": options.root} if options.operation in {*ROOTED_OPS, *UNEVEN} else {}),
             "arrays": "shared" if options.shared else "ordinary",
             "iters": options.iters,
             "warmup_iters": options.warmup_iters,
@@ -195,9 +196,15 @@ def _measure(comm: hcomm.Communicator, options: _Options, nbytes: int) -> _Row:
         time_us=slowest_s * 1e6,
         algorithm_gb_per_s=gb_per_s,
         bus_gb_per_s=gb_per_s * _bus_factor(op, comm.size),
-        algorithm="direct" if op == SEND_RECV else comm.explain(op, work.part_bytes, dtype).algorithm,
+        algorithm=_algorithm(comm, work),
         check="skipped" if not options.check else "failed" if any_wrong else "success",
     )
+
+
+def _algorithm(comm: hcomm.Communicator, work: Workload) -> str:
+    if work.op == SEND_RECV:
+        return "direct"
+    return "mesh" if work.is_uneven else comm.explain(work.op, work.part_bytes, work.dtype).algorithm
 
 
 def bind(comm: hcomm.Communicator, work: Workload) -> Callable[[], object]:
@@ -216,11 +223,17 @@ def bind(comm: hcomm.Communicator, work: Workload) -> Callable[[], object]:
         keywords["op"] = work.reduction
     if work.op in ROOTED_OPS:
         keywords["root"] = work.root
-    return functools.partial(getattr(comm, work.op), work.input if work.input.size else None, **keywords)
+    name = work.op + "_v" * work.is_uneven
+    x: object = work.input if work.input.size else None
+    if name == Op.EXCLUSIVE_SCAN:
+        name, keywords["exclusive"] = Op.SCAN, True
+    if name == "scatter_v" and work.input.size:
+        x = np.split(work.input, work.size)
+    return functools.partial(getattr(comm, name), x, **keywords)
 
 
 def _bus_factor(op: str, size: int) -> float:
     """The least share of the array that must pass through the busiest rank's link, one way."""
     if op == Op.ALL_REDUCE:
         return 2 * (size - 1) / size
-    return 1.0 if op in (Op.BROADCAST, Op.REDUCE, SEND_RECV) else (size - 1) / size
+    return 1.0 if op in (Op.BROADCAST, Op.REDUCE, *SCAN_OPS, SEND_RECV) else (size - 1) / size

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hcomm_proto.ops import REDUCING_OPS, Op, part_counts
+from hcomm_proto.ops import REDUCING_OPS, SCAN_OPS, Op, part_counts
 
 Array = NDArray[Any]
 
 SEND_RECV = "send_recv"  # Each rank sends to the next one, round a ring.
-OPERATIONS = (*(op.value for op in Op), SEND_RECV)
+# Each is measured on the same parts as its even form, so the two can be compared.
+UNEVEN = {"gather_v": Op.GATHER, "scatter_v": Op.SCATTER}
+OPERATIONS = (*(op.value for op in Op), *UNEVEN, SEND_RECV)
 REDUCTIONS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 # NumPy's name for each name that a user may give.
 DTYPES = {
@@ -45,7 +47,8 @@ class Workload:
         in_place: bool = False,
         allocate: Callable[[int, np.dtype[Any]], Array] = np.empty,
     ) -> None:
-        self.op, self.dtype, self.rank, self.size, self.root, self.reduction = op, dtype, rank, size, root, reduction
+        self.op, self.is_uneven = UNEVEN.get(op, op), op in UNEVEN
+        self.dtype, self.rank, self.size, self.root, self.reduction = dtype, rank, size, root, reduction
         self._input_parts, output_parts = self._part_counts(rank)
         most_parts = max(self._part_counts(root))
         self._part_length = max(1, nbytes // (dtype.itemsize * most_parts)) if most_parts else 0
@@ -91,9 +94,16 @@ class Workload:
         if self.op in (Op.BROADCAST, Op.SCATTER):
             return [pattern(self.root, part)]
         from_each_rank = [pattern(rank, part) for rank in range(self.size)]
+        if self.op in SCAN_OPS:
+            from_each_rank = from_each_rank[: self.rank + (self.op == Op.SCAN)] or [self._identity(from_each_rank[0])]
         if self.op in REDUCING_OPS:
             return [functools.reduce(REDUCTIONS[self.reduction], from_each_rank)]
         return from_each_rank
+
+    def _identity(self, like: Array) -> Array:
+        limits = np.iinfo(self.dtype) if self.dtype.kind in "iu" else None
+        least, most = (limits.min, limits.max) if limits else (-np.inf, np.inf)
+        return np.full_like(like, {"sum": 0, "prod": 1, "min": most, "max": least}[self.reduction])
 
 
 def _bits(array: Array) -> Array:

@@ -8,9 +8,9 @@ from functools import cached_property
 from typing import Self
 
 from hcomm_proto.dtypes import BYTE, DType, reducible_dtype
-from hcomm_proto.errors import InvalidArgumentError
+from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 from hcomm_proto.limits import LABEL_CHARS_MAX
-from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, SINGLE_PART_OPS, Op, part_counts
+from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, SCAN_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_proto.v1 import common_pb2
 
 SIGNATURE_BYTES = 16
@@ -46,18 +46,25 @@ class Call:
             raise InvalidArgumentError(
                 f"label={self.label!r:.300} must be text of at most {LABEL_CHARS_MAX} characters"
             )
+        if self.op in SCAN_OPS and self.reduction == "avg":
+            raise NotSupportedError("a scan has no op='avg'; use op='sum', and divide by the number of ranks added up")
         self.wire_dtype = BYTE
         if self.op in REDUCING_OPS:
             self.wire_dtype = reducible_dtype(self.dtype, self.reduction)
             self.item_bytes = self.wire_dtype.itemsize
         shared = (self.op.value, self.dtype, self.item_bytes, self.count, self.reduction, self.root, self.counts)
         self.plan_key = repr((shared, self.send_counts, self.recv_counts))
-        compared = ascii((shared, bool(self.send_counts), self.label, self.preamble_of))
+        compared = ascii((shared, self.has_own_counts, self.label, self.preamble_of))
         self.signature = hashlib.blake2b(compared.encode(), digest_size=SIGNATURE_BYTES).digest()
+
+    @property
+    def has_own_counts(self) -> bool:
+        """Whether each rank knows the sizes of only its own parts."""
+        return bool(self.send_counts or self.recv_counts)
 
     def part_bytes(self, rank: int, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The sizes of `rank`'s input parts and of its output parts."""
-        if self.send_counts:
+        if self.has_own_counts:
             rows = self.send_counts, self.recv_counts
         elif self.counts:
             own = (self.counts[rank],)
@@ -73,10 +80,13 @@ class Call:
         if not 0 <= self.root < size:
             raise InvalidArgumentError(f"root={self.root} is out of range: ranks run from 0 to {size - 1}")
         takes_counts = self.op in (Op.ALL_GATHER, Op.REDUCE_SCATTER)
-        pair_lengths = {len(self.send_counts), len(self.recv_counts)}
-        if len(self.counts) not in (0, size * takes_counts) or pair_lengths not in (
-            {0},
-            {size * (self.op is Op.ALL_TO_ALL)},
+        lengths = {
+            Op.ALL_TO_ALL: [(size, size)],
+            Op.GATHER: [(1, size), (1, 0)],
+            Op.SCATTER: [(size, 1), (0, 1)],
+        }.get(self.op, [])
+        if len(self.counts) not in (0, size * takes_counts) or (
+            self.has_own_counts and (len(self.send_counts), len(self.recv_counts)) not in lengths
         ):
             raise InvalidArgumentError(f"{self} needs one count for each of the {size} ranks, or none")
         even_rows = 1 if self.op in SINGLE_PART_OPS else size
@@ -84,8 +94,22 @@ class Call:
         if rows * self.count * self.item_bytes > sys.maxsize:
             raise InvalidArgumentError(f"{self} is larger than any array can be; check its counts")
 
+    def check_own_counts(self, rank: int, size: int) -> None:
+        """Raises `InvalidArgumentError` unless `send_counts` and `recv_counts` are possible on `rank`.
+
+        The executor relies on that: it finds parts by their number, and copies the one that a rank sends itself.
+        """
+        if not self.has_own_counts:
+            return
+        sent, received = self.send_counts, self.recv_counts
+        inputs, outputs = part_counts(self.op, rank, size, self.root)
+        if (len(sent), len(received)) != (inputs, outputs):
+            raise InvalidArgumentError(f"on rank {rank}, {self} needs {inputs} send_counts and {outputs} recv_counts")
+        if sent and received and sent[rank if inputs > 1 else 0] != received[rank if outputs > 1 else 0]:
+            raise InvalidArgumentError(f"in {self}, rank {rank} must receive from itself as many rows as it sends")
+
     def __str__(self) -> str:
-        uneven = bool(self.counts or self.send_counts)
+        uneven = bool(self.counts) or self.has_own_counts
         details = []
         if self.op is not Op.BARRIER and not self.preamble_of:
             details += [self.dtype, f"{'row' if uneven else 'count'}={self.count}"]

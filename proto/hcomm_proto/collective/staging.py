@@ -94,6 +94,7 @@ class StagedCall:
     """
 
     def __init__(self, call: Call, geometry: Geometry, buffer: Array) -> None:
+        call.check_own_counts(geometry.rank, geometry.size)
         self.call = call
         self._buffer = buffer
         self._input_bytes, self._output_bytes = call.part_bytes(geometry.rank, geometry.size)
