@@ -12,6 +12,8 @@ from hcomm import InvalidArgumentError, MismatchError, NotSupportedError
 def scan_scalars(comm):
     with pytest.raises(NotSupportedError, match="avg"):
         comm.scan(1.0, op="avg")
+    assert comm.scan(1 << 62) == (comm.rank + 1) << 62
+    assert comm.scan(1 << 70, exclusive=True) == comm.rank << 70
     number = comm.rank + 2
     return [
         comm.scan(number),
