@@ -24,10 +24,12 @@ from hcomm._one_sided.access import Get, Put
 from hcomm._one_sided.service import OneSided
 from hcomm._one_sided.tiling import Tiling, TilingContext
 from hcomm._one_sided.windows import Window
-from hcomm._ops.transfers import Recv, Send
+from hcomm._ops.object_transfers import Received
+from hcomm._ops.transfers import Envelope, Recv, Send
 from hcomm._plans.plan import Plan
 from hcomm._recovery.suspending import suspend_all
 from hcomm._streams.stream import Event, Stream
+from hcomm._streams.waiting import wait_all, wait_any
 from hcomm._streams.work import Work
 from hcomm_proto.config.settings import Config
 from hcomm_proto.errors import (
@@ -58,6 +60,7 @@ __all__ = [
     "Config",
     "ConnectError",
     "DaemonLostError",
+    "Envelope",
     "Event",
     "Explanation",
     "Get",
@@ -71,6 +74,7 @@ __all__ = [
     "Plan",
     "Put",
     "RankTable",
+    "Received",
     "Recv",
     "ResourceError",
     "RootInfo",
@@ -97,6 +101,8 @@ __all__ = [
     "join",
     "recover",
     "suspend_all",
+    "wait_all",
+    "wait_any",
 ]
 
 # Types print and pickle under the name that users import them by, wherever they are defined.

@@ -14,7 +14,7 @@ import numpy as np
 
 from hcomm_proto.collective.buffers import private_buffer
 from hcomm_proto.collective.call import Call
-from hcomm_proto.collective.parts import Part, Purpose, Transfer
+from hcomm_proto.collective.parts import NO_MATCH, Action, Part, Purpose, Transfer
 from hcomm_proto.collective.staging import Segment, StagedCall
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
@@ -25,6 +25,7 @@ from hcomm_proto.v1 import common_pb2, daemon_pb2
 from hcomm_proto.v1.daemon_pb2 import (
     CollectiveReply,
     CollectiveRequest,
+    Empty,
     Placement,
     Span,
     TransferReply,
@@ -163,6 +164,7 @@ class TransferServer:
         self._staging = staging
         self._sending = threading.Lock()
         self._answers: queue.SimpleQueue[bytes | ClientGoneError] = queue.SimpleQueue()
+        self._unfinished: dict[int, Transfer] = {}
         self._unreported: set[concurrent.futures.Future[None]] = set()
 
     def serve(self) -> None:
@@ -193,6 +195,8 @@ class TransferServer:
     def store(self, transfer_id: int, offset_bytes: int, data: Array) -> None:
         """Gives the client a piece of a large receive, and waits until it has taken it."""
         reply = TransferReply(id=transfer_id, store=Span(offset_bytes=offset_bytes, size_bytes=len(data)))
+        if transfer := self._unfinished.get(transfer_id):
+            reply.size_bytes = transfer.size_bytes
         if self._staging is None:
             reply.data = data.tobytes()
         else:
@@ -216,42 +220,69 @@ class TransferServer:
             raise InvalidArgumentError(f"peer={peer} is out of range: ranks run from 0 to {size - 1}")
         if message.purpose not in daemon_pb2.Transfer.Purpose.values():
             raise InvalidArgumentError(f"purpose={message.purpose} is unknown to this daemon")
+        _check_matching(message)
         timeout_s = checked_timeout(message.timeout) if message.HasField("timeout") else None
-        returned: Array | None = None
+        is_placed = message.HasField("placement")
         part: Part
-        if message.HasField("placement"):
+        if is_placed:
             part = self._pipe.find(message.placement, message.size_bytes)
-        elif message.size_bytes > EAGER_BYTES_MAX:
+        elif message.size_bytes > EAGER_BYTES_MAX or message.any_size:
             part = _ClientPart(self, transfer_id)
         elif message.sending:
             part = _exactly(message.data, message.size_bytes)
         else:
-            part = returned = np.empty(message.size_bytes, BYTE)
+            part = np.empty(message.size_bytes, BYTE)
         transfer = Transfer(
             message.sending,
             peer,
-            message.tag,
+            None if message.any_tag else message.tag,
             message.dtype,
             message.size_bytes,
             part,
             timeout_s,
             Purpose(message.purpose),
+            Action(message.action),
+            message.any_size,
         )
+        if transfer.action is Action.CANCEL:
+            transfer.tag, transfer.target = 0, self._unfinished.get(message.target)
         reported: concurrent.futures.Future[None] = concurrent.futures.Future()
 
         def report(outcome: concurrent.futures.Future[int]) -> None:
-            if isinstance(error := outcome.exception(), HcommError):
-                self._reply(TransferReply(id=transfer_id, error=error_to_proto(error)))
-            else:
-                data = b"" if returned is None else returned.tobytes()
-                self._reply(TransferReply(id=transfer_id, done=outcome.result(), data=data))
+            self._unfinished.pop(transfer_id, None)
+            self._reply(_last_reply(transfer_id, transfer, is_placed))
             self._unreported.discard(reported)
             reported.set_result(None)
 
         mailbox = self._engine.mailbox()
+        self._unfinished[transfer_id] = transfer
         self._unreported.add(reported)
         transfer.outcome.add_done_callback(report)
         mailbox.post([transfer])
+
+
+def _check_matching(message: daemon_pb2.Transfer) -> None:
+    if message.action not in daemon_pb2.Transfer.Action.values():
+        raise InvalidArgumentError(f"action={message.action} is unknown to this daemon")
+    if (message.any_tag or message.any_size or message.action) and (message.sending or message.purpose):
+        raise InvalidArgumentError("any_tag, any_size and action are only for a receive of purpose MESSAGE")
+    if (message.any_size or message.action) and (message.size_bytes or message.HasField("placement")):
+        raise InvalidArgumentError("with any_size or an action, give no size_bytes and no placement")
+
+
+def _last_reply(transfer_id: int, transfer: Transfer, is_placed: bool) -> TransferReply:
+    if isinstance(error := transfer.outcome.exception(), HcommError):
+        return TransferReply(id=transfer_id, error=error_to_proto(error))
+    if (peer := transfer.outcome.result()) == NO_MATCH:
+        return TransferReply(id=transfer_id, no_match=Empty())
+    if transfer.sending or transfer.action is Action.CANCEL:
+        return TransferReply(id=transfer_id, done=peer)
+    reply = TransferReply(id=transfer_id, done=peer, size_bytes=transfer.size_bytes, tag=transfer.tag)
+    if transfer.action:
+        reply.dtype = transfer.dtype
+    elif isinstance(transfer.part, np.ndarray) and not is_placed:
+        reply.data = transfer.part.tobytes()
+    return reply
 
 
 class _ClientPart:

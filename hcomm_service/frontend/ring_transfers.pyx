@@ -5,7 +5,7 @@ all the way from the client's link to the peer's.
 """
 
 from cpython.ref cimport PyObject
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
@@ -13,10 +13,13 @@ from hcomm_proto.ipc.copy cimport copy
 from hcomm_proto.ipc.ring cimport WANTS_CELLS, WANTS_ROOM, RingEnd, snapshot
 from hcomm_proto.ipc.sync cimport FOR_EVER_NS, Gil
 from hcomm_service.engine.p2p.lists cimport Node, append, first, init_list, pop, remove
-from hcomm_service.engine.p2p.request cimport ACCESS, DONE, FAILED, Request, Requester
+from hcomm_service.engine.p2p.request cimport ACCESS, CANCEL, DONE, FAILED, MESSAGE, Request, Requester, moves_data
 from hcomm_service.engine.p2p.transfer_lane cimport TransferLane
 from hcomm_service.frontend.held_regions cimport Held, HeldRegions
 from hcomm_service.frontend.transfer_frames cimport (
+    ACTION_SHIFT,
+    ANY_SIZE_FLAG,
+    ANY_TAG_FLAG,
     ENDED,
     FETCH,
     NUMBERS_MAX,
@@ -252,13 +255,17 @@ cdef class RingTransferServer(Requester):
 
     cdef bint _start(self, const Header* header, const char* payload) noexcept nogil:
         """Checks a request from the client, and submits it. Returns False if the client was dropped."""
-        cdef uint32_t kind = header.kind % (1 << PURPOSE_SHIFT), purpose = header.kind >> PURPOSE_SHIFT
+        cdef uint32_t kind = header.kind % (1 << PURPOSE_SHIFT), purpose = <uint8_t>(header.kind >> PURPOSE_SHIFT)
+        cdef uint32_t action = header.kind >> ACTION_SHIFT
         cdef uint64_t peer_or_any = header.sequence >> PEER_SHIFT
         cdef Options options = self._options
         cdef size_t small_bytes = header.whole_bytes if header.whole_bytes <= EAGER_BYTES_MAX else 0
         memset(&self._options, 0, sizeof(Options))
         if (
             purpose > ACCESS
+            or action > CANCEL
+            or (header.kind >= ANY_TAG_FLAG and (kind != RECEIVE or purpose != MESSAGE))
+            or (header.kind >= ANY_SIZE_FLAG and header.whole_bytes)
             or not (kind == SEND) <= peer_or_any <= <uint64_t>self._mailbox.rank_count
             or header.payload_bytes != (small_bytes if kind == SEND else 0)
             or (kind == SYNC and header.whole_bytes)
@@ -274,7 +281,10 @@ cdef class RingTransferServer(Requester):
         cdef Request* request = &served.request
         served.number, request.requester = <uint32_t>header.sequence, <PyObject*>self
         request.is_send, request.peer = kind == SEND, <int>peer_or_any - 1
-        request.purpose, request.tag = purpose, header.tag
+        request.purpose, request.action, request.ticket = purpose, action, served.number + 1
+        request.tag = <uint64_t><uint32_t>header.tag + 1 if action == CANCEL else <uint64_t>header.tag
+        request.is_any_tag = header.kind & ANY_TAG_FLAG != 0
+        request.is_any_size = header.kind & ANY_SIZE_FLAG != 0
         request.size_bytes, request.timeout_ns = header.whole_bytes, options.timeout_ns
         memcpy(request.signature, header.signature, sizeof(request.signature))
         if header.whole_bytes <= EAGER_BYTES_MAX:
@@ -297,7 +307,7 @@ cdef class RingTransferServer(Requester):
     cdef bint _reply(self, Served* served) noexcept nogil:
         """Tells the client how a request ended. Returns False if the link has no room yet."""
         cdef Request* request = &served.request
-        cdef bint has_data = not request.is_send and request.size_bytes <= EAGER_BYTES_MAX
+        cdef bint has_data = not request.is_send and request.size_bytes <= EAGER_BYTES_MAX and moves_data(request)
         if self._is_gone and self._link.send_failure:
             return True
         if request.outcome != DONE:
@@ -307,8 +317,11 @@ cdef class RingTransferServer(Requester):
     cdef Status _send(self, uint32_t kind, Served* served, const char* payload, size_t size_bytes) noexcept nogil:
         cdef Header header
         memset(&header, 0, sizeof(Header))
-        header.kind, header.sequence, header.whole_bytes = kind, served.number, served.request.granted_bytes
-        header.tag, header.payload_bytes = served.request.matched_peer, size_bytes
+        header.kind, header.sequence, header.payload_bytes = kind, served.number, size_bytes
+        header.whole_bytes = served.request.granted_bytes if kind == FETCH else served.request.size_bytes
+        if kind == ENDED:
+            header.sequence |= <uint64_t>(served.request.matched_peer + 1) << PEER_SHIFT
+            header.tag, header.signature = served.request.tag, served.request.signature
         cdef Status status = self._link.send(&header, payload, CAPTURE)
         return CLOSED if status == PENDING and self._is_gone else status
 
@@ -317,6 +330,8 @@ cdef class RingTransferServer(Requester):
             free(pop(&served.spilled))
         if served.region:
             served.region.user_count -= 1
+        if served.request.owns_data:
+            free(served.request.data)
         free(served)
 
     # The rest is rare, and takes the GIL.

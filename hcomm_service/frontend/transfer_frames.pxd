@@ -14,14 +14,20 @@ cdef enum:
     # From the client:
     OPTIONS = 1  # For the next request. The payload is an `Options`.
     SEND = 2  # The header is as for an offer. Above PEER_SHIFT, `sequence` has the peer plus 1, or 0 for any peer.
-    RECEIVE = 3
+    RECEIVE = 3  # Also a probe, or a cancel, whose `tag` is the number of the receive to withdraw.
     SYNC = 4  # A request that ends at once, and so shows that the daemon has all that came before.
     # Both ways:
-    PIECE = 5
+    PIECE = 5  # From the daemon, `whole_bytes` is the size of the message.
     # From the daemon:
     FETCH = 6  # Asks for the pieces of a send that start before the offset in `whole_bytes`.
-    ENDED = 7  # `tag` is the peer.
+    # The header describes the message. Above PEER_SHIFT, `sequence` has the peer plus 1, or 0 if there was no match.
+    ENDED = 7
     REFUSED = 8  # The payload is the `Error`.
+
+    # What the `kind` of a RECEIVE has above its purpose: two flags, and then the action.
+    ANY_TAG_FLAG = 1 << 16
+    ANY_SIZE_FLAG = 1 << 17
+    ACTION_SHIFT = 18
 
     PEER_SHIFT = 32
     # Twice PENDING_TRANSFERS_MAX, so that it is the daemon that refuses a request too many.

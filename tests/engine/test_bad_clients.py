@@ -147,6 +147,10 @@ TRANSFER_FAULTS = {
     "unknown kind": (asking(Kind.FETCH), "it sent a frame of an unknown kind"),
     "short options": (asking(Kind.OPTIONS, payload_bytes=8), "it sent a frame of an unknown kind"),
     "purpose": (asking(Kind.RECEIVE, purpose=4), NONSENSE),
+    # The flags and the action lie above the purpose's eight bits.
+    "a send with any tag": (asking(Kind.SEND, purpose=1 << 8), NONSENSE),
+    "any size, and a size": (asking(Kind.RECEIVE, 0, 8, purpose=1 << 9), NONSENSE),
+    "action": (asking(Kind.RECEIVE, purpose=4 << 10), NONSENSE),
     "peer": (asking(Kind.RECEIVE, peer=2), NONSENSE),
     "send to any": (asking(Kind.SEND, peer=-1), NONSENSE),
     "short payload": (asking(Kind.SEND, 0, 8, payload_bytes=7), NONSENSE),

@@ -30,13 +30,13 @@ ACCEPTED = [
 REFUSED = [
     *({"peer": lambda _, peer=peer: peer} for peer in (-1, 2, 2**32, 2**32 + 1, 2**64, np.int64(2), "1")),
     {"peer": float},
-    *({"tag": tag} for tag in (2**63, -(2**63), 2**64, -(2**64), 10**30, np.uint64(2**63), 0.0, None, "0")),
+    *({"tag": tag} for tag in (2**63, -(2**63), 2**64, -(2**64), 10**30, np.uint64(2**63), 0.0, "0")),
     *({"timeout": timeout} for timeout in (0, -1, -0.5, np.nan, True, "1")),
     *({"view": view} for view in ("masked", "none")),
     {"view": "objects"},
 ]
 ONLY_SENT = [{"view": "read-only"}, {"view": "read-only", "shape": (300, 300)}]
-ONLY_RECEIVED = [{"peer": lambda _: None}]
+ONLY_RECEIVED = [{"peer": lambda _: None}, {"tag": None}]
 ALL_VIEWS = VIEWS | {None: lambda array: array, "objects": lambda array: array.astype(object)}
 
 WAYS = {
@@ -63,7 +63,8 @@ def outcome(comm, caller, way, turn, change, is_accepted):
     framed, matching_array = Framed(ours, case["layout"]), ours.copy()
     if is_accepted:
         stream = comm.stream("matching")
-        matching = (stream.recv if is_send else stream.send)(matching_array, peer, tag=operator.index(case["tag"]))
+        tag = 5 if case["tag"] is None else operator.index(case["tag"])
+        matching = (stream.recv if is_send else stream.send)(matching_array, peer, tag=tag)
     arguments = ALL_VIEWS[case["view"]](framed.array), case["peer"](peer), case["tag"]
     try:
         result = WAYS[way](caller, *arguments, timeout=case["timeout"])

@@ -68,7 +68,7 @@ TRANSFER_FIELDS = {
     "payload_bytes": (None, 0, 1, 24, 8192, LARGE_BYTES, LARGE_BYTES + 1, PIECE_BYTES + 1, 2**32 - 1),
     "peer": (1, 0, -1, 2, 2**32 - 2),
     "tag": (0, 1, -1),
-    "purpose": (0, 1, 2, 3, 4),
+    "purpose": (0, 1, 2, 3, 4, *(flags << 8 for flags in (1, 2, 3, 4, 8, 12))),
     **_COMMON_FIELDS,
 }
 

@@ -2,7 +2,6 @@
 
 import concurrent.futures
 import copy
-import itertools
 import threading
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ import numpy as np
 from hcomm._remote.connection import Pipe
 from hcomm._remote.owner import Owner
 from hcomm._remote.python_mailbox import PythonMailbox
-from hcomm_proto.collective.parts import Transfer, read_part, write_part
+from hcomm_proto.collective.parts import NO_MATCH, Transfer, read_part, write_part
 from hcomm_proto.dtypes import BYTE
 from hcomm_proto.errors import HcommError, error_from_proto
 from hcomm_proto.limits import EAGER_BYTES_MAX
@@ -32,7 +31,6 @@ class GrpcMailbox(PythonMailbox):
         super().__init__()
         self._pipe = pipe
         self._owner = owner
-        self._ids = itertools.count(1)
         self._pending: dict[int, Transfer] = {}
         self._sending = threading.Lock()
         self._failure: HcommError | None = None
@@ -76,7 +74,7 @@ class GrpcMailbox(PythonMailbox):
 
     def _describe(self, transfer: Transfer) -> pb.Transfer:
         message = pb.Transfer(
-            id=next(self._ids),
+            id=id(transfer),
             sending=transfer.sending,
             peer=transfer.peer,
             tag=transfer.tag,
@@ -84,6 +82,10 @@ class GrpcMailbox(PythonMailbox):
             size_bytes=transfer.size_bytes,
             timeout=transfer.timeout_s,
             purpose=transfer.purpose.name,
+            any_tag=transfer.tag is None,
+            any_size=transfer.is_any_size,
+            action=transfer.action.name,
+            target=id(transfer.target) if transfer.target else 0,
         )
         if transfer.sending and transfer.size_bytes <= EAGER_BYTES_MAX:
             message.data = _read_piece(transfer, 0, transfer.size_bytes)
@@ -97,6 +99,8 @@ class GrpcMailbox(PythonMailbox):
                 self._handle_reply(reply)
         except HcommError as error:
             failure = error
+        except MemoryError as error:
+            self._owner.abort_interrupted(error, "a send or receive")
         failure = failure or self._owner.why_ended()
         with self._sending:
             self._failure = failure
@@ -113,10 +117,17 @@ class GrpcMailbox(PythonMailbox):
             raise error_from_proto(reply.error)
         elif kind == "error":
             self._pending.pop(reply.id).outcome.set_exception(error_from_proto(reply.error))
+        elif kind == "no_match":
+            self._pending.pop(reply.id).outcome.set_result(NO_MATCH)
         elif kind == "done":
-            transfer = self._pending.pop(reply.id)
+            transfer = self._pending[reply.id]
             if reply.data:
-                write_part(transfer.part, 0, np.frombuffer(reply.data, BYTE))
+                _write_piece(transfer, 0, reply)
+            if transfer.tag is None:
+                transfer.tag = reply.tag
+            if transfer.action:
+                transfer.dtype, transfer.size_bytes = reply.dtype, reply.size_bytes
+            del self._pending[reply.id]
             transfer.outcome.set_result(reply.done)
         else:
             answer = self._move_piece(self._pending[reply.id], reply)
@@ -125,8 +136,14 @@ class GrpcMailbox(PythonMailbox):
     def _move_piece(self, transfer: Transfer, reply: pb.TransferReply) -> bytes:
         if transfer.sending:
             return _read_piece(transfer, reply.fetch.offset_bytes, reply.fetch.size_bytes)
-        write_part(transfer.part, reply.store.offset_bytes, np.frombuffer(reply.data, BYTE))
+        _write_piece(transfer, reply.store.offset_bytes, reply)
         return b""
+
+
+def _write_piece(transfer: Transfer, offset_bytes: int, reply: pb.TransferReply) -> None:
+    if transfer.is_any_size and not offset_bytes:
+        transfer.size_bytes, transfer.part = reply.size_bytes, np.empty(reply.size_bytes, BYTE)
+    write_part(transfer.part, offset_bytes, np.frombuffer(reply.data, BYTE))
 
 
 def _read_piece(transfer: Transfer, offset_bytes: int, size_bytes: int) -> bytes:

@@ -5,16 +5,29 @@ hcomm_service/frontend/transfer_frames.pxd has the protocol.
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from hcomm_proto.ipc.copy cimport STREAMED_OUTPUT_BYTES_MIN, copy
 from hcomm_proto.ipc.region_table cimport Place, locate
 from hcomm_proto.ipc.ring cimport WANTS_CELLS, WANTS_ROOM, RingEnd
 from hcomm_service.engine.p2p.lists cimport Node, append, first, init_list, pop
-from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, TOO_MANY, Outcome, Request, Requester
+from hcomm_service.engine.p2p.request cimport (
+    ANY_PEER,
+    CANCEL,
+    DONE,
+    MOVE,
+    NO_MATCH,
+    TOO_MANY,
+    Outcome,
+    Request,
+    Requester,
+)
 from hcomm_service.engine.p2p.request cimport REFUSED as REFUSED_BY_DAEMON
 from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, new_batch
 from hcomm_service.frontend.transfer_frames cimport (
+    ACTION_SHIFT,
+    ANY_SIZE_FLAG,
+    ANY_TAG_FLAG,
     ENDED,
     FETCH,
     NUMBERS_MAX,
@@ -133,6 +146,12 @@ cdef class RingMailbox(TransferLane):
         return TransferLane.error_of(self, request)
 
     cdef void start(self, Request* request) noexcept nogil:
+        cdef Request* target = self.find_ticket(request.tag) if request.action == CANCEL else NULL
+        if target:  # Its number may be used again, but only by a request that reaches the daemon after this one.
+            request.tag = target.number
+        elif request.action == CANCEL:
+            self.end_unmatched(request)
+            return
         if self._free_count:
             self._free_count -= 1
             request.number = self._free_numbers[self._free_count]
@@ -191,6 +210,8 @@ cdef class RingMailbox(TransferLane):
         if status != READY:
             return status
         cdef uint32_t kind = (SEND if request.is_send else RECEIVE) | request.purpose << PURPOSE_SHIFT
+        kind |= (ANY_TAG_FLAG if request.is_any_tag else 0) | (ANY_SIZE_FLAG if request.is_any_size else 0)
+        kind |= request.action << ACTION_SHIFT
         cdef Header header = _header(SYNC if request.purpose == SYNC_PURPOSE else kind, request.number)
         header.sequence |= <uint64_t>(request.peer + 1) << PEER_SHIFT
         header.signature, header.whole_bytes, header.tag = request.signature, request.size_bytes, request.tag
@@ -222,8 +243,10 @@ cdef class RingMailbox(TransferLane):
         status = self._link.view(&payload) if status == READY else status
         if status != READY:
             return status
-        cdef Request* request = self._numbered[header.sequence] if header.sequence < NUMBERS_MAX else NULL
-        if not request:
+        cdef uint32_t number = <uint32_t>header.sequence
+        cdef uint64_t peer_or_none = header.sequence >> PEER_SHIFT
+        cdef Request* request = self._numbered[number] if number < NUMBERS_MAX else NULL
+        if not request or peer_or_none > <uint64_t>self.rank_count:
             return CLOSED
         if header.kind == FETCH and request.is_send:
             request.granted_bytes = header.whole_bytes
@@ -234,14 +257,30 @@ cdef class RingMailbox(TransferLane):
             self._finish(request, REFUSED_BY_DAEMON)
         elif header.kind != PIECE and header.kind != ENDED:
             return CLOSED
+        elif header.kind == ENDED and not peer_or_none:
+            request.matched_peer = NO_MATCH
+            self._finish(request, DONE)
+        elif request.is_any_size and not self._make_room(request, header.whole_bytes):
+            return CLOSED
         elif header.payload_bytes and not self._store(request, payload, header.payload_bytes):
             return CLOSED
         elif header.kind == ENDED:
             if not request.is_send and self._is_placed[request.number] and not self._collect_placed(request):
                 return CLOSED
-            request.matched_peer = header.tag
+            request.matched_peer, request.tag, request.is_any_tag = peer_or_none - 1, header.tag, False
+            if request.action != MOVE:
+                request.size_bytes = header.whole_bytes
+                memcpy(request.signature, header.signature, sizeof(request.signature))
             self._finish(request, DONE)
         return self._link.release()
+
+    cdef bint _make_room(self, Request* receive, size_t size_bytes) noexcept nogil:
+        receive.size_bytes, receive.is_any_size = size_bytes, False
+        if (<Requester>receive.requester).make_room(receive):
+            return True
+        with gil:
+            self.keep_error(MemoryError())
+        return False
 
     cdef bint _store(self, Request* receive, const char* piece, size_t size_bytes) noexcept nogil:
         if receive.is_send or size_bytes > receive.size_bytes - receive.moved_bytes:

@@ -5,10 +5,11 @@
 from collections.abc import Iterable
 from typing import Any
 
-from hcomm._ops import transfers
+from hcomm._ops import object_transfers, transfers
 from hcomm._ops.jobs import Place
-from hcomm._ops.transfers import Recv, Send
-from hcomm._streams.forms import blocking_batch
+from hcomm._ops.object_transfers import Received
+from hcomm._ops.transfers import Envelope, Recv, Send
+from hcomm._streams.forms import blocking_batch, blocking_object, blocking_probe
 from hcomm._streams.queue import CallQueue
 
 
@@ -38,7 +39,7 @@ class BlockingTransfers:
         """
 
     @blocking_batch(transfers.recv)
-    def recv(self, /, out: Any, src: int | None = None, *, tag: int = 0, timeout: float | None = None) -> int:
+    def recv(self, /, out: Any, src: int | None = None, *, tag: int | None = 0, timeout: float | None = None) -> int:
         """Receives the next message that has `tag` into `out`.
 
         A receive that times out unmatched does not break the communicator.
@@ -46,7 +47,7 @@ class BlockingTransfers:
         Args:
             out: The array to fill. It needs the dtype and the number of elements that were sent.
             src: The rank to receive from, or None for any.
-            tag: The number that the send gave.
+            tag: The number that the send gave, or None for any.
             timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
 
         Returns:
@@ -77,4 +78,68 @@ class BlockingTransfers:
             CommTimeoutError: No match came in time.
             PeerLostError: The peer has died, aborted or left.
             MismatchError: A message has another dtype or number of elements than its receive.
+        """
+
+    @blocking_object(object_transfers.send_object)
+    def send_object(self, /, obj: Any, dst: int, *, tag: int = 0, timeout: float | None = None) -> None:
+        """Sends a Python object of any size to one rank, which takes it with `recv_object`.
+
+        It is one message, matched and ordered as those of `send` are. Large contiguous arrays within it are sent from
+        where they lie, and are not copied into the pickle.
+
+        Args:
+            obj: Anything that `pickle` takes. Its arrays must not change until the call is done.
+            dst: The rank to send to, which may be this one.
+            tag: A number that the receive must give too.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Raises:
+            InvalidArgumentError: `obj` cannot be pickled, or another argument is wrong. Nothing has been sent.
+            CommTimeoutError: No match came in time.
+            PeerLostError: The peer has died, aborted or left.
+        """
+
+    @blocking_object(object_transfers.recv_object)
+    def recv_object(self, /, src: int | None = None, *, tag: int | None = 0, timeout: float | None = None) -> Received:
+        """Receives the next message that has `tag`, which must be from `send_object`.
+
+        It unpickles, so the sender can run code here. A receive that times out unmatched does not break the
+        communicator, and nor does an object that cannot be unpickled.
+
+        Args:
+            src: The rank to receive from, or None for any.
+            tag: The number that the send gave, or None for any.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Returns:
+            The object, with its sender and its tag.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, or the object cannot be unpickled and is dropped.
+            CommTimeoutError: No match came in time.
+            PeerLostError: The peer has died, aborted or left.
+            MismatchError: The message is an array from `send`.
+        """
+
+    @blocking_probe(transfers.probe)
+    def probe(
+        self, /, src: int | None = None, *, tag: int | None = 0, wait: bool = True, timeout: float | None = None
+    ) -> Envelope | None:
+        """Describes the message that a receive with this `src` and `tag` would get, and leaves it where it is.
+
+        It does not see a message that a posted receive has matched. Another thread may receive the message first.
+
+        Args:
+            src: The rank to receive from, or None for any.
+            tag: The number that the send gave, or None for any.
+            wait: Whether to wait for a message if none has come.
+            timeout: Seconds to wait. None is the config's `timeout`, and `math.inf` is no limit.
+
+        Returns:
+            The message's sender, tag, dtype and number of elements. None if there is none and `wait` is false.
+
+        Raises:
+            InvalidArgumentError: An argument is wrong, such as a rank that is out of range.
+            CommTimeoutError: No match came in time.
+            PeerLostError: The peer has died, aborted or left.
         """

@@ -17,7 +17,7 @@ from hcomm._ops.jobs import Job, Place
 from hcomm._ops.transfers import Batch
 from hcomm._streams import shortcuts, transfer_shortcuts
 from hcomm._streams.queue import CallQueue
-from hcomm._streams.work import Work
+from hcomm._streams.work import Receive, Work
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +39,20 @@ def blocking_batch(prepare: Callable[..., Batch[Any]]) -> Callable[[F], F]:
     return implemented_by(transfer_shortcuts.blocking(prepare))
 
 
+def blocking_object(prepare: Callable[..., Batch[Any]]) -> Callable[[F], F]:
+    """As `blocking`, for the send and the receive of an object."""
+    return implemented_by(transfer_shortcuts.blocking_object(prepare))
+
+
+def blocking_probe(prepare: Callable[..., Batch[Any]]) -> Callable[[F], F]:
+    """As `blocking`, for a probe. Its body is not compiled."""
+
+    def method(self: Caller, /, *args: Any, **kwargs: Any) -> Any:
+        return self._queue.transfer(prepare(self._place, *args, **kwargs))
+
+    return implemented_by(method)
+
+
 def queued(prepare: Callable[..., Job[Any]]) -> Callable[[F], F]:
     """For a collective that is queued, and returns a `Work` at once."""
 
@@ -58,7 +72,11 @@ def queued_batch(prepare: Callable[..., Batch[Any]]) -> Callable[[F], F]:
     """As `queued`, for sends and receives."""
 
     def method(self: Caller, /, *args: Any, **kwargs: Any) -> Work[Any]:
-        return Work(self._queue.post(prepare(self._place, *args, **kwargs)))
+        batch = prepare(self._place, *args, **kwargs)
+        future = self._queue.post(batch)
+        if receive := batch.cancellable:
+            return Work(future, Receive(receive, self._queue.withdraw))
+        return Work(future)
 
     return implemented_by(method)
 

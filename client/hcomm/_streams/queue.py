@@ -14,12 +14,13 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from hcomm._ops.jobs import DirectJob, Job
-from hcomm._ops.transfers import Batch
+from hcomm._ops.transfers import Batch, cancelling
 from hcomm._streams.events import Waits, event_after, when_all_end
 from hcomm._streams.interrupts import Abort, abort_interrupted
 from hcomm._streams.runner import Entry, Runner
-from hcomm._streams.work import running_future
-from hcomm_proto.errors import ClosedError, InvalidArgumentError, NotSupportedError, ResourceError
+from hcomm._streams.work import WITHDRAWN, running_future
+from hcomm_proto.collective.parts import NO_MATCH, Transfer
+from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, NotSupportedError, ResourceError
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX, QUEUED_CALLS_MAX
 from hcomm_proto.resources import reporting_shortage
 from hcomm_proto.session import Lane, Session
@@ -53,6 +54,8 @@ class CallQueue(Runner):
         # The queued waits for events, oldest first, and the last of them that holds back a send or receive.
         self._event_waits: dict[Future[Any], None] = {}
         self._last_hold: Future[Any] | None = None
+        # The receives that those waits hold back, and that can be withdrawn.
+        self._held_receives: set[Transfer] = set()
         # The first error since the last `synchronize`, so that dropping a Work cannot hide one.
         self._unseen_error: BaseException | None = None
 
@@ -161,6 +164,10 @@ class CallQueue(Runner):
         future = running_future()
 
         def post_held() -> None:
+            if batch.cancellable:
+                self._held_receives.discard(batch.cancellable)
+                if batch.cancellable.outcome.done():
+                    return
             try:
                 self.waits.raise_failure()
                 self.session.mailbox().post(batch.transfers)
@@ -177,6 +184,8 @@ class CallQueue(Runner):
             if self.waits.holding:
                 self.waits.holding[-1].append(post_held)  # Not as a job: it must not wait for collectives queued since.
                 self._last_hold = next(reversed(self._event_waits))
+                if batch.cancellable:
+                    self._held_receives.add(batch.cancellable)
             elif self.waits.failure:
                 post_held()
             else:
@@ -184,8 +193,30 @@ class CallQueue(Runner):
                 mailbox.post(batch.transfers)
             self._transferring.add(future)
         outcomes = [transfer.outcome for transfer in batch.transfers]
-        when_all_end(outcomes, lambda: self._settle(future, batch.result, self._transferring))
+
+        def result() -> Any:
+            # It is not an error, which `synchronize` and events would pass on.
+            return WITHDRAWN if batch.cancellable and outcomes[0].result() == NO_MATCH else batch.result()
+
+        when_all_end(outcomes, lambda: self._settle(future, result, self._transferring))
         return future
+
+    def withdraw(self, receive: Transfer) -> Future[int]:
+        """Starts to withdraw a receive from `post`. The future fails, or gives `NO_MATCH`, if it is too late."""
+        cancel = cancelling(receive)
+        with self._submitting:
+            if receive in self._held_receives:
+                self._held_receives.remove(receive)
+                receive.outcome.set_result(NO_MATCH)
+                cancel.outcome.set_result(self.session.rank)
+            elif receive.outcome.done():
+                cancel.outcome.set_result(NO_MATCH)
+            else:
+                try:
+                    self.session.mailbox().post([cancel])
+                except HcommError as error:
+                    cancel.outcome.set_exception(error)
+        return cancel.outcome
 
     def record(self) -> Future[None]:
         """A future that ends when all that is queued has, with the first error since the last `synchronize`."""

@@ -1,4 +1,4 @@
-"""Takes a send or receive on plain arrays from the method straight to the mailbox.
+"""Takes a send or receive of a plain array or an object from the method straight to the mailbox.
 
 It refuses nothing itself. Anything that it does not recognise as right goes the general way, which has the errors.
 """
@@ -14,9 +14,11 @@ from hcomm_proto.ipc.sync cimport Word, add, load
 from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, Request, set_dtype
 from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, init_batch, new_batch
 
-from hcomm._ops import transfers
+from hcomm._ops import object_transfers, transfers
+from hcomm._ops.pickling import pickled, unpickled
 from hcomm._streams.work import running_future
 from hcomm_proto import limits
+from hcomm_proto.collective.parts import OBJECT_DTYPE
 from hcomm_proto.dtypes import dtype_name
 
 cnp.import_array()
@@ -27,7 +29,7 @@ cdef extern from "numpy/arrayobject.h":
 cdef Py_ssize_t DTYPES_MAX = 256
 cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
 cdef uint32_t ENDED = 1, HAS_FUTURE = 2
-cdef object Send = transfers.Send, Recv = transfers.Recv
+cdef object Send = transfers.Send, Recv = transfers.Recv, Received = object_transfers.Received
 
 
 cdef class KnownDtype:
@@ -41,6 +43,9 @@ cdef class KnownDtype:
 # By the address of the dtype, since hashing one takes longer than the rest of a small send.
 cdef dict known_dtypes = {}
 cdef KnownDtype last_dtype = KnownDtype()
+cdef KnownDtype object_dtype = KnownDtype()
+object_dtype.name = OBJECT_DTYPE
+set_dtype(&object_dtype.blank, object_dtype.name)
 
 
 def blocking(prepare):
@@ -59,6 +64,39 @@ def blocking(prepare):
         if is_batch:
             return [_result(mailbox, &batch.requests[index]) for index in range(batch.count)]
         return _result(mailbox, batch.requests)
+
+    return method
+
+
+def blocking_object(prepare):
+    """As `blocking`, for `send_object` or `recv_object`."""
+    cdef bint is_send = prepare is object_transfers.send_object
+
+    def method(self, /, *args, **kwargs):
+        cdef Runner runner = self._queue
+        cdef TransferLane mailbox = runner.open_mailbox()
+        cdef Batch batch = None if mailbox is None else _parse_object(mailbox, is_send, args, kwargs)
+        if batch is None:
+            return runner.transfer(prepare(self._place, *args, **kwargs))
+        cdef Request* request = batch.requests
+        cdef bytes data
+        if not is_send:
+            mailbox.run(batch)
+            sender = _result(mailbox, request)
+            message = batch.received(request)
+            if type(message) is bytes and request.size_bytes and request.data[0]:
+                value = unpickled(message, (), sender)
+            else:
+                value = object_transfers.unpacked(message, sender)
+            return tuple.__new__(Received, (value, sender, request.tag))
+        data, apart = pickled(args[0])
+        if apart or runner.open_mailbox() is not mailbox:  # Pickling runs the user's code, which may do anything.
+            timeout = kwargs.get("timeout")
+            return runner.transfer(object_transfers.send_pickled(data, apart, request.peer, request.tag, timeout))
+        batch.owners.append(data)
+        request.data, request.size_bytes = data, len(data)
+        mailbox.run(batch)
+        return _result(mailbox, request)
 
     return method
 
@@ -148,6 +186,28 @@ cdef Batch _parse_one(TransferLane mailbox, bint is_send, tuple args, dict kwarg
     return batch if _fill(batch, batch.requests, is_send, args[0], peer, tag, timeout) else None
 
 
+cdef Batch _parse_object(TransferLane mailbox, bint is_send, tuple args, dict kwargs):
+    """Returns a batch of one request that has no data yet, or None."""
+    cdef Py_ssize_t peer_index = 1 if is_send else 0
+    cdef object peer = args[peer_index] if len(args) > peer_index else None, tag = 0, timeout = None
+    for name, value in kwargs.items():
+        if <str>name == "tag":
+            tag = value
+        elif <str>name == ("dst" if is_send else "src") and len(args) == peer_index:
+            peer = value
+        elif <str>name == "timeout":
+            timeout = value
+        else:
+            return None
+    if not peer_index <= len(args) <= peer_index + 1:
+        return None
+    cdef Batch batch = new_batch(mailbox, 1, [object_dtype])
+    cdef Request* request = batch.requests
+    request.signature, request.dtype_name = object_dtype.blank.signature, <PyObject*>object_dtype.name
+    request.is_any_size = not is_send
+    return batch if _address(batch, request, is_send, peer, tag, timeout) else None
+
+
 cdef Batch _parse_batch(TransferLane mailbox, tuple args, dict kwargs):
     if len(args) != 1 or type(args[0]) not in (list, tuple) or not args[0] or len(kwargs) != ("timeout" in kwargs):
         return None
@@ -167,30 +227,37 @@ cdef Batch _parse_batch(TransferLane mailbox, tuple args, dict kwargs):
 
 cdef bint _fill(Batch batch, Request* request, bint is_send, value, peer, tag, timeout) except -1:
     """Fills in a request. Returns False unless the arguments are plainly valid."""
-    cdef int peer_overflows = 0, tag_overflows = 0
-    cdef int64_t rank = ANY_PEER
-    if not cnp.PyArray_CheckExact(value) or type(tag) is not int:
+    if not cnp.PyArray_CheckExact(value) or not _address(batch, request, is_send, peer, tag, timeout):
         return False
     cdef cnp.ndarray array = <cnp.ndarray>value
     if not cnp.PyArray_CHKFLAGS(array, cnp.NPY_ARRAY_CARRAY_RO if is_send else cnp.NPY_ARRAY_CARRAY):
         return False
-    if peer is not None or is_send:
-        rank = PyLong_AsLongLongAndOverflow(peer, &peer_overflows) if type(peer) is int else -1
-        if not 0 <= rank < batch._lane.rank_count:
-            return False
-    request.tag = PyLong_AsLongLongAndOverflow(tag, &tag_overflows)
-    if tag_overflows or request.tag == INT64_MIN:
-        return False
-    if not (timeout is None or (type(timeout) in (int, float) and 0 < timeout < 1e9)):
-        return False
     cdef KnownDtype known = last_dtype if <void*>last_dtype.dtype == PyArray_DESCR(array) else _look_up(array.dtype)
     if known is None:
         return False
-    request.is_send, request.peer, request.timeout_ns = is_send, rank, timeout_to_ns(timeout)
     request.signature, request.dtype_name = known.blank.signature, <PyObject*>known.name
     request.data, request.size_bytes = cnp.PyArray_BYTES(array), cnp.PyArray_NBYTES(array)
     batch.owners.append(array)
     batch.owners.append(known)
+    return True
+
+
+cdef bint _address(Batch batch, Request* request, bint is_send, peer, tag, timeout) except -1:
+    """The part of `_fill` that does not concern the data."""
+    cdef int peer_overflows = 0, tag_overflows = 0
+    cdef int64_t rank = ANY_PEER
+    if peer is not None or is_send:
+        rank = PyLong_AsLongLongAndOverflow(peer, &peer_overflows) if type(peer) is int else -1
+        if not 0 <= rank < batch._lane.rank_count:
+            return False
+    request.is_any_tag = tag is None and not is_send
+    if not request.is_any_tag:
+        request.tag = PyLong_AsLongLongAndOverflow(tag, &tag_overflows) if type(tag) is int else INT64_MIN
+    if tag_overflows or request.tag == INT64_MIN:
+        return False
+    if not (timeout is None or (type(timeout) in (int, float) and 0 < timeout < 1e9)):
+        return False
+    request.is_send, request.peer, request.timeout_ns = is_send, rank, timeout_to_ns(timeout)
     return True
 
 

@@ -37,6 +37,7 @@ cdef class Channel:
     cdef void start(self) noexcept nogil
     cdef void send(self, Request* send) noexcept nogil
     cdef void deliver(self, Request* receive, const Header* header, const char* data) noexcept nogil
+    cdef void show(self, Request* probe, const Header* header) noexcept nogil
     cdef void decline(self, const Header* header) noexcept nogil
     cdef void send_leaving(self) noexcept nogil
     cdef bint advance(self) noexcept nogil

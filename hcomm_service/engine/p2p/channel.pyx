@@ -6,7 +6,7 @@ is matched by its first frame, so messages with one tag keep their order.
 """
 
 from libc.stdlib cimport free, malloc
-from libc.string cimport memcmp, memset
+from libc.string cimport memcmp, memcpy, memset
 
 from hcomm_proto.ipc.copy cimport STREAMED_OUTPUT_BYTES_MIN, copy
 from hcomm_service.engine.p2p.lists cimport append, first, init_list, pop, remove
@@ -107,12 +107,18 @@ cdef class Channel:
 
     cdef void deliver(self, Request* receive, const Header* header, const char* data) noexcept nogil:
         """Gives a message to the receive that it has matched."""
+        receive.tag, receive.is_any_tag = header.tag, False
         if (
-            header.whole_bytes != receive.size_bytes
+            (header.whole_bytes != receive.size_bytes and not receive.is_any_size)
             or memcmp(header.signature, receive.signature, sizeof(header.signature))
         ):
             self._report_mismatch(receive, header)  # The verdict will fail every transfer.
             return
+        if receive.is_any_size:
+            receive.size_bytes, receive.is_any_size = header.whole_bytes, False
+            if not (<Requester>receive.requester).make_room(receive):
+                self.out_of_memory()
+                return
         if header.kind % (1 << PURPOSE_SHIFT) == OFFER:
             receive.number = header.sequence
             append(&self._inflows, &receive.by_stage, receive)
@@ -127,6 +133,13 @@ cdef class Channel:
         if self._owed_bytes >= CREDIT_BYTES_MIN // 4:
             self._send_control(CREDIT, 0, self._owed_bytes)
             self._lent_bytes, self._owed_bytes = self._lent_bytes - self._owed_bytes, 0
+
+    cdef void show(self, Request* probe, const Header* header) noexcept nogil:
+        """Ends a probe with the description of the message that it has found."""
+        probe.tag, probe.is_any_tag, probe.size_bytes = header.tag, False, header.whole_bytes
+        memcpy(probe.signature, header.signature, sizeof(probe.signature))
+        self._matcher.withdraw(&probe.by_key)
+        self._finish(probe)
 
     cdef void decline(self, const Header* header) noexcept nogil:
         """Tells the peer that its offer will never be received. An eager message needs no answer."""
@@ -304,6 +317,8 @@ cdef class Channel:
             self.decline(header)
         elif not self._matcher.keep_message(self.peer, header, data):
             self.out_of_memory()
+        while not receive and self._matcher.find_probe(self.peer, header):
+            self.show(self._matcher.find_probe(self.peer, header), header)
         return self.link.release()
 
     cdef Status _receive_piece(self, Request* receive, size_t size_bytes) noexcept nogil:

@@ -35,6 +35,8 @@ cdef class Exchange(TransferLane):
     cdef bint _has_reported_timeout
 
     cdef void _start_receive(self, Request* receive) noexcept nogil
+    cdef void _poll(self, Request* probe) noexcept nogil
+    cdef void _cancel(self, Request* cancel) noexcept nogil
     cdef PyObject* _channel(self, int32_t peer) noexcept nogil
     cdef PyObject* _open_channel(self, int32_t peer, bint sends_leaving) noexcept with gil
     cdef bint _advance_one(self, Channel channel) noexcept nogil

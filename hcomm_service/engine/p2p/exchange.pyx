@@ -10,14 +10,19 @@ from hcomm_service.engine.p2p.lists cimport append, first, init_list
 from hcomm_service.engine.p2p.matching cimport Message
 from hcomm_service.engine.p2p.request cimport (
     ANY_PEER,
+    CANCEL,
     DONE,
     EXPIRED,
     LEAVING,
+    MOVE,
+    NO_MATCH,
     PEER_HAD_LEFT,
+    POLL,
     SENDER_LEFT,
     TOO_MANY,
     describe,
     is_standing,
+    moves_data,
 )
 
 from hcomm_proto import clock, limits
@@ -25,6 +30,8 @@ from hcomm_service.links.link import LinkClosedError
 from hcomm_service.links.loopback import LoopbackLink
 
 cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
+# A probe that does not wait reads the links this often at most, so that a flood of other messages cannot hold it.
+cdef int POLL_STEPS_MAX = 1024
 
 
 cdef class Exchange(TransferLane):
@@ -66,6 +73,12 @@ cdef class Exchange(TransferLane):
         self._matcher.clear()
 
     cdef void start(self, Request* request) noexcept nogil:
+        if request.action == CANCEL:
+            self._cancel(request)
+            return
+        if request.action == POLL:
+            self._poll(request)
+            return
         if is_standing(request) and self.is_leaving:
             self.end(request, LEAVING)
             return
@@ -91,7 +104,7 @@ cdef class Exchange(TransferLane):
 
     cdef void end(self, Request* request, Outcome outcome) noexcept nogil:
         """Records the request too. A small one that hardly waited is over too soon to be worth reading the clock."""
-        if request.by_age.next and not is_standing(request):
+        if request.by_age.next and not is_standing(request) and moves_data(request):
             if not self.recent_ns or request.size_bytes > EAGER_BYTES_MAX:
                 self.recent_ns = now_ns()
             self.recorder.add(request, outcome == DONE, self.recent_ns)
@@ -166,8 +179,12 @@ cdef class Exchange(TransferLane):
         self._matcher.clear()
 
     cdef void _start_receive(self, Request* receive) noexcept nogil:
-        cdef Message* message = self._matcher.take_message(receive)
+        cdef bint takes = receive.action == MOVE
+        cdef Message* message = self._matcher.take_message(receive) if takes else self._matcher.find_message(receive)
         cdef PyObject* channel
+        if message and not takes:
+            (<Channel>self._by_peer[message.peer]).show(receive, &message.header)
+            return
         if message:
             channel = self._by_peer[message.peer]
             (<Channel>channel).deliver(receive, &message.header, <char*>&message[1])
@@ -186,6 +203,28 @@ cdef class Exchange(TransferLane):
             channel = self._channel(receive.peer)  # Its link tells us when the peer has gone.
             if channel:
                 append(&(<Channel>channel).receives, &receive.by_stage, receive)
+
+    cdef void _poll(self, Request* probe) noexcept nogil:
+        """Ends a probe at once. It reads the links first, since a caller that keeps polling lets no other thread."""
+        cdef Message* message = self._matcher.find_message(probe)
+        for _ in range(POLL_STEPS_MAX):
+            if message or self._is_stopped or not self.advance():
+                break
+            message = self._matcher.find_message(probe)
+        if message:
+            (<Channel>self._by_peer[message.peer]).show(probe, &message.header)
+        else:
+            self.end_unmatched(probe)
+
+    cdef void _cancel(self, Request* cancel) noexcept nogil:
+        cdef Request* receive = self.find_ticket(cancel.tag)
+        if not receive or receive.is_send or not receive.by_key.queue:
+            self.end_unmatched(cancel)
+            return
+        self._matcher.withdraw(&receive.by_key)
+        self.end_unmatched(receive)
+        cancel.matched_peer = self._rank
+        self.end(cancel, DONE)
 
     cdef PyObject* _channel(self, int32_t peer) noexcept nogil:
         """Returns the channel to a peer, opening it on first use, or NULL if there was an error."""

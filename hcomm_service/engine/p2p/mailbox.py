@@ -3,7 +3,7 @@
 import time
 from typing import Any
 
-from hcomm_proto.collective.parts import Purpose, Transfer
+from hcomm_proto.collective.parts import OBJECT_DTYPE, Purpose, Transfer
 from hcomm_proto.errors import (
     ClosedError,
     CommTimeoutError,
@@ -106,6 +106,10 @@ class Mailbox(Exchange):
 
     def report_mismatch(self, receive: Transfer, peer: int, size_bytes: int, signature: bytes) -> None:
         detail = f"rank {peer} sent {size_bytes} bytes of {shown_dtype(signature)} with tag={receive.tag}"
+        if shown_dtype(signature) == OBJECT_DTYPE:
+            detail = f"rank {peer} sent an object with tag={receive.tag}, which only recv_object can receive"
+        elif receive.dtype == OBJECT_DTYPE:
+            detail += ", an array that only recv can receive"
         self._context.report(Trouble(Symptom.MISMATCH, str(receive), peer, detail=detail))
 
     def report_closure(self, peer: int, reason: str) -> None:

@@ -1,19 +1,23 @@
 """One send or receive, as compiled code has it, and the interface of whoever asked for it."""
 
+from libc.stdlib cimport malloc
 from libc.string cimport memcpy
 
 import hashlib
 from functools import lru_cache
 
+from hcomm_proto import limits
 from hcomm_proto.collective.call import SIGNATURE_BYTES
 from hcomm_proto.errors import printable
-from hcomm_proto.collective.parts import Purpose, Transfer
+from hcomm_proto.collective.parts import Action, Purpose, Transfer
+
+cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
 
 
 cdef class Requester:
     """The owner of requests: it is told when each ends, and supplies the data of those that are indirect.
 
-    The first four methods are called by whichever thread holds the lane's turn (see progress.pyx).
+    The first five methods are called by whichever thread holds the lane's turn (see progress.pyx).
     """
 
     cdef Status fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept nogil:
@@ -24,6 +28,13 @@ cdef class Requester:
 
     cdef Status store(self, Request* request, const char* piece, size_t size_bytes) noexcept nogil:
         """Takes the next piece of an indirect receive. It is never PENDING for a message that is sent eagerly."""
+
+    cdef bint make_room(self, Request* receive) noexcept nogil:
+        """Finds a place for the message that a receive of any size has matched. Returns False if there is no memory."""
+        receive.is_indirect = receive.size_bytes > EAGER_BYTES_MAX
+        if not receive.is_indirect:
+            receive.data, receive.owns_data = <char*>malloc(receive.size_bytes + 1), True
+        return receive.is_indirect or receive.data != NULL
 
     cdef void ended(self, Request* request) noexcept nogil:
         """Called when the request has its outcome. The lane does not touch it again."""
@@ -79,10 +90,12 @@ cdef describe(const Request* request):
     return Transfer(
         request.is_send,
         None if request.peer == ANY_PEER else request.peer,
-        request.tag,
+        None if request.is_any_tag else request.tag,
         <str>request.dtype_name if request.dtype_name else shown_dtype(request.signature[:sizeof(request.signature)]),
         request.size_bytes,
         None,
         request.timeout_ns / 1e9 or None,
         Purpose(request.purpose),
+        Action(request.action),
+        request.is_any_size,
     )

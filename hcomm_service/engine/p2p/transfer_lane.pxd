@@ -1,3 +1,5 @@
+from libc.stdint cimport int64_t
+
 from hcomm_proto.ipc.sync cimport Word
 from hcomm_service.engine.p2p.lists cimport Node
 from hcomm_service.engine.p2p.progress cimport Progress
@@ -24,6 +26,8 @@ cdef class TransferLane(Progress):
     cdef int run(self, Batch batch) except -1
     cdef int block(self, Batch batch, size_t start_count) except -1
     cdef error_of(self, Request* request)
+    cdef Request* find_ticket(self, int64_t ticket) noexcept nogil
+    cdef void end_unmatched(self, Request* request) noexcept nogil
     cdef void _note_ended(self, Request* request) noexcept nogil
 
 
@@ -36,8 +40,11 @@ cdef class Batch(Requester):
     cdef TransferLane _lane
     # What the requests point into: `Transfer`s, or anything else if there are no futures to complete.
     cdef list owners
+    # By the index of the request: staging buffers, tables of spans, and the arrays from `make_room`.
     cdef dict _buffers
 
+    cdef received(self, Request* receive)
+    cdef bint _make_large_room(self, Request* receive) noexcept with gil
     cdef Status _fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept with gil
     cdef Status _store(self, Request* request, const char* piece, size_t size_bytes) noexcept with gil
     cdef _buffer(self, Request* request)

@@ -7,7 +7,8 @@ its own futures, and a second thread, the *notifier*, completes the rest.
 cimport numpy as cnp
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from cpython.ref cimport PyObject
-from libc.stdint cimport uint32_t
+from libc.stdint cimport int64_t, uint32_t
+from libc.stdlib cimport free
 from libc.string cimport memcpy
 
 from hcomm_proto.collective.lane cimport timeout_to_ns
@@ -25,17 +26,20 @@ from hcomm_proto.ipc.sync cimport (
     unlock,
 )
 from hcomm_proto.ipc.system cimport PyThread_get_thread_ident
-from hcomm_service.engine.p2p.lists cimport append, init_list, pop
-from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, describe, set_dtype
+from hcomm_service.engine.p2p.lists cimport Node, append, init_list, pop
+from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, MOVE, NO_MATCH, Span, describe, set_dtype
 from hcomm_service.links.link cimport CLOSED, READY
 
 import threading
 
 import numpy as np
 
+from hcomm_proto import limits
+from hcomm_proto.collective.parts import GatheredPart
 from hcomm_proto.errors import ClosedError, NotSupportedError, ResourceError
 from hcomm_proto.limits import PIECE_BYTES
 from hcomm_proto.resources import shortage_behind
+from hcomm_service.engine.p2p.request import shown_dtype
 from hcomm_service.links.link import LinkClosedError
 
 cnp.import_array()
@@ -43,6 +47,9 @@ cnp.import_array()
 # Moving this much is over before letting go of the GIL would do another thread any good.
 cdef size_t GIL_HELD_BYTES_MAX = 16 << 10
 cdef size_t BUFFER_BYTES = PIECE_BYTES
+cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
+# Short enough that the receiver copies one piece out while the sender copies the next one in.
+cdef size_t GATHERED_PIECE_BYTES = 256 << 10
 
 
 cdef class TransferLane(Progress):
@@ -137,6 +144,22 @@ cdef class TransferLane(Progress):
     cdef error_of(self, Request* request):
         return self.explain(request.outcome, describe(request), request.matched_peer)
 
+    cdef Request* find_ticket(self, int64_t ticket) noexcept nogil:
+        """Returns the pending request that has this ticket, or NULL. It is most often the oldest or the newest."""
+        cdef Node* older = self.pending.next
+        cdef Node* newer = self.pending.previous
+        while ticket and older.item:
+            if (<Request*>older.item).ticket == ticket:
+                return <Request*>older.item
+            if (<Request*>newer.item).ticket == ticket:
+                return <Request*>newer.item
+            older, newer = older.next, newer.previous
+        return NULL
+
+    cdef void end_unmatched(self, Request* request) noexcept nogil:
+        request.matched_peer = NO_MATCH
+        self.end(request, DONE)
+
     cdef void _note_ended(self, Request* request) noexcept nogil:
         lock(&self._ended_lock)
         cdef bint is_first = self._ended.next == &self._ended
@@ -198,13 +221,29 @@ cdef class Batch(Requester):
     """The requests of one call, and the Python objects that own their memory."""
 
     def __dealloc__(self):
+        cdef size_t index
+        for index in range(self.count):
+            if self.requests[index].owns_data:
+                free(self.requests[index].data)
         PyMem_Free(self.requests)
 
     cdef Status fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept nogil:
-        return self._fetch(request, piece, size_bytes)
+        if not request.span:
+            return self._fetch(request, piece, size_bytes)
+        while request.moved_bytes >= request.span.offset_bytes + request.span.size_bytes:
+            request.span += 1
+        cdef size_t done_bytes = request.moved_bytes - request.span.offset_bytes
+        piece[0] = request.span.start + done_bytes
+        size_bytes[0] = min(size_bytes[0], request.span.size_bytes - done_bytes, GATHERED_PIECE_BYTES)
+        return READY
 
     cdef Status store(self, Request* request, const char* piece, size_t size_bytes) noexcept nogil:
         return self._store(request, piece, size_bytes)
+
+    cdef bint make_room(self, Request* receive) noexcept nogil:
+        if receive.size_bytes > EAGER_BYTES_MAX:
+            return self._make_large_room(receive)
+        return Requester.make_room(self, receive)
 
     cdef void ended(self, Request* request) noexcept nogil:
         # Another thread may free the batch as soon as it is told, so that comes last.
@@ -215,6 +254,26 @@ cdef class Batch(Requester):
 
     cdef bint is_done(self) noexcept nogil:
         return not load(&self._unfinished_count)
+
+    cdef received(self, Request* receive):
+        """Returns what a receive of any size got: bytes if it is small, and otherwise an array of bytes."""
+        return receive.data[:receive.size_bytes] if receive.owns_data else self._buffers[receive - self.requests]
+
+    cdef bint _make_large_room(self, Request* receive) noexcept with gil:
+        try:
+            if receive.is_indirect:
+                self.owners[receive - self.requests].size_bytes = receive.size_bytes
+                return True
+            if self._buffers is None:
+                self._buffers = {}
+            array = self._buffers[receive - self.requests] = np.empty(receive.size_bytes, np.uint8)
+            receive.data = cnp.PyArray_BYTES(array)
+        except (MemoryError, ValueError):  # NumPy raises the second for a size that no array can have.
+            return False
+        except BaseException as error:
+            self._lane.keep_error(error)
+            return False
+        return True
 
     cdef Status _fetch(self, Request* request, const char** piece, size_t* size_bytes) noexcept with gil:
         size_bytes[0] = min(request.size_bytes - request.moved_bytes, BUFFER_BYTES)
@@ -255,12 +314,18 @@ cdef class Batch(Requester):
         return self._buffers[request - self.requests]
 
     cdef int _complete_future(self, Request* request) except -1:
+        transfer = self.owners[request - self.requests]
+        if request.outcome == DONE and request.matched_peer != NO_MATCH and not request.is_send:
+            transfer.tag, transfer.size_bytes = request.tag, request.size_bytes
+            if request.action != MOVE:
+                transfer.dtype = shown_dtype(request.signature[:sizeof(request.signature)])
+            elif transfer.is_any_size and not request.is_indirect:
+                transfer.part = np.frombuffer(self.received(request), np.uint8)
         self._buffers.pop(request - self.requests, None)
-        outcome = self.owners[request - self.requests].outcome
         if request.outcome == DONE:
-            outcome.set_result(request.matched_peer)
+            transfer.outcome.set_result(request.matched_peer)
         else:
-            outcome.set_exception(self._lane.error_of(request))
+            transfer.outcome.set_exception(self._lane.error_of(request))
         return 0
 
 
@@ -283,6 +348,18 @@ cdef int init_batch(Batch batch, TransferLane lane, size_t count, list owners) e
     return 0
 
 
+cdef _spans_of(part):
+    """Returns the memory of a table that has a `Span` for each array of a `GatheredPart`."""
+    table = np.empty(len(part.arrays) * sizeof(Span), np.uint8)
+    cdef Span* span = <Span*>cnp.PyArray_BYTES(table)
+    cdef size_t offset_bytes = 0
+    for array in part.arrays:
+        span[0] = Span(cnp.PyArray_BYTES(<cnp.ndarray?>array), offset_bytes, array.nbytes)
+        offset_bytes += span.size_bytes
+        span += 1
+    return table
+
+
 cdef Batch _batch_of(TransferLane lane, transfers):
     cdef Batch batch = new_batch(lane, len(transfers), list(transfers))
     cdef Request* request = batch.requests
@@ -291,12 +368,17 @@ cdef Batch _batch_of(TransferLane lane, transfers):
         if (transfer.peer is None and transfer.sending) or not 0 <= (transfer.peer or 0) < lane.rank_count:
             raise ValueError(f"there is no such peer for {transfer}")
         request.is_send, request.peer = transfer.sending, ANY_PEER if transfer.peer is None else transfer.peer
-        request.purpose, request.tag, request.size_bytes = transfer.purpose, transfer.tag, transfer.size_bytes
+        request.purpose, request.action, request.size_bytes = transfer.purpose, transfer.action, transfer.size_bytes
+        request.is_any_tag, request.is_any_size = transfer.tag is None, transfer.is_any_size
+        request.ticket, request.tag = id(transfer), id(transfer.target) if transfer.target else transfer.tag or 0
         request.timeout_ns = timeout_to_ns(transfer.timeout_s)
         set_dtype(request, transfer.dtype)
         part = transfer.part
-        if not isinstance(part, np.ndarray):
-            request.is_indirect = request.size_bytes != 0
+        if type(part) is GatheredPart and request.is_send and part.size_bytes == request.size_bytes > EAGER_BYTES_MAX:
+            spans = batch._buffers[request - batch.requests] = _spans_of(part)
+            request.is_indirect, request.span = True, <Span*>cnp.PyArray_BYTES(spans)
+        elif not isinstance(part, np.ndarray):
+            request.is_indirect = request.size_bytes != 0 or request.is_any_size
         elif (
             part.nbytes == request.size_bytes and part.flags.c_contiguous and (request.is_send or part.flags.writeable)
         ):

@@ -4,9 +4,11 @@ A part is one input or output of a call, such as the block that is for one rank.
 index order, whatever the strides of its array.
 """
 
+import bisect
 import copy
+import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -16,6 +18,11 @@ import numpy as np
 
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.limits import NOTIFY_MAX
+
+# What stands for the dtype in the message of an object. No array's dtype has this name.
+OBJECT_DTYPE = "pickle"
+# The outcome of a receive that was withdrawn, and of a `POLL` or `CANCEL` that found nothing.
+NO_MATCH = -1
 
 
 class IndirectPart(Protocol):
@@ -100,6 +107,33 @@ def _boxes(array: Array, start: int, stop: int) -> Iterator[Array]:
         yield from _boxes(array[last], 0, tail)
 
 
+class GatheredPart:
+    """An `IndirectPart` that can only be sent: the bytes of several contiguous arrays, one after another."""
+
+    def __init__(self, buffers: Sequence[bytes | memoryview]) -> None:
+        self.arrays = tuple(np.frombuffer(buffer, BYTE) for buffer in buffers)
+        *self._offsets_bytes, self.size_bytes = itertools.accumulate(map(len, self.arrays), initial=0)
+
+    def read(self, offset_bytes: int, into: Array) -> None:
+        while len(into):
+            index = bisect.bisect_right(self._offsets_bytes, offset_bytes) - 1
+            run = self.arrays[index][offset_bytes - self._offsets_bytes[index] :][: len(into)]
+            into[: len(run)] = run
+            into, offset_bytes = into[len(run) :], offset_bytes + len(run)
+
+    def write(self, offset_bytes: int, data: Array) -> None:
+        raise TypeError("a gathered part cannot be written")
+
+
+class Action(IntEnum):
+    """What a receive does, as in v1/daemon.proto. Only `MOVE` has data, and every send is one."""
+
+    MOVE = 0
+    PROBE = 1  # Waits for a message, and leaves it where it is.
+    POLL = 2  # The same without waiting.
+    CANCEL = 3  # Withdraws another receive, unless that has been matched.
+
+
 class Purpose(IntEnum):
     """What a transfer is for, as in v1/daemon.proto. A send matches only a receive of the same purpose."""
 
@@ -111,23 +145,39 @@ class Purpose(IntEnum):
 
 @dataclass(eq=False, slots=True)
 class Transfer:
-    """One send or receive. If `part` is an array, it is of bytes. On success, `outcome` is the peer's rank."""
+    """One send or receive. If `part` is an array, it is of bytes. On success, `outcome` is a rank or `NO_MATCH`.
+
+    A receive whose `tag` is None takes any. By the time that it has succeeded, `tag` and `size_bytes` are the
+    message's, and so is a probe's `dtype`. A receive of any size then has a new array as its `part`, unless that was
+    indirect and the message is too large to be sent eagerly. `target` is the receive that a `CANCEL` withdraws.
+    """
 
     sending: bool
     peer: int | None
-    tag: int
+    tag: int | None
     dtype: str
     size_bytes: int
     part: Part
     timeout_s: float | None
     purpose: Purpose = Purpose.MESSAGE
+    action: Action = Action.MOVE
+    is_any_size: bool = False
+    target: "Transfer | None" = None
     outcome: Future[int] = field(default_factory=Future)
 
     def __str__(self) -> str:
         peer = "any rank" if self.peer is None else f"rank {self.peer}"
         if self.purpose is Purpose.NOTIFY:
-            return f"notify {self.tag & NOTIFY_MAX} {'to' if self.sending else 'from'} {peer}"
+            return f"notify {(self.tag or 0) & NOTIFY_MAX} {'to' if self.sending else 'from'} {peer}"
         if self.purpose:
             return f"a one-sided access with {peer}"
-        call = f"send to {peer}" if self.sending else f"recv from {peer}"
-        return f"{call} ({self.size_bytes} bytes of {self.dtype}, tag={self.tag})"
+        if self.action is Action.CANCEL:
+            return "the cancelling of a receive"
+        tag = "any tag" if self.tag is None else f"tag={self.tag}"
+        if self.action:
+            return f"probe from {peer} ({tag})"
+        name, direction = ("send", "to") if self.sending else ("recv", "from")
+        if self.dtype == OBJECT_DTYPE:
+            size = f"{self.size_bytes} bytes, " if self.size_bytes else ""
+            return f"{name}_object {direction} {peer} ({size}{tag})"
+        return f"{name} {direction} {peer} ({self.size_bytes} bytes of {self.dtype}, {tag})"

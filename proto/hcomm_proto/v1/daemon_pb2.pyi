@@ -295,7 +295,7 @@ class TransferRequest(_message.Message):
     def __init__(self, attachment: _Optional[_Union[Attachment, _Mapping]] = ..., transfer: _Optional[_Union[Transfer, _Mapping]] = ..., answer: _Optional[bytes] = ...) -> None: ...
 
 class Transfer(_message.Message):
-    __slots__ = ("id", "sending", "peer", "tag", "dtype", "size_bytes", "timeout", "data", "placement", "purpose")
+    __slots__ = ("id", "sending", "peer", "tag", "dtype", "size_bytes", "timeout", "data", "placement", "purpose", "any_tag", "any_size", "action", "target")
     class Purpose(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         MESSAGE: _ClassVar[Transfer.Purpose]
@@ -306,6 +306,16 @@ class Transfer(_message.Message):
     NOTIFY: Transfer.Purpose
     REQUEST: Transfer.Purpose
     ACCESS: Transfer.Purpose
+    class Action(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        MOVE: _ClassVar[Transfer.Action]
+        PROBE: _ClassVar[Transfer.Action]
+        POLL: _ClassVar[Transfer.Action]
+        CANCEL: _ClassVar[Transfer.Action]
+    MOVE: Transfer.Action
+    PROBE: Transfer.Action
+    POLL: Transfer.Action
+    CANCEL: Transfer.Action
     ID_FIELD_NUMBER: _ClassVar[int]
     SENDING_FIELD_NUMBER: _ClassVar[int]
     PEER_FIELD_NUMBER: _ClassVar[int]
@@ -316,6 +326,10 @@ class Transfer(_message.Message):
     DATA_FIELD_NUMBER: _ClassVar[int]
     PLACEMENT_FIELD_NUMBER: _ClassVar[int]
     PURPOSE_FIELD_NUMBER: _ClassVar[int]
+    ANY_TAG_FIELD_NUMBER: _ClassVar[int]
+    ANY_SIZE_FIELD_NUMBER: _ClassVar[int]
+    ACTION_FIELD_NUMBER: _ClassVar[int]
+    TARGET_FIELD_NUMBER: _ClassVar[int]
     id: int
     sending: bool
     peer: int
@@ -326,23 +340,35 @@ class Transfer(_message.Message):
     data: bytes
     placement: Placement
     purpose: Transfer.Purpose
-    def __init__(self, id: _Optional[int] = ..., sending: bool = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., dtype: _Optional[str] = ..., size_bytes: _Optional[int] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., purpose: _Optional[_Union[Transfer.Purpose, str]] = ...) -> None: ...
+    any_tag: bool
+    any_size: bool
+    action: Transfer.Action
+    target: int
+    def __init__(self, id: _Optional[int] = ..., sending: bool = ..., peer: _Optional[int] = ..., tag: _Optional[int] = ..., dtype: _Optional[str] = ..., size_bytes: _Optional[int] = ..., timeout: _Optional[float] = ..., data: _Optional[bytes] = ..., placement: _Optional[_Union[Placement, _Mapping]] = ..., purpose: _Optional[_Union[Transfer.Purpose, str]] = ..., any_tag: bool = ..., any_size: bool = ..., action: _Optional[_Union[Transfer.Action, str]] = ..., target: _Optional[int] = ...) -> None: ...
 
 class TransferReply(_message.Message):
-    __slots__ = ("id", "fetch", "store", "done", "error", "data")
+    __slots__ = ("id", "fetch", "store", "done", "error", "no_match", "data", "size_bytes", "tag", "dtype")
     ID_FIELD_NUMBER: _ClassVar[int]
     FETCH_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     DONE_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    NO_MATCH_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
     id: int
     fetch: Span
     store: Span
     done: int
     error: _common_pb2.Error
+    no_match: Empty
     data: bytes
-    def __init__(self, id: _Optional[int] = ..., fetch: _Optional[_Union[Span, _Mapping]] = ..., store: _Optional[_Union[Span, _Mapping]] = ..., done: _Optional[int] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., data: _Optional[bytes] = ...) -> None: ...
+    size_bytes: int
+    tag: int
+    dtype: str
+    def __init__(self, id: _Optional[int] = ..., fetch: _Optional[_Union[Span, _Mapping]] = ..., store: _Optional[_Union[Span, _Mapping]] = ..., done: _Optional[int] = ..., error: _Optional[_Union[_common_pb2.Error, _Mapping]] = ..., no_match: _Optional[_Union[Empty, _Mapping]] = ..., data: _Optional[bytes] = ..., size_bytes: _Optional[int] = ..., tag: _Optional[int] = ..., dtype: _Optional[str] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("offset_bytes", "size_bytes")

@@ -1,0 +1,152 @@
+"""send_object and recv_object."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import hcomm
+from harness import Setup, assert_same, each_hosting, each_path, in_threads, raises, setups, values
+from hcomm._ops.object_transfers import unpacked
+
+each_pair = setups(*(Setup(2, hosting=hosting) for hosting in ("embedded", "unix", "remote")))
+
+
+def objects(seed):
+    """They lie on both sides of each size at which an object travels differently."""
+    return [
+        None,
+        {"seed": seed, "small": values(seed, 5)},
+        *(values(seed, count, np.uint8).tobytes() for count in (65_500, 65_536, 700_001)),
+        values(seed, 40_001, np.uint8).copy(),
+        [values(seed + index, 33_001 + index, np.uint8).copy() for index in range(9)],
+        (seed, values(seed, 400_001, np.float64).copy(), np.asfortranarray(values(seed, (301, 200), np.float64))),
+        values(seed, 90_000)[::3],
+    ]
+
+
+def assert_equal(got, expected):
+    assert type(got) is type(expected)
+    if isinstance(got, np.ndarray):
+        assert_same(got, expected)
+        assert got.flags.aligned and (got.flags.writeable or not expected.flags.writeable)
+    elif isinstance(got, list | tuple):
+        for pair in zip(got, expected, strict=True):
+            assert_equal(*pair)
+    elif isinstance(got, dict):
+        assert_equal(list(got.items()), list(expected.items()))
+    else:
+        assert got == expected
+
+
+def pass_objects_round(comm):
+    after, before, stream = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size, comm.stream()
+    ours, theirs = objects(comm.rank), objects(before)
+    sends = [stream.send_object(each, after, tag=-tag) for tag, each in enumerate(ours)]
+    for tag, expected in enumerate(theirs):
+        assert_equal(comm.recv_object(tag=None), hcomm.Received(expected, before, -tag))
+    assert hcomm.wait_all(sends) == [None] * len(ours)
+
+    receives = [stream.recv_object(before, tag=tag) for tag in range(len(theirs))]
+    for tag, each in reversed(list(enumerate(ours))):
+        comm.send_object(each, after, tag=tag)
+    assert_equal([got.value for got in hcomm.wait_all(receives)], theirs)
+
+    to_self = stream.send_object(ours, comm.rank, tag=99)
+    assert_equal(comm.recv_object(comm.rank, tag=99).value, ours)
+    to_self.wait()
+
+
+@each_path
+def test_objects_of_every_size_arrive_with_their_sender_and_tag(cluster, setup):
+    cluster.run(pass_objects_round, setup)
+
+
+def receive_in_threads(comm):
+    def task(sender, tag):
+        return [values(100 * sender + tag, count).copy() for count in (10, 20_000 * (tag % 3), 9000 * (tag % 2))]
+
+    if comm.rank:
+        in_threads(
+            lambda start: [comm.send_object(task(comm.rank, tag), 0, tag=tag) for tag in start], [[0, 1, 2], [4, 5]]
+        )
+        return
+    got = [each for some in in_threads(lambda _: [comm.recv_object(tag=None) for _ in "ab"], range(5)) for each in some]
+    assert sorted((each.src, each.tag) for each in got) == [(src, tag) for src in (1, 2) for tag in (0, 1, 2, 4, 5)]
+    for each in got:
+        assert_equal(each.value, task(each.src, each.tag))
+
+
+@each_hosting
+def test_threads_that_receive_anything_each_get_whole_objects(cluster, setup):
+    cluster.run(receive_in_threads, setup)
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+def send_what_cannot_travel(comm):
+    for call in (
+        lambda name, *args: getattr(comm, name)(*args),
+        lambda name, *args: getattr(comm.stream(), name)(*args).wait(),
+    ):
+        if comm.rank:
+            with raises(hcomm.InvalidArgumentError, "cannot be pickled", "lock"):
+                call("send_object", threading.Lock(), 0)
+            with raises(hcomm.InvalidArgumentError, "dst", 2):
+                call("send_object", 1, 2)
+            for each in (Unloadable(), [Unloadable(), np.ones(50_000)], "next"):
+                call("send_object", each, 0)
+        else:
+            for _ in range(2):
+                with raises(hcomm.InvalidArgumentError, "cannot be unpickled", "not a number", ranks=[1]):
+                    call("recv_object")
+            assert call("recv_object") == ("next", 1, 0)
+    with raises(hcomm.CommTimeoutError, "recv_object from any rank (tag=3)"):
+        comm.recv_object(tag=3, timeout=0.01)
+    comm.barrier()
+
+
+@each_pair
+def test_an_object_that_cannot_travel_is_an_error_and_the_next_one_arrives(cluster, setup):
+    cluster.run(send_what_cannot_travel, setup)
+
+
+def mix_arrays_and_objects(comm, sends_object):
+    pickle_of_none = np.frombuffer(b"\x80\x05N.", np.uint8)
+    with raises(hcomm.MismatchError, "only recv_object can" if sends_object else "only recv can"):
+        if comm.rank:
+            comm.send_object(None, 0) if sends_object else comm.send(pickle_of_none, 0)
+            comm.recv_object(0)
+        else:
+            comm.recv(np.zeros_like(pickle_of_none), 1) if sends_object else comm.recv_object(1)
+
+
+@pytest.mark.parametrize("sends_object", [False, True])
+@setups(Setup(2), Setup(2, hosting="unix"))
+def test_an_array_and_an_object_do_not_match(cluster, setup, sends_object):
+    cluster.run(mix_arrays_and_objects, setup, sends_object)
+
+
+def leave_with_a_receive_queued(comm):
+    if comm.rank:
+        comm.barrier()
+        comm.send_object(values(1, 100_000), 0)
+        return
+    receive = comm.stream().recv_object(1)
+    comm.barrier()
+    comm.destroy()
+    assert_same(receive.wait().value, values(1, 100_000))
+
+
+@each_pair
+def test_destroy_finishes_the_receive_of_a_large_object(cluster, setup):
+    cluster.run(leave_with_a_receive_queued, setup)
+
+
+@pytest.mark.parametrize("message", [bytes(3), bytes(16), bytes(8) + b"\xff" * 8])
+def test_a_message_with_a_broken_table_names_its_sender(message):
+    with raises(hcomm.InvalidArgumentError, "not from send_object", ranks=[4]):
+        unpacked(message, 4)
