@@ -55,9 +55,10 @@ class TaskLike(_Coroutine[T]):
         Args:
             value: None.
         """
-        return self._step(self._runs.pop(_task_id(), None) or self._awaited(), None)
+        run = self._runs.pop(_task_id(), None)
+        return self._step(run or self._awaited(), None)
 
-    def throw(self, error: Any, /, *_: Any) -> Any:  # type: ignore[override]
+    def throw(self, error: Any, /, *_: Any) -> Any:
         """For asyncio: raises an exception in a task.
 
         Args:

@@ -7,6 +7,7 @@ from typing_extensions import disjoint_base
 from hcomm._ops.jobs import Place
 from hcomm._ops.transfers import Batch
 from hcomm._streams.runner import Runner
+from hcomm_proto.collective.parts import OBJECT_DTYPE as OBJECT_DTYPE
 from hcomm_service.engine.p2p import transfer_lane
 
 _P = ParamSpec("_P")

@@ -57,7 +57,7 @@ def wait_all(works: Iterable[Work[T]], *, timeout: float | None = None) -> list[
 
 
 def _checked(works: Any) -> list[Work[Any]]:
-    listed = list(works) if isinstance(works, Iterable) else [None]
+    listed: list[Any] = list(works) if isinstance(works, Iterable) else [None]
     if not all(isinstance(work, Work) for work in listed):
         raise InvalidArgumentError(f"works must be a list of hcomm.Work, as a stream's calls give, not {works!r:.200}")
     return listed
