@@ -15,7 +15,7 @@ import numpy as np
 from hcomm._ops.arrays import checked_output
 from hcomm._ops.jobs import Job, Place
 from hcomm_proto.collective.call import Call
-from hcomm_proto.dtypes import BYTE, DType
+from hcomm_proto.dtypes import BYTE, Array, DType
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ops import ROOTED_OPS, Op
 from hcomm_proto.session import Lane
@@ -43,7 +43,7 @@ def needs_exact(x: Any, op: Any) -> bool:
 
 def needs_exact_all_reduce(x: Any, op: Any) -> bool:
     """The same for an all-reduce, in which a minimum or maximum may also bring another rank's marker."""
-    return _is_integer(x) and not (_fits(x) and isinstance(op, str) and op in ("band", "bor", "bxor"))
+    return _is_integer(x) and not (isinstance(op, str) and op in ("band", "bor", "bxor") and _fits(x))
 
 
 def exact_all_reduce(place: Place, call: Call, x: Any, out: Any, timeout_s: float | None) -> Job[Any]:
@@ -85,7 +85,7 @@ def exact_reduction(
 
 
 def _is_integer(x: Any) -> bool:
-    return isinstance(x, _INTEGER_TYPES) and not isinstance(x, bool)
+    return type(x) is int or (isinstance(x, _INTEGER_TYPES) and not isinstance(x, bool))
 
 
 def _fits(value: Any) -> bool:
@@ -121,17 +121,17 @@ def _delivery(x: Any, out: Any) -> Callable[[int], Any]:
 def _gather_integers(lane: Lane, place: Place, call: Call, value: int, timeout_s: float | None) -> list[int]:
     """Every rank's `value`. It takes one call, and a second if any of them is beyond int64."""
 
-    def gather(data: bytes) -> list[bytes]:
-        rows = np.empty((place.size, len(data)), BYTE)
-        lane.run(_gathering_call(call, len(data)), [np.frombuffer(data, BYTE).copy(), *rows], timeout_s)
-        return [row.tobytes() for row in rows]
+    def gather(own: Array) -> Array:
+        rows = np.empty((place.size, len(own)), BYTE)
+        lane.run(_gathering_call(call, len(own)), [own, *rows], timeout_s)
+        return rows
 
-    own = np.array([0, value] if _fits(value) else [value.bit_length() // 8 + 1, 0], INT64)
-    lengths_and_values = np.frombuffer(b"".join(gather(own.tobytes())), INT64).tolist()
+    length_and_value = np.array([0, value] if _fits(value) else [value.bit_length() // 8 + 1, 0], INT64)
+    lengths_and_values: list[int] = gather(length_and_value.view(BYTE)).view(INT64).ravel().tolist()
     if not (length_bytes := max(lengths_and_values[::2])):
-        return list(lengths_and_values[1::2])
-    rows = gather(value.to_bytes(length_bytes, signed=True))
-    return [int.from_bytes(row, signed=True) for row in rows]
+        return lengths_and_values[1::2]
+    rows = gather(np.frombuffer(value.to_bytes(length_bytes, signed=True), BYTE))
+    return [int.from_bytes(row.tobytes(), signed=True) for row in rows]
 
 
 @functools.lru_cache(maxsize=256)
