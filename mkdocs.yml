@@ -47,6 +47,7 @@ nav:
       - tutorial/surviving-a-failure.md
   - How-to guides:
       - howto/launchers.md
+      - howto/notebooks.md
       - howto/containers.md
       - howto/distant-hosts.md
       - howto/torch.md
@@ -58,6 +59,7 @@ nav:
       - howto/plans.md
       - howto/one-sided.md
       - howto/tiling.md
+      - howto/from-mpi4py.md
       - howto/from-hccl.md
       - howto/troubleshooting.md
   - Reference:
@@ -67,6 +69,7 @@ nav:
       - reference/aio.md
       - reference/torch.md
       - reference/configuration.md
+      - reference/requirements.md
       - reference/commands.md
       - reference/rank-tables.md
       - reference/snapshots.md

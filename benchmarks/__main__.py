@@ -9,6 +9,7 @@ import click
 from benchmarks import contenders, ddp, extras, faults, footprint, job, recovery, rendezvous, report, tables
 from benchmarks.between_hosts import hosts_command
 from benchmarks.contenders import MIB, PATHS, Cell, Contender
+from benchmarks.everyday import everyday_command
 from benchmarks.options import choose, json_option, list_option, paths_option, refuse_wrong, verdict
 from benchmarks.speed_commands import compare_command, floors_command, overlap_command, speed_command, sweep_command
 from benchmarks.tuning_commands import algorithms_command, merge_command, targets_command
@@ -23,6 +24,7 @@ from hcomm.cli.bench import ByteSize
         overlap_command,
         floors_command,
         hosts_command,
+        everyday_command,
         targets_command,
         merge_command,
         algorithms_command,

@@ -1,6 +1,6 @@
 # The benchmarks that need Intel MPI and MPICH, and those for tuning. The Makefile includes this file.
 
-.PHONY: bench-targets bench-merge bench-algorithms bench-compare
+.PHONY: bench-targets bench-everyday bench-merge bench-algorithms bench-compare
 
 # Intel builds its MPI only for x86-64.
 OTHER_MPIS := $(PEERS)-mpich/.mpi $(if $(filter x86_64,$(shell uname -m)),$(PEERS)-intel/.mpi)
@@ -9,6 +9,9 @@ bench bench-sweep: $(OTHER_MPIS)
 
 bench-targets: $(PEERS)/.hcomm $(OTHER_MPIS) ## Measures every cell that has a target, and saves the run
 	@$(PEERS)/bin/python -m benchmarks targets $(ARGS)
+
+bench-everyday: $(PEERS)/.hcomm ## Times whole programs, objects and the uneven calls beside mpi4py
+	@$(PEERS)/bin/python -m benchmarks everyday $(ARGS)
 
 bench-algorithms: ## Times every algorithm and round size
 bench-merge: ## Gives the worst of several saved runs
