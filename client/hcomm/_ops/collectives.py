@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from hcomm._ops.arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, same_elements, whole
-from hcomm._ops.integers import INT64, exact_all_reduce, exact_reduction, needs_exact, needs_exact_all_reduce
 from hcomm._ops.jobs import Job, Place, job, make_call
 from hcomm._ops.outputs import cut_output, job_from_arrays, job_from_blocks, whole_output, writing_job
 from hcomm_proto.collective.call import Call
@@ -22,8 +21,6 @@ def all_reduce(
     place: Place, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
 ) -> Job[Any]:
     """Reduces `x` over all ranks: in place, or into `out`. A scalar gives a new scalar."""
-    if type(x) is not np.ndarray and needs_exact_all_reduce(x, op):
-        return exact_all_reduce(place, make_call(Op.ALL_REDUCE, INT64, 1, label, op), x, out, checked_timeout(timeout))
     array = as_array(x, "x")
     call = make_call(Op.ALL_REDUCE, array.dtype, array.size, label, op)
     return _reduction(place, call, x, array, out, checked_timeout(timeout))
@@ -41,12 +38,8 @@ def reduce(
     label: str | None = None,
 ) -> Job[Any]:
     """As `all_reduce`, but only `root` gets the result. Other ranks get None, and keep `x`."""
-    root, timeout_s = checked_rank(root, "root", place.size), checked_timeout(timeout)
-    if type(x) is not np.ndarray and needs_exact(x, op):
-        call = make_call(Op.REDUCE, INT64, 1, label, op, root)
-        return exact_reduction(place, call, x, out, timeout_s, place.size if place.rank == root else None)
-    array = as_array(x, "x")
-    call = make_call(Op.REDUCE, array.dtype, array.size, label, op, root)
+    array, timeout_s = as_array(x, "x"), checked_timeout(timeout)
+    call = make_call(Op.REDUCE, array.dtype, array.size, label, op, checked_rank(root, "root", place.size))
     if place.rank == call.root:
         return _reduction(place, call, x, array, out, timeout_s)
     return job(call, [whole(array, call.wire_dtype)], timeout_s, None)

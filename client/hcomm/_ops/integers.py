@@ -1,8 +1,9 @@
-"""Reductions of Python ints, which must not wrap round as int64 does.
+"""Scans of Python ints, which must not wrap round as int64 does.
 
-The ranks gather each other's ints, and each works out its result in Python. An all-reduce first tries an ordinary one
-of int64, which is quicker, and in which a rank whose int is too large sends a marker that shows in the result. A NumPy
-int64 scalar makes the same calls, so that ranks may mix the two, but its own result wraps round.
+The ranks gather each other's ints, and each works out its result in Python. A NumPy int64 scalar makes the same calls,
+so that ranks may mix the two, but its own result wraps round.
+
+`all_reduce` and `reduce` cannot work so. There an int must match another rank's int64 array, which makes no such calls.
 """
 
 import functools
@@ -17,7 +18,7 @@ from hcomm._ops.jobs import Job, Place
 from hcomm_proto.collective.call import Call
 from hcomm_proto.dtypes import BYTE, Array, DType
 from hcomm_proto.errors import InvalidArgumentError
-from hcomm_proto.ops import ROOTED_OPS, Op
+from hcomm_proto.ops import Op
 from hcomm_proto.session import Lane
 
 INT64: DType = np.dtype(np.int64)
@@ -36,56 +37,14 @@ _REDUCTIONS: dict[str, tuple[Callable[[int, int], int], int]] = {
 }
 
 
-def needs_exact(x: Any, op: Any) -> bool:
-    """Whether `x` is an integer scalar for which a reduction of int64 might not be enough."""
-    return _is_integer(x) and (not _fits(x) or (isinstance(op, str) and op in ("sum", "prod")))
-
-
-def needs_exact_all_reduce(x: Any, op: Any) -> bool:
-    """The same for an all-reduce, in which a minimum or maximum may also bring another rank's marker."""
-    return _is_integer(x) and not (isinstance(op, str) and op in ("band", "bor", "bxor") and _fits(x))
-
-
-def exact_all_reduce(place: Place, call: Call, x: Any, out: Any, timeout_s: float | None) -> Job[Any]:
-    """The job of an all-reduce of the integer `x`. `call` describes it as one of a single int64."""
-    if call.reduction not in ("sum", "min", "max"):
-        return exact_reduction(place, call, x, out, timeout_s, place.size)
-    value, deliver = int(x), _delivery(x, out)
-    if call.reduction == "sum":
-        # Small values add up to at most half a marker, and the markers of all ranks cannot overflow.
-        marker = (1 << 62) // place.size
-        lowest, highest = -(marker // 2), marker // 2
-        is_small = abs(value) <= highest // place.size
-    else:
-        marker = _INT64_MAX if call.reduction == "max" else _INT64_MIN
-        lowest, highest = _INT64_MIN + (marker < 0), _INT64_MAX - (marker > 0)
-        is_small = _fits(value)
-
-    def run_all_reduce(lane: Lane) -> Any:
-        part = np.array([value if is_small else marker], INT64)
-        lane.run(call, [part, part], timeout_s)
-        if lowest <= (result := part.item()) <= highest:
-            return deliver(result)
-        return deliver(_reduced(call, _gather_integers(lane, place, call, value, timeout_s)))
-
-    return run_all_reduce
-
-
-def exact_reduction(
-    place: Place, call: Call, x: Any, out: Any, timeout_s: float | None, rank_count: int | None
-) -> Job[Any]:
-    """The job that reduces the integers of the first `rank_count` ranks. With None, this rank gets no result."""
-    deliver = _delivery(x, None if rank_count is None else out)
-
-    def run_exact(lane: Lane) -> Any:
-        values = _gather_integers(lane, place, call, int(x), timeout_s)
-        return None if rank_count is None else deliver(_reduced(call, values[:rank_count]))
-
-    return run_exact
-
-
-def _is_integer(x: Any) -> bool:
+def is_integer(x: Any) -> bool:
     return type(x) is int or (isinstance(x, _INTEGER_TYPES) and not isinstance(x, bool))
+
+
+def exact_reduction(place: Place, call: Call, x: Any, out: Any, timeout_s: float | None, rank_count: int) -> Job[Any]:
+    """The job that reduces the integers of the first `rank_count` ranks. `call` describes it as one of an int64."""
+    deliver = _delivery(x, out)
+    return lambda lane: deliver(_reduced(call, _gather_integers(lane, place, call, int(x), timeout_s)[:rank_count]))
 
 
 def _fits(value: Any) -> bool:
@@ -137,6 +96,4 @@ def _gather_integers(lane: Lane, place: Place, call: Call, value: int, timeout_s
 @functools.lru_cache(maxsize=256)
 def _gathering_call(call: Call, size_bytes: int) -> Call:
     """Its dtype names the user's call, so that it matches only the same one, and errors show which that was."""
-    root = f" to root {call.root}" if call.op in ROOTED_OPS else ""
-    kind = "int" if call.reduction in ("sum", "prod") else "int beyond int64"
-    return Call(Op.ALL_GATHER, f"{kind} for {call.op} with op={call.reduction}{root}", size_bytes, 1, label=call.label)
+    return Call(Op.ALL_GATHER, f"int for {call.op} with op={call.reduction}", size_bytes, 1, label=call.label)
