@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hcomm
-from harness import Setup, assert_same, each_path, values
+from harness import Setup, assert_same, each_path, values, wait_until
 from hcomm import InvalidArgumentError, MismatchError
 
 PAIR = Setup(2, "shm", "embedded")
@@ -126,8 +126,7 @@ def fail_to_pickle(comm):
         return
     with pytest.raises(InvalidArgumentError, match=r"objs\[1\], a function, cannot be pickled"):
         comm.scatter_object([0, lambda: 0])
-    with pytest.raises(MismatchError):
-        comm.barrier()
+    wait_until(lambda: comm.status != "ready")  # The other rank finds out with no further call from this one.
 
 
 def test_other_ranks_hear_of_an_object_that_cannot_be_pickled(cluster):

@@ -1,5 +1,7 @@
 """What `Checker` does not cover of `scan`, `gather_v` and `scatter_v`: scalars, dtypes, repeats, plans and errors."""
 
+import sys
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -88,6 +90,28 @@ def repeat_with_other_arrays(comm):
 @each_hosting
 def test_a_repeated_call_follows_its_arguments_and_the_other_ranks(cluster, setup):
     cluster.run(repeat_with_other_arrays, setup)
+
+
+def list_python_calls(comm):
+    x, packed, called = np.ones(comm.rank + 1), np.ones(3), []
+    parts = None if comm.rank else [np.ones(1), np.ones(2)]
+    for turn in range(3):
+        called.clear()
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+        try:
+            comm.scan(packed, exclusive=True)
+            comm.gather_v(x)
+            comm.gather_v(x, out=packed)
+            comm.scatter_v(parts)
+            comm.scatter_v(parts, out=x)
+        finally:
+            sys.setprofile(None)
+        assert turn or "scatter_v" in called
+    return called
+
+
+def test_a_repeated_call_runs_no_python(cluster):
+    assert cluster.run(list_python_calls, Setup(2, "shm", "embedded")) == [[], []]
 
 
 def replay(comm):
