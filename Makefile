@@ -5,6 +5,9 @@ PEERS ?= .peers
 # It has torch 2.13, the oldest that hcomm takes. These have the newest from conda-forge, and from PyPI.
 NEWEST ?= .peers-newest
 PYPI ?= .peers-pypi
+# These have the lowest version of each dependency on the oldest Python, and the newest of each on the newest Python.
+LOWEST_SET ?= build/lowest-set
+NEWEST_SET ?= build/newest-set
 # Passed on to pytest or to a benchmark, as in: make bench ARGS="--path shm --size 1M"
 ARGS ?=
 
@@ -205,7 +208,8 @@ $(BIN)/uv: | $(BIN)/pip
 
 # A rule that runs hcomm depends on one of these. They install it, and rebuild the modules whose sources have changed.
 # The modules lie in the checkout, so environments with the same version of Python share them.
-$(VENV)/.hcomm $(VENV)/.hcomm-dev $(PEERS)/.hcomm $(NEWEST)/.hcomm $(PYPI)/.hcomm: %: %-installed always
+ENVIRONMENTS := $(VENV) $(PEERS) $(NEWEST) $(PYPI) $(LOWEST_SET) $(NEWEST_SET)
+$(VENV)/.hcomm-dev $(addsuffix /.hcomm,$(ENVIRONMENTS)): %: %-installed always
 	@$(@D)/bin/python setup.py --quiet build_ext --inplace
 
 $(VENV)/.hcomm-installed: pyproject.toml | $(BIN)/pip
@@ -240,6 +244,30 @@ test-torch-newest: TORCH = $(NEWEST)
 test-torch-pypi: TORCH = $(PYPI)
 test-torch-newest test-torch-pypi: $(VENV)/.hcomm-dev
 	PEERS=$(TORCH) $(BIN)/python -m pytest -n 2 tests/torch_backend $(ARGS)
+
+# Every link and hosting, TLS, a kill, a pause, a reset, the commands, and what rests on one dependency's behaviour.
+SET_TESTS ?= @tests/project/dependency_sample.txt
+
+.PHONY: test-lowest test-newest
+test-lowest: $(LOWEST_SET)/.hcomm ## Runs a sample of the tests on Python 3.11, with each dependency at its lower bound
+test-newest: $(NEWEST_SET)/.hcomm ## The same on conda-forge's newest Python, with the newest of each; needs micromamba
+test-lowest test-newest:
+	$(<D)/bin/python -m pytest -n 2 --dist loadgroup $(SET_TESTS) $(ARGS)
+
+TEST_TOOLS := hypothesis ipykernel pytest pytest-asyncio pytest-timeout pytest-xdist pyyaml trustme
+
+$(LOWEST_SET)/.hcomm-installed: pyproject.toml | $(BIN)/uv
+	$(UV) venv --clear --python $(OLDEST_PYTHON) $(@D)
+	$(UV) pip compile --python $(@D) --resolution lowest-direct --no-deps --output-file $(@D)/pins.txt pyproject.toml
+	$(UV) pip install --python $(@D) --constraints $(@D)/pins.txt -e '.[compile]' $(TEST_TOOLS)
+	@touch $@
+
+$(NEWEST_SET)/bin/python:
+	micromamba create -y -p $(abspath $(NEWEST_SET)) -c conda-forge python
+
+$(NEWEST_SET)/.hcomm-installed: pyproject.toml | $(BIN)/uv $(NEWEST_SET)/bin/python
+	$(UV) pip install --python $(@D) --upgrade -e '.[compile]' $(TEST_TOOLS)
+	@touch $@
 
 # The frameworks that are too heavy for CI have an environment of their own. With Python 3.11, it shares the modules that
 # were compiled for $(PEERS).
