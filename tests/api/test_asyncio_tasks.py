@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import hcomm
-from harness import Setup, raises, setups, wait_until
+from harness import DEADLINE_S, Setup, raises, setups, wait_until
 
 each_pair = setups(*(Setup(2, hosting=hosting) for hosting in ("embedded", "unix", "remote")))
 
@@ -80,24 +80,28 @@ def test_cancelled_awaits_lose_no_object(cluster, setup):
     cluster.run(poll_for_objects, setup)
 
 
-async def cancel_too_late(comm):
-    got, works = [], [comm.recv_object()]
+async def cancel_too_late(comm, also_times_out):
+    got, work, limit = [], comm.recv_object(), asyncio.timeout(None)
 
     async def serve():
-        got.append((await works[0]).value)
+        async with limit:
+            got.append((await work).value)
         await asyncio.Event().wait()
 
     task = asyncio.create_task(serve())
     await asyncio.sleep(0)
     comm.send_object("kept", 0).wait()
-    works[0].wait()  # It holds the event loop, so the task has not seen the result.
+    work.wait()  # It holds the event loop, so the task has not seen the result.
+    if also_times_out:
+        limit.reschedule(0)
     task.cancel()
-    await asyncio.wait([task])
+    await asyncio.wait([task], timeout=DEADLINE_S)
     assert (got, task.cancelled(), task.cancelling()) == (["kept"], True, 1)
 
 
-def test_a_task_that_is_cancelled_too_late_gets_the_object_and_then_ends(cluster):
-    cluster.run(cancel_too_late, Setup(1))
+@pytest.mark.parametrize("also_times_out", [False, True])
+def test_a_task_that_is_cancelled_too_late_gets_the_object_and_then_ends(cluster, also_times_out):
+    cluster.run(cancel_too_late, Setup(1), also_times_out)
 
 
 async def abandon_a_receive(comm, give_up):

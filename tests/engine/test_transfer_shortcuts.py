@@ -13,7 +13,7 @@ import hcomm
 from engine.test_shortcuts import VIEWS, functions_entered_by
 from harness import Setup, assert_same, setups, values
 from harness.arrays import LAYOUTS, Framed
-from hcomm._ops import transfers
+from hcomm._ops import object_transfers, transfers
 
 # `peer` makes the argument from the other rank's number.
 USUAL = {"peer": int, "tag": 0, "timeout": None, "shape": (4, 6), "dtype": "f4", "layout": "plain", "view": None}
@@ -101,6 +101,21 @@ def compare_with_the_general_way(comm, way):
 @setups(Setup(2, "shm"), Setup(2, "shm", "unix"))
 def test_odd_arguments_end_as_they_do_the_general_way(cluster, setup, way):
     cluster.run(compare_with_the_general_way, setup, way)
+
+
+def pass_a_small_object(comm):
+    def exchange():
+        comm.send_object({"from": comm.rank}, dst=1 - comm.rank, tag=4, timeout=30)
+        assert comm.recv_object(tag=None) == ({"from": 1 - comm.rank}, 1 - comm.rank, 4)
+
+    exchange()
+    general_steps = object_transfers.send_pickled, object_transfers.recv_object, object_transfers.unpacked
+    assert {step.__code__ for step in general_steps}.isdisjoint(functions_entered_by(exchange))
+
+
+@setups(Setup(2, "shm"), Setup(2, "shm", "unix"))
+def test_a_small_object_takes_the_shortcut(cluster, setup):
+    cluster.run(pass_a_small_object, setup)
 
 
 def receive_the_other_byte_order(comm):

@@ -36,8 +36,11 @@ class TaskLike(_Coroutine[T]):
         """What one `await` does."""
 
     @abstractmethod
-    async def _outlasts_cancellation(self) -> bool:
-        """Acts on a cancelled `await`. Returns True if that must give the result all the same."""
+    async def _outlasts_cancellation(self, earlier_count: int) -> bool:
+        """Acts on a cancelled `await`. Returns True if that must give the result all the same.
+
+        `earlier_count` is what `cancellation_count` gave as the `await` began.
+        """
 
     def __await__(self) -> Generator[Any, None, T]:
         return self._awaited().__await__()
@@ -121,24 +124,29 @@ class TaskLike(_Coroutine[T]):
 
     async def _cancelled_before_start(self, error: BaseException) -> T:
         try:
-            if isinstance(error, asyncio.CancelledError) and await self._outlasts_cancellation():
+            if isinstance(error, asyncio.CancelledError) and await self._outlasts_cancellation(0):
                 return self._future.result()
             raise error
         finally:
             del error
 
 
-def cancel_at_next_await() -> None:
+def cancellation_count() -> int:
+    """How many requests to cancel the running task have not been taken back."""
+    return task.cancelling() if (task := asyncio.current_task()) else 0
+
+
+def cancel_at_next_await(earlier_count: int) -> None:
     """Puts off a cancellation that the running task has caught, unless it is taken back by then.
 
-    `asyncio.timeout` takes its own back as its block ends.
+    `asyncio.timeout` takes its own back as its block ends. Several may have come at once, and any that is left counts.
     """
     task = asyncio.current_task()
     assert task
-    requested_count = task.cancelling()
+    due_count = max(min(earlier_count + 1, task.cancelling()), 1)
 
     def cancel_again() -> None:
-        if task.cancelling() >= requested_count > 0 and task.cancel():
+        if task.cancelling() >= due_count and task.cancel():
             task.uncancel()  # It is still the same request.
 
     task.get_loop().call_soon(cancel_again)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from hcomm._streams.task_like import TaskLike, cancel_at_next_await
+from hcomm._streams.task_like import TaskLike, cancel_at_next_await, cancellation_count
 from hcomm_proto import clock
 from hcomm_proto.collective.parts import NO_MATCH, Transfer
 from hcomm_proto.errors import CommTimeoutError, InvalidArgumentError
@@ -119,18 +119,18 @@ class Work(TaskLike[T]):
 
     async def _awaited(self) -> T:
         self._note_seen()
+        earlier_count = cancellation_count()
         try:
             result = await asyncio.wrap_future(self._future)
         except asyncio.CancelledError:
-            if not await self._outlasts_cancellation():
+            if not await self._outlasts_cancellation(earlier_count):
                 raise
             result = self._future.result()
         if result is WITHDRAWN:
             raise asyncio.CancelledError("the receive was cancelled")
         return result
 
-    async def _outlasts_cancellation(self) -> bool:
-        """Acts on a cancelled `await`. Returns True if that must give the result all the same."""
+    async def _outlasts_cancellation(self, earlier_count: int) -> bool:
         if not self._receive:
             return False
         transfer, withdraw = self._receive
@@ -146,7 +146,7 @@ class Work(TaskLike[T]):
             return False
         # The message is this receive's for good, and only the result can carry it to the program.
         self._note_seen()
-        cancel_at_next_await()
+        cancel_at_next_await(earlier_count)
         return True
 
     def _warn_if_unseen(self, receive: Transfer) -> None:

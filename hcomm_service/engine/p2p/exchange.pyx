@@ -15,7 +15,6 @@ from hcomm_service.engine.p2p.request cimport (
     EXPIRED,
     LEAVING,
     MOVE,
-    NO_MATCH,
     PEER_HAD_LEFT,
     POLL,
     SENDER_LEFT,
