@@ -63,7 +63,6 @@ class StreamPipe:
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._stopped = False
-        self._can_write = True
         self._loss: ClientGoneError | None = None
         self._reading: asyncio.Task[Any] | None = None
         self._writing: asyncio.Task[Any] | None = None
@@ -94,11 +93,8 @@ class StreamPipe:
 
     async def _write(self, message: Message) -> None:
         self._writing = asyncio.current_task()
-        if not self._loss and self._can_write:
-            # If this write fails or is cancelled, grpcio refuses the next ones, and never frees their messages.
-            self._can_write = False
+        if not self._loss:
             await self._context.write(message)
-            self._can_write = True
 
     async def _read(self) -> Any:
         self._reading = asyncio.current_task()
