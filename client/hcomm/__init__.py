@@ -28,6 +28,7 @@ from hcomm._ops.object_transfers import Received
 from hcomm._ops.transfers import Envelope, Recv, Send
 from hcomm._plans.plan import Plan
 from hcomm._recovery.suspending import suspend_all
+from hcomm._spawn import spawn
 from hcomm._streams.stream import Event, Stream
 from hcomm._streams.waiting import wait_all, wait_any
 from hcomm._streams.work import Work
@@ -100,6 +101,7 @@ __all__ = [
     "init",
     "join",
     "recover",
+    "spawn",
     "suspend_all",
     "wait_all",
     "wait_any",

@@ -5,6 +5,7 @@ call would stand still for as long as another thread held that.
 """
 
 import dataclasses
+import os
 import threading
 import time
 import weakref
@@ -83,3 +84,11 @@ class StallWatch:
             if waited_s < report_s:
                 pause_s = min(pause_s, report_s - waited_s)
         return pause_s
+
+
+def _renew_lock() -> None:
+    global _lanes_lock
+    _lanes_lock = threading.RLock()  # The thread that holds it may not exist in a forked child.
+
+
+os.register_at_fork(after_in_child=_renew_lock)

@@ -14,7 +14,7 @@ import pytest
 
 import hcomm
 from harness import DEADLINE_S, Setup, raises, wait_until
-from hcomm._spawn import spawn
+from hcomm import spawn
 
 pytestmark = pytest.mark.timeout(4 * DEADLINE_S)
 
@@ -134,11 +134,11 @@ def test_bad_arguments_and_results_are_refused():
 
 
 def test_a_module_that_ranks_cannot_import_is_sent_and_one_that_spawns_on_import_is_refused(cluster, tmp_path):
-    (tmp_path / "eager.py").write_text("from hcomm._spawn import spawn\ndef work(comm): pass\nspawn(work, 1)\n")
+    (tmp_path / "eager.py").write_text("from hcomm import spawn\ndef work(comm): pass\nspawn(work, 1)\n")
     (script := tmp_path / "script.py").write_text(
         textwrap.dedent("""
         import sys, types
-        from hcomm._spawn import spawn
+        from hcomm import spawn
         module = sys.modules["by_path"] = types.ModuleType("by_path")
         exec("def work(comm): return comm.all_gather_object(comm.rank)", vars(module))
         print(spawn(module.work, 2))
@@ -153,7 +153,7 @@ def test_a_module_that_ranks_cannot_import_is_sent_and_one_that_spawns_on_import
 
 ENDLESS = """
 import os, signal, subprocess, time
-from hcomm._spawn import spawn
+from hcomm import spawn
 
 def work(comm):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -203,7 +203,7 @@ def test_a_notebook_shows_output_and_tracebacks_and_can_be_interrupted(tmp_path,
     try:
         client.start_channels()
         client.wait_for_ready(DEADLINE_S)
-        run("import os, time\nfrom hcomm._spawn import spawn\nscale = 10")
+        run("import os, time\nfrom hcomm import spawn\nscale = 10")
         run("def work(comm, bad):\n    print('hello')\n    return comm.all_reduce(scale // (comm.rank != bad))")
 
         reply, _ = run("spawn(work, 2, 1)")

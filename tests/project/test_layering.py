@@ -18,8 +18,8 @@ LAYERS = {
             root_info topology collective session __init__""",
         "hcomm_service": """algorithms links engine loop tasks net bootstrap health reconfiguration membership
             observability endpoints epochs daemon frontend embedded server __init__""",
-        "hcomm": """_remote _ops _streams _plans _one_sided _state _recovery _communicator _init aio __init__ torch ray
-            cli __main__""",
+        "hcomm": """_remote _ops _streams _plans _one_sided _state _recovery _communicator _init _spawn aio __init__
+            torch ray cli __main__""",
     }.items()
 }
 COMPILED = (".pyx", ".pxd")

@@ -11,7 +11,7 @@ import jedi
 import pytest
 
 import hcomm
-from hcomm._ops import collectives, transfers, uneven
+from hcomm._ops import collectives, object_transfers, objects, scans, transfers, uneven
 
 EXPORTS = {
     f"{module.__name__}.{name}": getattr(module, name) for module in (hcomm, hcomm.aio) for name in module.__all__
@@ -21,7 +21,7 @@ ERRORS = [kind for kind in CLASSES.values() if issubclass(kind, hcomm.HcommError
 # The function in `hcomm._ops` behind each operation.
 OPERATIONS = {
     name: getattr(module, name)
-    for module in (collectives, uneven, transfers)
+    for module in (collectives, scans, uneven, objects, transfers, object_transfers)
     for name in dir(hcomm.Stream)
     if not name.startswith("_") and hasattr(module, name)
 }
@@ -75,7 +75,7 @@ def test_an_operation_declares_the_parameters_that_it_takes(owner, name):
 
 
 def test_an_editor_shows_every_operation():
-    assert len(METHODS) == 3 * 17 + 12
+    assert len(METHODS) == 3 * 26 + 15
     for owner, name in METHODS:
         (shown,) = jedi.Script(f"import hcomm, hcomm.aio\ndef f(c: {owner}):\n    c.{name}(").get_signatures()
         assert [each.name for each in shown.params] == parameters_of(getattr(CLASSES[owner], name)), (owner, name)

@@ -23,7 +23,7 @@ def all_reduce(
     """Reduces `x` over all ranks: in place, or into `out`. A scalar gives a new scalar."""
     array = as_array(x, "x")
     call = make_call(Op.ALL_REDUCE, array.dtype, array.size, label, op)
-    return _reduction(place, call, x, array, out, checked_timeout(timeout))
+    return reducing(place, call, x, array, out, checked_timeout(timeout))
 
 
 def reduce(
@@ -41,7 +41,7 @@ def reduce(
     array, timeout_s = as_array(x, "x"), checked_timeout(timeout)
     call = make_call(Op.REDUCE, array.dtype, array.size, label, op, checked_rank(root, "root", place.size))
     if place.rank == call.root:
-        return _reduction(place, call, x, array, out, timeout_s)
+        return reducing(place, call, x, array, out, timeout_s)
     return job(call, [whole(array, call.wire_dtype)], timeout_s, None)
 
 
@@ -120,7 +120,7 @@ def barrier(place: Place, /, *, timeout: float | None = None, label: str | None 
     return job(make_call(Op.BARRIER, None, 0, label), [], checked_timeout(timeout), None)
 
 
-def _reduction(place: Place, call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
+def reducing(place: Place, call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
     """The job of a rank that gets a reduction's result. `array` is the user's `x` as an array."""
     if out is None:
         is_scalar = array is not x and isinstance(x, SCALAR_TYPES)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from hcomm._ops.arrays import as_array
-from hcomm._ops.collectives import _reduction
+from hcomm._ops.collectives import reducing
 from hcomm._ops.integers import INT64, exact_reduction, is_integer
 from hcomm._ops.jobs import Job, Place, make_call
 from hcomm_proto.config.settings import checked_timeout
@@ -27,4 +27,4 @@ def scan(
         rank_count = place.rank + (not exclusive)
         return exact_reduction(place, make_call(kind, INT64, 1, label, op), x, out, timeout_s, rank_count)
     array = as_array(x, "x")
-    return _reduction(place, make_call(kind, array.dtype, array.size, label, op), x, array, out, timeout_s)
+    return reducing(place, make_call(kind, array.dtype, array.size, label, op), x, array, out, timeout_s)

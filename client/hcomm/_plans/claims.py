@@ -3,6 +3,7 @@
 The later plan is refused. Making it wait could deadlock, since ranks may start the two in different orders.
 """
 
+import os
 import threading
 from dataclasses import dataclass
 
@@ -46,3 +47,12 @@ class Claim:
         if self.helpers & {other.queue, *other.helpers} or self.queue in other.helpers:
             return f"shares a helper stream with plan {other.tag!r}, which is running"
         return ""
+
+
+def _forget_parents_claims() -> None:
+    global _lock
+    _lock = threading.Lock()  # The thread that holds it may not exist in a forked child.
+    _held.clear()
+
+
+os.register_at_fork(after_in_child=_forget_parents_claims)

@@ -392,3 +392,11 @@ class RemoteSession:
         self._ended.set()
         for pipe in list(self._pipes):
             pipe.stop_receiving()
+
+
+def _renew_lock() -> None:
+    global _checking_descriptors
+    _checking_descriptors = threading.RLock()  # The thread that holds it may not exist in a forked child.
+
+
+os.register_at_fork(after_in_child=_renew_lock)

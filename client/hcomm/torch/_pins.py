@@ -5,6 +5,7 @@ storage hands its memory to a private one, and keeps a pointer that it does not 
 storage.
 """
 
+import os
 import threading
 from typing import Any
 
@@ -49,3 +50,11 @@ def unpin_all(storages: list[Any]) -> None:
     with _lock:
         while storages:
             unpin(storages.pop())
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.RLock()  # The thread that holds it may not exist in a forked child.
+
+
+os.register_at_fork(after_in_child=_renew_lock)

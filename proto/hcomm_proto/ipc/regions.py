@@ -272,3 +272,11 @@ class RegionImporter:
     def _drop(self, region_id: int) -> None:
         self.table.discard(region_id)
         self._arrays.pop(region_id, None)
+
+
+def _renew_lock() -> None:
+    global _withdrawing
+    _withdrawing = threading.RLock()  # The thread that holds it may not exist in a forked child.
+
+
+os.register_at_fork(after_in_child=_renew_lock)
