@@ -33,7 +33,7 @@ class HealthService:
         """`names` are the server's other services. `lasting(peer)` is entered while a watch waits for a change."""
         self.names = {"", SERVICE_NAME, *names}
         self._lasting = lasting
-        self._status = HealthCheckResponse.SERVING
+        self._status: int = HealthCheckResponse.SERVING
         self._turns = asyncio.Semaphore(READS_MAX)
         self._reads = Tasks()
         self._unread_count = 0
@@ -111,7 +111,7 @@ class HealthService:
             self._turns.release()
 
 
-def _reply(status: "HealthCheckResponse.ServingStatus") -> bytes:
+def _reply(status: int) -> bytes:
     return HealthCheckResponse(status=status).SerializeToString()
 
 
