@@ -5,6 +5,7 @@ The server never uses gRPC, which does not survive a fork. The one in `multiproc
 """
 
 import contextlib
+import ctypes
 import fcntl
 import gc
 import importlib
@@ -28,6 +29,13 @@ _PRELOADED_IF_USED = ("ml_dtypes", "hypothesis", "trustme")
 _READ_LATE = ("HCOMM_", "HCCL_", "PYTEST_")
 _MESSAGE_BYTES_MAX = 1 << 18
 _DESCRIPTORS_MAX = 16
+
+
+def _pidfd_open(pid):
+    """conda-forge builds Python without `os.pidfd_open`. The call has this number on x86-64 and on aarch64."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).syscall(434, pid, 0)) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 class ForkServer:
@@ -71,7 +79,7 @@ class Child:
     def __init__(self, server, pid):
         self.pid = pid
         self._server = server
-        self._pidfd = open(os.pidfd_open(pid), "rb", buffering=0)  # noqa: SIM115
+        self._pidfd = open(_pidfd_open(pid), "rb", buffering=0)  # noqa: SIM115
         self._exit_code = None
 
     def poll(self, timeout_s=0):

@@ -32,7 +32,7 @@ def test_signatures_have_the_codes_parameters():
         parameters = [parameter for parameter in inspect.signature(function).parameters if parameter != "self"]
         if parameters[-2:] == ["timeout", "label"]:  # The manual gives these once, for all collectives.
             del parameters[-2:]
-        assert [text.partition("=")[0] for text in listed.split(", ") if text not in ("", "*")] == parameters, name
+        assert re.findall(r"(?:^|, )\*?(\w+)", listed) == parameters, name
 
 
 def test_error_codes_are_the_codes():

@@ -61,7 +61,7 @@ def parameters_of(value):
 def test_a_public_name_has_a_docstring_that_describes_each_parameter(name):
     text = PUBLIC[name].__doc__
     assert text and not text.startswith(name.rpartition(".")[2] + "("), "a dataclass's generated one does not count"
-    described = re.findall(r"^\s+(\w+)(?: \(.*\))?: ", text, re.MULTILINE)
+    described = re.findall(r"^\s+\*?(\w+)(?: \(.*\))?: ", text, re.MULTILINE)
     assert [parameter for parameter in parameters_of(PUBLIC[name]) if parameter not in described] == []
 
 

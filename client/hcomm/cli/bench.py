@@ -23,7 +23,7 @@ SIZES_MAX = 10_000
 _LINE = "{:>12}  {:>12}  {:>12}  {:>12}  {:<18}  {}"
 
 
-class ByteSize(click.ParamType[int]):
+class ByteSize(click.ParamType):  # type: ignore[type-arg]  # Before click 8.4, it takes no type argument.
     """A command-line size such as 8K or 128M."""
 
     name = "size"
