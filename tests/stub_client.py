@@ -64,6 +64,13 @@ def run_rank(rank, channel, root_info):
     # Rank 0 has counts that only the root may have, and the root expects more from itself than it sends.
     assert run([1], op="gather", count=1, root=1, send_counts=[1], recv_counts=[1, 2]) == "InvalidArgumentError"
     assert run([], op="all_to_all", count=1, send_counts=[0, 0], recv_counts=[1, 1]) == "InvalidArgumentError"
+    # Explaining a call reads the size of each part too, and this root gives none for those that it sends.
+    lacking = common_pb2.Call(op="scatter", dtype="int32", item_bytes=4, count=1, root=rank, recv_counts=[1])
+    try:
+        answer = call(channel, "Explain", daemon_pb2.ExplainRequest(handle=info.handle, call=lacking))
+    except grpc.RpcError as error:
+        answer = error.details()
+    assert "needs 2 send_counts" in str(answer), answer
 
     requests.put(None)
     assert not list(replies)

@@ -105,6 +105,7 @@ class Compiler:
         )
 
     def explain(self, call: Call) -> Explanation:
+        call.check_own_counts(self._geometry.rank, self._geometry.size)
         program = self.compile(call)
         full_rounds, rest_bytes = divmod(program.length_bytes, program.window_bytes)
         last_bytes = program.sent_bytes(full_rounds * program.window_bytes)
