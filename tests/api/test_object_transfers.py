@@ -1,13 +1,17 @@
 """send_object and recv_object."""
 
+import queue
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import hcomm
 from harness import Setup, assert_same, each_hosting, each_path, in_threads, raises, setups, values
-from hcomm._ops.object_transfers import unpacked
+from hcomm._ops.object_transfers import recv_object, unpacked
+from hcomm._remote.grpc_mailbox import GrpcMailbox
+from hcomm_proto.v1 import daemon_pb2
 
 each_pair = setups(*(Setup(2, hosting=hosting) for hosting in ("embedded", "unix", "remote")))
 
@@ -150,3 +154,17 @@ def test_destroy_finishes_the_receive_of_a_large_object(cluster, setup):
 def test_a_message_with_a_broken_table_names_its_sender(message):
     with raises(hcomm.InvalidArgumentError, "not from send_object", ranks=[4]):
         unpacked(message, 4)
+
+
+@pytest.mark.parametrize("size_bytes", [2**62, 2**63, 2**64 - 1])
+def test_an_object_that_no_memory_can_hold_aborts_a_client_of_a_remote_daemon(size_bytes):
+    pipe, owner, replies = mock.Mock(), mock.Mock(), queue.SimpleQueue()
+    pipe.receive = lambda _: replies.get(timeout=30)
+    owner.why_ended.return_value = hcomm.ClosedError("aborted")
+    mailbox, (receive,) = GrpcMailbox(pipe, owner), recv_object(mock.Mock()).transfers
+    mailbox.post([receive])
+    transfer_id, span = pipe.send.call_args.args[0].transfer.id, daemon_pb2.Span(size_bytes=1)
+    replies.put(daemon_pb2.TransferReply(id=transfer_id, store=span, data=b"x", size_bytes=size_bytes))
+    assert mailbox.join(30)
+    assert isinstance(receive.outcome.exception(0), hcomm.ClosedError)
+    assert isinstance(owner.abort_interrupted.call_args.args[0], MemoryError)

@@ -1,11 +1,15 @@
 """Receives of any tag, probe, Work.cancel, wait_any and wait_all."""
 
 import concurrent.futures
+from unittest import mock
 
 import numpy as np
 
 import hcomm
 from harness import Setup, assert_same, each_path, raises, setups, values, wait_until
+from hcomm._ops.transfers import probe
+from hcomm._streams.work import WITHDRAWN, Receive, running_future
+from hcomm_proto.collective.parts import NO_MATCH
 
 LARGE = 50_000  # Elements of float32, which are too many to be sent before their receive.
 each_pair = setups(*(Setup(2, hosting=hosting) for hosting in ("embedded", "unix", "remote")))
@@ -161,3 +165,12 @@ def wait_for_several(comm):
 
 def test_wait_any_and_wait_all(cluster):
     cluster.run(wait_for_several, Setup(1))
+
+
+def test_a_cancel_just_behind_another_says_that_the_receive_is_withdrawn(monkeypatch):
+    (receive,), future, too_late = probe(mock.Mock()).transfers, running_future(), running_future()
+    receive.outcome.set_result(NO_MATCH)
+    too_late.set_result(NO_MATCH)
+    # The thread that has ended the receive gets to its future only once somebody waits for that.
+    monkeypatch.setattr(concurrent.futures, "wait", lambda _: future.set_result(WITHDRAWN))
+    assert hcomm.Work(future, Receive(receive, lambda _: too_late)).cancel()

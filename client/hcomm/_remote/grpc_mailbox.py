@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import sys
 import threading
 from collections.abc import Sequence
 
@@ -142,6 +143,8 @@ class GrpcMailbox(PythonMailbox):
 
 def _write_piece(transfer: Transfer, offset_bytes: int, reply: pb.TransferReply) -> None:
     if transfer.is_any_size and not offset_bytes:
+        if reply.size_bytes > sys.maxsize:  # The sender chose it, and NumPy would raise ValueError.
+            raise MemoryError(f"no array can hold an object of {reply.size_bytes} bytes")
         transfer.size_bytes, transfer.part = reply.size_bytes, np.empty(reply.size_bytes, BYTE)
     write_part(transfer.part, offset_bytes, np.frombuffer(reply.data, BYTE))
 

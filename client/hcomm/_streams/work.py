@@ -74,8 +74,11 @@ class Work(TaskLike[T]):
             Whether it is withdrawn. If so it is done, its array is untouched, and a later receive gets the message.
         """
         if self._receive and not self._future.done():
-            answer = self._receive.withdraw(self._receive.transfer)
-            if not answer.exception() and answer.result() != NO_MATCH:
+            transfer, withdraw = self._receive
+            answer, outcome = withdraw(transfer), transfer.outcome
+            was_in_time = not answer.exception() and answer.result() != NO_MATCH
+            # Another thread, or a cancelled `await`, may have withdrawn it a moment ago.
+            if was_in_time or (outcome.done() and not outcome.exception() and outcome.result() == NO_MATCH):
                 concurrent.futures.wait([self._future])
         self._note_seen()
         return self.cancelled()
