@@ -251,8 +251,12 @@ def test_the_shell_of_srun_pty_is_not_a_job_but_real_tasks_are(task, size):
     assert int(shown) == size
 
 
-def test_in_the_shell_of_srun_pty_other_launchers_still_count(environment):
-    environment(PTY_STEP)
+def test_in_the_shell_of_srun_pty_other_launchers_still_count(environment, monkeypatch):
+    environment(PTY_STEP | {"HCOMM_ROOT": "127.0.0.1:7700"})
+    monkeypatch.setattr(os, "isatty", lambda _: False)
+    assert launchers.find(None, None, None)[:2] == (0, 4)  # A task in a container, of a step started from the shell.
+    monkeypatch.setattr(os, "isatty", lambda _: True)
+    monkeypatch.delenv("HCOMM_ROOT")
     assert launchers.find(None, None, None)[:3] == (0, 1, None)
     environment(PTY_STEP | {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALNRANKS": "2"})
     assert launchers.find(None, None, None)[:2] == (1, 2)

@@ -143,6 +143,21 @@ def test_a_repeated_call_notices_whatever_has_changed(cluster, setup):
     cluster.run(compare_every_operation, setup)
 
 
+def repeat_with_numbers(comm):
+    for kind in (float, int):
+        for turn in range(3):
+            result = comm.all_reduce(kind(10 * turn + comm.rank), op="max")
+            assert (type(result), result) == (kind, 10 * turn + comm.size - 1)
+        assert collectives.all_reduce.__code__ not in functions_entered_by(
+            lambda x: comm.all_reduce(x, op="max"), result
+        )
+    assert comm.all_reduce(np.array([0.5]) if comm.rank else 1.0) == 1.5
+
+
+def test_a_repeated_all_reduce_of_a_number_takes_a_shortcut(cluster):
+    cluster.run(repeat_with_numbers, Setup(2, "shm"))
+
+
 def repeat_a_barrier(comm):
     for _ in range(2):
         assert comm.barrier() is None

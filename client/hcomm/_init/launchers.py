@@ -155,8 +155,8 @@ def _is_in_slurm_shell() -> bool:
         return False
     try:
         status = Path(f"/proc/{_number('SLURM_TASK_PID')}/stat").read_bytes()
-    except OSError:  # The task is out of sight, as from a container that was started in the shell.
-        return True
+    except OSError:  # The task is out of sight, as from a container. The tasks of a later step have no terminal.
+        return os.isatty(0)
     _state, _parent, group, _session, terminal = status.rpartition(b")")[2].split()[:5]
     return int(terminal) != 0 and int(group) != os.getpgrp()
 

@@ -16,6 +16,7 @@ from libc.string cimport memcmp, memset
 from hcomm._streams.runner cimport Runner
 from hcomm_proto.collective.lane cimport Parts, PreparedCall, new_parts, timeout_to_ns
 
+from hcomm._ops import collectives
 from hcomm._ops.jobs import DirectJob
 
 cnp.import_array()
@@ -118,8 +119,12 @@ cdef class Shortcut:
 
 def blocking(prepare):
     """The method for an operation. `prepare` checks its arguments, and gives the job."""
+    cdef bint is_all_reduce = prepare is collectives.all_reduce
 
     def method(self, /, *args, **kwargs):
+        # Solvers reduce a number in every step. As an array, it makes the same call, and can take a shortcut.
+        if is_all_reduce and len(args) == 1 and type(args[0]) in (float, int) and "out" not in kwargs:
+            return method(self, cnp.PyArray_FROM_O(args[0]), **kwargs).item()
         cdef Runner runner = self._queue
         cdef Arguments arguments
         cdef Shortcut shortcut

@@ -18,7 +18,7 @@ from functools import partial
 from numpy import empty
 
 from hcomm._ops.jobs import DirectJob, or_refuse
-from hcomm._streams.shortcuts import SHORTCUTS_MAX
+from hcomm._streams import shortcuts
 
 cnp.import_array()
 
@@ -200,7 +200,7 @@ cdef inline bint _overlap(first, second) noexcept:
 
 cdef int _keep(Runner runner, key, learnt) except -1:
     if learnt is not None:
-        if len(runner.shortcuts) >= SHORTCUTS_MAX:
+        if len(runner.shortcuts) >= shortcuts.SHORTCUTS_MAX:
             runner.forget_shortcuts()
         runner.shortcuts[key] = learnt
     return 0
