@@ -58,13 +58,14 @@ def watch_to_the_end(address):
 
 def test_watches_hear_that_the_daemon_stops(cluster):
     daemon = cluster.daemon()
+    earlier_log = daemon.stderr  # Other tests may have used this daemon.
     job = cluster.start_each(watch_to_the_end, [(daemon.address(hosting),) for hosting in ("unix", "remote")])
     assert job.hear() == [[SERVING, SERVING, SERVING, SERVICE_UNKNOWN]] * 2
     daemon.signal(signal.SIGTERM)
     job.tell()
     assert job.results() == [[[NOT_SERVING], [NOT_SERVING], []]] * 2
     assert daemon.wait() == 0
-    assert daemon.stderr == ""
+    assert daemon.stderr == earlier_log
 
 
 @contextlib.asynccontextmanager
