@@ -5,9 +5,7 @@ sizes of its large arrays, those arrays, and then the pickle. The call's preambl
 message and the number of arrays. The arrays are read where they lie, and arrive as views of the message.
 """
 
-import bisect
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar
@@ -19,7 +17,7 @@ from hcomm._ops.jobs import COUNT, Job, Place, job, make_call, make_own_counts_c
 from hcomm._ops.pickling import pickled, unpickled
 from hcomm._ops.uneven import one_for_each
 from hcomm_proto.collective.call import Call
-from hcomm_proto.collective.parts import Part, read_part
+from hcomm_proto.collective.parts import GatheredPart, Part, read_part
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.dtypes import BYTE, Array
 from hcomm_proto.errors import InvalidArgumentError
@@ -29,25 +27,6 @@ from hcomm_proto.session import Lane
 T = TypeVar("T")
 
 _ALIGNMENT_BYTES = 64
-_PADDING = np.zeros(_ALIGNMENT_BYTES, BYTE)
-
-
-class _JoinedPart:
-    """An input part that reads several byte arrays as if they lay end to end."""
-
-    def __init__(self, pieces: list[Array]) -> None:
-        self._pieces = pieces
-        self._starts = [0, *itertools.accumulate(map(len, pieces))]
-
-    def read(self, offset_bytes: int, into: Array) -> None:
-        index = bisect.bisect_right(self._starts, offset_bytes) - 1
-        while len(into):
-            data = self._pieces[index][max(offset_bytes - self._starts[index], 0) :][: len(into)]
-            into[: len(data)] = data
-            into, index = into[len(data) :], index + 1
-
-    def write(self, offset_bytes: int, data: Array) -> None:
-        raise TypeError("an input is never written")
 
 
 class _Message(NamedTuple):
@@ -62,11 +41,11 @@ class _Message(NamedTuple):
         data, arrays = pickled(obj, name)
         if not arrays:
             return cls(np.frombuffer(data, BYTE), len(data), 0)
-        pieces: list[Array] = []
+        pieces: list[bytes | memoryview] = []
         for memory in (np.array([len(array) for array in arrays], COUNT).data, *arrays):
-            pieces += [np.frombuffer(memory, BYTE), _PADDING[: -memory.nbytes % _ALIGNMENT_BYTES]]
-        pieces.append(np.frombuffer(data, BYTE))
-        return cls(_JoinedPart(pieces), sum(map(len, pieces)), len(arrays))
+            pieces += memory, bytes(-memory.nbytes % _ALIGNMENT_BYTES)
+        part = GatheredPart([*pieces, data])
+        return cls(part, part.size_bytes, len(arrays))
 
     def detached(self) -> "_Message":
         """The same message, sharing no memory with the object."""
