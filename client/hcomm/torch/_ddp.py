@@ -4,12 +4,15 @@ import gc
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 
 def is_reducing(caller: FrameType | None) -> bool:
     """Whether a call comes from a wrapper during a backward pass: straight from its C++, or through a hook."""
+    if torch._C._current_graph_task_id() == -1:  # noqa: SLF001
+        return False  # No backward pass is running, so the stack need not be walked.
     hook = None
     while caller and caller.f_code.co_name != "_engine_run_backward":
         hook, caller = caller, caller.f_back
