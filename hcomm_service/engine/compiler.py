@@ -9,7 +9,7 @@ import numpy as np
 
 from hcomm_proto.collective.call import Call
 from hcomm_proto.collective.staging import Geometry, floor_power_of_two
-from hcomm_proto.dtypes import FLOATING_DTYPES, DType
+from hcomm_proto.dtypes import FLOATING_DTYPES, WIDE, WIDE_NAME, DType
 from hcomm_proto.ops import REDUCING_OPS, SINGLE_PART_OPS, Op, part_counts
 from hcomm_proto.session import Explanation
 from hcomm_service.algorithms.batches import stages_of
@@ -93,15 +93,16 @@ class Compiler:
         # In these algorithms, the order of a sum does not depend on where a call is cut.
         if layout.small_frames and (algorithm == "two_shot" or (call.op, algorithm) == (Op.REDUCE_SCATTER, "mesh")):
             frame_bytes = min(frame_bytes, SMALL_FRAME_BYTES)
+        element, element_name = (WIDE, WIDE_NAME) if call.reduces_wide else (call.wire_dtype, call.wire_dtype.name)
         return Program(
             call,
             lane,
             geometry,
             routine,
             algorithm=algorithm,
-            kernel=_kernel_for(call.wire_dtype.name, call.reduction) if call.op in REDUCING_OPS else None,
+            kernel=_kernel_for(element_name, call.reduction) if call.op in REDUCING_OPS else None,
             window_bytes=min(floor_power_of_two(frame_bytes * routine.schedule.pieces), geometry.round_bytes_max),
-            identity=_identity(call.wire_dtype, call.reduction) if call.op is Op.EXCLUSIVE_SCAN else b"",
+            identity=_identity(element, call.reduction) if call.op is Op.EXCLUSIVE_SCAN else b"",
         )
 
     def explain(self, call: Call) -> Explanation:
@@ -119,7 +120,7 @@ class Compiler:
     def _choose(self, call: Call, floating: bool) -> str:
         if call.has_own_counts and call.op is not Op.ALL_TO_ALL:
             return "mesh"  # In a tree, a rank would pass on parts whose sizes it does not know.
-        row_bytes = call.count * call.item_bytes
+        row_bytes = WIDE.itemsize if call.reduces_wide else call.count * call.item_bytes
         agreed_bytes = _UNKNOWN_PART_BYTES if call.has_own_counts else row_bytes * max(call.counts, default=1)
         averages = call.reduction == "avg"
         return choose_algorithm(call.op, agreed_bytes, self._layout, floating=floating, averages=averages)
@@ -170,6 +171,8 @@ class Compiler:
 
 def _identity(dtype: DType, reduction: str) -> bytes:
     """The element that `reduction` combines with any other to give that other."""
+    if dtype == WIDE:
+        return np.array((reduction == "prod", 0), WIDE).tobytes()
     least: float
     most: float
     if dtype.kind == "b":

@@ -30,6 +30,8 @@ cdef class Executor(CompiledLane):
     # Those of the round whose steps are running.
     cdef Block* _blocks
     cdef bint _streams_outputs
+    # The input and the output of a program that widens them. Each has its low half first.
+    cdef int64_t _wide_parts[2][2]
     cdef int64_t _timeout_ns
     cdef int64_t _deadline_ns
     cdef int64_t _signals_at_ns
@@ -41,6 +43,8 @@ cdef class Executor(CompiledLane):
     cdef bint abandon(self, Program program, error) noexcept
     cdef void end(self, Program program) noexcept nogil
 
+    cdef bint _run_widened(self, Program program, char** parts) noexcept nogil
+    cdef bint _run_rounds(self, Program program, char** parts, size_t start_bytes, size_t stop_bytes) noexcept nogil
     cdef void _lay_out_round(
         self, Program program, char** parts, size_t offset_bytes, size_t span_bytes, size_t turn
     ) noexcept nogil

@@ -143,6 +143,32 @@ cdef class Executor(CompiledLane):
 
         `parts` holds the addresses of the start of that range, and `start_bytes` is where a batch starts.
         """
+        if program.widens:
+            return self._run_widened(program, parts)
+        return self._run_rounds(program, parts, start_bytes, stop_bytes)
+
+    cdef bint abandon(self, Program program, error) noexcept:
+        """Stops a call that has begun, because its next segment will not come. `raise_error` must follow."""
+        self._error = error
+        return self._note_call(program)
+
+    cdef void end(self, Program program) noexcept nogil:
+        self.sequence += not program.is_preamble
+        self._record.end_ns = now_ns()
+        unlock(&self._running)
+
+    cdef bint _run_widened(self, Program program, char** parts) noexcept nogil:
+        cdef char* wide_parts[2]
+        wide_parts[0], wide_parts[1] = <char*>self._wide_parts[0], <char*>self._wide_parts[1]
+        memcpy(wide_parts[0], parts[0], sizeof(int64_t))
+        self._wide_parts[0][1] = -1 if self._wide_parts[0][0] < 0 else 0
+        if not self._run_rounds(program, wide_parts, 0, SIZE_MAX):
+            return False
+        if program.part_count > 1:
+            memcpy(parts[1], wide_parts[1], sizeof(int64_t))
+        return True
+
+    cdef bint _run_rounds(self, Program program, char** parts, size_t start_bytes, size_t stop_bytes) noexcept nogil:
         cdef size_t offset_bytes = start_bytes, round_count
         cdef bint is_first
         stop_bytes = min(stop_bytes, program.length_bytes)
@@ -155,16 +181,6 @@ cdef class Executor(CompiledLane):
                 return self._note_call(program)
             if offset_bytes >= stop_bytes:
                 return not self.group.backlog.link_count or self._flush() or self._note_call(program)
-
-    cdef bint abandon(self, Program program, error) noexcept:
-        """Stops a call that has begun, because its next segment will not come. `raise_error` must follow."""
-        self._error = error
-        return self._note_call(program)
-
-    cdef void end(self, Program program) noexcept nogil:
-        self.sequence += not program.is_preamble
-        self._record.end_ns = now_ns()
-        unlock(&self._running)
 
     cdef void _lay_out_round(
         self, Program program, char** parts, size_t offset_bytes, size_t span_bytes, size_t turn

@@ -71,7 +71,11 @@ cdef class Program(PreparedCall):
     cdef char identity[16]  # One element.
     cdef bint averages
     cdef bint is_uneven
+    # Its parts are one int64, which the executor widens to 128 bits. simd/wide.h says why.
+    cdef bint widens
+    # The sizes of an element and of the longest part, after any widening.
     cdef size_t item_bytes
+    cdef size_t wire_length_bytes
     cdef readonly size_t window_bytes
     cdef readonly size_t batch_rounds
     cdef Header header

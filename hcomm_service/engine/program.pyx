@@ -88,7 +88,9 @@ cdef class Program(PreparedCall):
         self.batch_rounds = min(routine.batch_rounds_max, segment_bytes // window_bytes)
         self.averages = call.reduction == "avg"
         self.is_uneven, self.is_preamble = call.has_own_counts, bool(call.preamble_of)
-        self.item_bytes = call.wire_dtype.itemsize
+        self.item_bytes = call.wire_dtype.itemsize if kernel is None else kernel.native.item_bytes
+        self.widens = self.item_bytes != call.wire_dtype.itemsize
+        self.wire_length_bytes = self.item_bytes if self.widens else self.length_bytes
         memcpy(self.identity, <const char*>identity, min(<size_t>len(identity), sizeof(self.identity)))
         memcpy(self.header.signature, <const char*>call.signature, sizeof(self.header.signature))
 
@@ -105,7 +107,9 @@ cdef class Program(PreparedCall):
 
     cdef size_t measure(self, const Block* block, size_t offset_bytes, size_t* start_bytes) noexcept nogil:
         """The size of a block in the round that starts at `offset_bytes`, and its start within that round's window."""
-        cdef size_t part_bytes = self.length_bytes if block.measured_part < 0 else self.part_bytes[block.measured_part]
+        cdef size_t part_bytes = (
+            self.wire_length_bytes if block.measured_part < 0 else self.part_bytes[block.measured_part]
+        )
         cdef size_t window_bytes = min(part_bytes - min(part_bytes, offset_bytes), self.window_bytes), count
         if self.routine.pieces == 1:
             start_bytes[0] = 0

@@ -12,6 +12,10 @@ Array: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 DType: TypeAlias = np.dtype[Any]
 
 BYTE: DType = np.dtype(np.uint8)
+# The 128-bit integer in which a Python int is added or multiplied. `Call` in v1/common.proto explains it.
+WIDE_NAME = "int128"
+WIDE: DType = np.dtype([("int128_low", np.uint64), ("int128_high", np.int64)])
+WIDE_REDUCTIONS = ("sum", "prod")
 
 _INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 _FLOATS = ["float16", "bfloat16", "float32", "float64"]
@@ -56,4 +60,4 @@ def dtype_name(dtype: DType) -> str:
         raise NotSupportedError(
             f"dtype {dtype} holds Python objects, which have no fixed bytes; use broadcast_object or all_gather_object"
         )
-    return str(dtype)
+    return WIDE_NAME if dtype == WIDE else str(dtype)

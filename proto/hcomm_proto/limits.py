@@ -7,7 +7,7 @@ from hcomm_proto.errors import InvalidArgumentError
 # Between a client and its daemon: v1/daemon.proto.
 PROTOCOL_VERSION = 1
 # Between ranks. Raise it whenever their frames or shared rings change, so that ranks that differ refuse each other.
-DATA_PROTOCOL_VERSION = 2
+DATA_PROTOCOL_VERSION = 3
 
 RANKS_MAX = 4096
 STREAMS_MAX = 64

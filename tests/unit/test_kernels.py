@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import math
+import random
 import threading
 from pathlib import Path
 
@@ -9,6 +11,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from hcomm._ops.integers import exact_value, widen
 from hcomm_proto.dtypes import reducible_dtype
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 from hcomm_proto.ops import REDUCTIONS as ALL_OPS
@@ -312,3 +315,23 @@ def test_buffers_that_do_not_fit_are_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+
+
+@pytest.mark.parametrize(("op", "function"), [("sum", sum), ("prod", math.prod)])
+def test_a_128_bit_result_is_exact_or_marked_and_its_low_half_is_always_right(op, function):
+    generator, kernel, marked = random.Random(1), Kernel("int128", op), 0
+    for _ in range(3000):
+        count = generator.randint(1, 9)
+        bits_max = 130 if op == "sum" else 250 // count
+        values = [
+            generator.choice((1, -1)) * generator.getrandbits(generator.randint(0, bits_max)) for _ in range(count)
+        ]
+        result, exact = widen(0), function(values)
+        kernel.reduce_buffers(result, map(widen, values))
+        assert int(result["int128_low"][0]) == exact % 2**64, values
+        try:
+            assert exact_value(result) == exact, values
+        except InvalidArgumentError:
+            assert function(map(abs, values)) >= 2**126, values
+            marked += 1
+    assert 100 < marked < 2000

@@ -25,6 +25,10 @@ def as_array(value: Any, name: str) -> Array:
         return value
     if isinstance(value, np.ma.MaskedArray):
         raise NotSupportedError(f"{name} is a masked array, whose mask would be ignored; pass {name}.filled(...)")
+    if isinstance(value, int) and not -(1 << 63) <= value < 1 << 64:
+        raise NotSupportedError(
+            f"{name} is an int that does not fit in 64 bits; pass it to broadcast_object, all_gather_object or the like"
+        )
     if isinstance(value, (np.ndarray, *SCALAR_TYPES)):
         return np.asarray(value)
     return foreign.view(value, name)

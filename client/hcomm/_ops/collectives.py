@@ -7,12 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from hcomm._ops import integers
 from hcomm._ops.arrays import SCALAR_TYPES, as_array, as_output, checked_output, checked_rank, same_elements, whole
 from hcomm._ops.jobs import Job, Place, job, make_call
 from hcomm._ops.outputs import cut_output, job_from_arrays, job_from_blocks, whole_output, writing_job
 from hcomm_proto.collective.call import Call
 from hcomm_proto.config.settings import checked_timeout
-from hcomm_proto.dtypes import Array
+from hcomm_proto.dtypes import WIDE, Array
 from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ops import Op
 
@@ -21,7 +22,7 @@ def all_reduce(
     place: Place, /, x: Any, *, op: str = "sum", out: Any = None, timeout: float | None = None, label: str | None = None
 ) -> Job[Any]:
     """Reduces `x` over all ranks: in place, or into `out`. A scalar gives a new scalar."""
-    array = as_array(x, "x")
+    array = reduced_array(x, op)
     call = make_call(Op.ALL_REDUCE, array.dtype, array.size, label, op)
     return reducing(place, call, x, array, out, checked_timeout(timeout))
 
@@ -38,7 +39,7 @@ def reduce(
     label: str | None = None,
 ) -> Job[Any]:
     """As `all_reduce`, but only `root` gets the result. Other ranks get None, and keep `x`."""
-    array, timeout_s = as_array(x, "x"), checked_timeout(timeout)
+    array, timeout_s = reduced_array(x, op), checked_timeout(timeout)
     call = make_call(Op.REDUCE, array.dtype, array.size, label, op, checked_rank(root, "root", place.size))
     if place.rank == call.root:
         return reducing(place, call, x, array, out, timeout_s)
@@ -120,8 +121,15 @@ def barrier(place: Place, /, *, timeout: float | None = None, label: str | None 
     return job(make_call(Op.BARRIER, None, 0, label), [], checked_timeout(timeout), None)
 
 
+def reduced_array(x: Any, reduction: Any) -> Array:
+    """The array that stands for the user's `x` in a reduction."""
+    return integers.widen(x) if integers.is_widened(x, reduction) else as_array(x, "x")
+
+
 def reducing(place: Place, call: Call, x: Any, array: Array, out: Any, timeout_s: float | None) -> Job[Any]:
-    """The job of a rank that gets a reduction's result. `array` is the user's `x` as an array."""
+    """The job of a rank that gets a reduction's result. `array` is from `reduced_array`."""
+    if array is not x and array.dtype is WIDE:
+        return integers.giving_int(job(call, [array, array], timeout_s, None), array, out)
     if out is None:
         is_scalar = array is not x and isinstance(x, SCALAR_TYPES)
         part = whole_output(array if is_scalar else as_output(x, "x"), call.wire_dtype)

@@ -1,99 +1,62 @@
-"""Scans of Python ints, which must not wrap round as int64 does.
+"""Sums and products of Python ints, which must not wrap round as int64 does.
 
-The ranks gather each other's ints, and each works out its result in Python. A NumPy int64 scalar makes the same calls,
-so that ranks may mix the two, but its own result wraps round.
-
-`all_reduce` and `reduce` cannot work so. There an int must match another rank's int64 array, which makes no such calls.
+An int goes to the engine as one 128-bit element, which matches an int64 on the other ranks. `Call` in v1/common.proto
+describes that element, and how it shows an overflow.
 """
 
-import functools
-import operator
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from hcomm._ops.arrays import checked_output
-from hcomm._ops.jobs import Job, Place
-from hcomm_proto.collective.call import Call
-from hcomm_proto.dtypes import BYTE, Array, DType
+from hcomm._ops.jobs import Job
+from hcomm_proto.dtypes import WIDE, WIDE_REDUCTIONS, Array
 from hcomm_proto.errors import InvalidArgumentError
-from hcomm_proto.ops import Op
-from hcomm_proto.session import Lane
 
-INT64: DType = np.dtype(np.int64)
-
-_INT64_MIN, _INT64_MAX = -(1 << 63), (1 << 63) - 1
-_INTEGER_TYPES = (int, np.int64, np.longlong)
-# Each reduction's function, and its result for no ranks, which is that of int64.
-_REDUCTIONS: dict[str, tuple[Callable[[int, int], int], int]] = {
-    "sum": (operator.add, 0),
-    "prod": (operator.mul, 1),
-    "min": (min, _INT64_MAX),
-    "max": (max, _INT64_MIN),
-    "band": (operator.and_, -1),
-    "bor": (operator.or_, 0),
-    "bxor": (operator.xor, 0),
-}
+_HALF = 1 << 64
+_INT64_MAX = (1 << 63) - 1
+# A value from here on has overflowed, and only its low half is right.
+_OVERFLOWED = _INT64_MAX * _HALF
+_LEAST = -(1 << 127)
 
 
-def is_integer(x: Any) -> bool:
-    return type(x) is int or (isinstance(x, _INTEGER_TYPES) and not isinstance(x, bool))
+def is_widened(x: Any, reduction: Any) -> bool:
+    """Whether `x` is a Python int that `reduction` could take beyond int64."""
+    return (
+        isinstance(x, int) and not isinstance(x, bool) and isinstance(reduction, str) and reduction in WIDE_REDUCTIONS
+    )
 
 
-def exact_reduction(place: Place, call: Call, x: Any, out: Any, timeout_s: float | None, rank_count: int) -> Job[Any]:
-    """The job that reduces the integers of the first `rank_count` ranks. `call` describes it as one of an int64."""
-    deliver = _delivery(x, out)
-    return lambda lane: deliver(_reduced(call, _gather_integers(lane, place, call, int(x), timeout_s)[:rank_count]))
+def widen(value: int) -> Array:
+    """A new array that holds `value`. One that is too large is marked, not refused, so that every rank hears of it."""
+    if not _LEAST <= value < _OVERFLOWED:
+        value = _OVERFLOWED + value % _HALF
+    return np.frombuffer(bytearray(value.to_bytes(WIDE.itemsize, "little", signed=True)), WIDE)
 
 
-def _fits(value: Any) -> bool:
-    return _INT64_MIN <= int(value) <= _INT64_MAX
+def exact_value(wide: Array) -> int:
+    if (value := int.from_bytes(wide.tobytes(), "little", signed=True)) >= _OVERFLOWED:
+        raise InvalidArgumentError(
+            "an int, or a sum or product of the ranks' ints, does not fit in 128 bits; "
+            "get the ints with all_gather_object, and combine them in Python"
+        )
+    return value
 
 
-def _reduced(call: Call, values: list[int]) -> int:
-    function, identity = _REDUCTIONS[call.reduction]
-    return functools.reduce(function, values) if values else identity
+def giving_int(running: Job[Any], wide: Array, out: Any) -> Job[Any]:
+    """Wraps a job that leaves its result in `wide`, so that it returns that as an int, or writes it to `out`."""
+    target = None if out is None else checked_output(out, np.dtype(np.int64), 1)
 
-
-def _delivery(x: Any, out: Any) -> Callable[[int], Any]:
-    """The function that turns the exact result into what the call returns: a scalar like `x`, or `out`."""
-    if out is None and isinstance(x, int):
-        return int
-    target = None if out is None else checked_output(out, INT64, 1)
-
-    def deliver(result: int) -> Any:
-        if isinstance(x, int) and not _fits(result):
-            raise InvalidArgumentError(
-                f"the result has {result.bit_length()} bits and a sign, which the int64 of `out` cannot hold; "
-                "leave `out` out, to get a Python int"
-            )
-        wrapped = (result - _INT64_MIN) % (1 << 64) + _INT64_MIN
+    def run_int(lane: Any) -> Any:
+        running(lane)
+        value = exact_value(wide)
         if target is None:
-            return type(x)(wrapped)
-        target[...] = wrapped
+            return value
+        if not -_INT64_MAX - 1 <= value <= _INT64_MAX:
+            raise InvalidArgumentError(
+                f"the result is {value}, which the int64 of `out` cannot hold; leave `out` out, to get a Python int"
+            )
+        target[...] = value
         return out
 
-    return deliver
-
-
-def _gather_integers(lane: Lane, place: Place, call: Call, value: int, timeout_s: float | None) -> list[int]:
-    """Every rank's `value`. It takes one call, and a second if any of them is beyond int64."""
-
-    def gather(own: Array) -> Array:
-        rows = np.empty((place.size, len(own)), BYTE)
-        lane.run(_gathering_call(call, len(own)), [own, *rows], timeout_s)
-        return rows
-
-    length_and_value = np.array([0, value] if _fits(value) else [value.bit_length() // 8 + 1, 0], INT64)
-    lengths_and_values: list[int] = gather(length_and_value.view(BYTE)).view(INT64).ravel().tolist()
-    if not (length_bytes := max(lengths_and_values[::2])):
-        return lengths_and_values[1::2]
-    rows = gather(np.frombuffer(value.to_bytes(length_bytes, signed=True), BYTE))
-    return [int.from_bytes(row.tobytes(), signed=True) for row in rows]
-
-
-@functools.lru_cache(maxsize=256)
-def _gathering_call(call: Call, size_bytes: int) -> Call:
-    """Its dtype names the user's call, so that it matches only the same one, and errors show which that was."""
-    return Call(Op.ALL_GATHER, f"int for {call.op} with op={call.reduction}", size_bytes, 1, label=call.label)
+    return run_int

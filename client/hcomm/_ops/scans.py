@@ -2,9 +2,7 @@
 
 from typing import Any
 
-from hcomm._ops.arrays import as_array
-from hcomm._ops.collectives import reducing
-from hcomm._ops.integers import INT64, exact_reduction, is_integer
+from hcomm._ops.collectives import reduced_array, reducing
 from hcomm._ops.jobs import Job, Place, make_call
 from hcomm_proto.config.settings import checked_timeout
 from hcomm_proto.ops import Op
@@ -23,8 +21,5 @@ def scan(
 ) -> Job[Any]:
     """As `all_reduce`, over ranks 0 to this one, or with `exclusive` over those before it."""
     kind, timeout_s = Op.EXCLUSIVE_SCAN if exclusive else Op.SCAN, checked_timeout(timeout)
-    if is_integer(x):
-        rank_count = place.rank + (not exclusive)
-        return exact_reduction(place, make_call(kind, INT64, 1, label, op), x, out, timeout_s, rank_count)
-    array = as_array(x, "x")
+    array = reduced_array(x, op)
     return reducing(place, make_call(kind, array.dtype, array.size, label, op), x, array, out, timeout_s)

@@ -29,7 +29,7 @@ class BlockingOperations(BlockingUneven, BlockingObjects, BlockingTransfers):
     ) -> Any:
         """Reduces `x` over all ranks, element by element, and gives every rank the result.
 
-        The result keeps the dtype, so integers wrap round. Every rank gets the same bits.
+        The result keeps the dtype, so NumPy's integers wrap round. Python's do not. Every rank gets the same bits.
 
         Args:
             x: This rank's array, which is overwritten unless `out` is given. It may also be a scalar.

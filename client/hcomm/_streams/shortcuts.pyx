@@ -16,7 +16,7 @@ from libc.string cimport memcmp, memset
 from hcomm._streams.runner cimport Runner
 from hcomm_proto.collective.lane cimport Parts, PreparedCall, new_parts, timeout_to_ns
 
-from hcomm._ops import collectives
+from hcomm._ops import collectives, integers
 from hcomm._ops.jobs import DirectJob
 
 cnp.import_array()
@@ -124,7 +124,10 @@ def blocking(prepare):
     def method(self, /, *args, **kwargs):
         # Solvers reduce a number in every step. As an array, it makes the same call, and can take a shortcut.
         if is_all_reduce and len(args) == 1 and type(args[0]) in (float, int) and "out" not in kwargs:
-            return method(self, cnp.PyArray_FROM_O(args[0]), **kwargs).item()
+            if type(args[0]) is int and integers.is_widened(args[0], kwargs.get("op", "sum")):
+                return integers.exact_value(method(self, integers.widen(args[0]), **kwargs))
+            if type(args[0]) is float or -(1 << 63) <= args[0] < 1 << 63:
+                return method(self, cnp.PyArray_FROM_O(args[0]), **kwargs).item()
         cdef Runner runner = self._queue
         cdef Arguments arguments
         cdef Shortcut shortcut

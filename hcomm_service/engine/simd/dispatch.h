@@ -3,6 +3,7 @@
 #define HCOMM_SIMD_DISPATCH_H
 
 #include "portable.h"
+#include "wide.h"
 #if defined(__x86_64__)
 #include <cpuid.h>
 
@@ -41,7 +42,8 @@ static inline size_t hcomm_list_instruction_sets(hcomm_instruction_set *sets) {
 /* Returns NULL if the reduction does not apply to the dtype. */
 static inline const hcomm_kernel *hcomm_find_kernel(const hcomm_instruction_set *set, const char *dtype_name,
                                                     const char *reduction) {
-    for (const hcomm_kernel *kernel = set->kernels; kernel->dtype_name; kernel++)
+    const hcomm_kernel *kernels = strcmp(dtype_name, "int128") ? set->kernels : wide_kernels;
+    for (const hcomm_kernel *kernel = kernels; kernel->dtype_name; kernel++)
         if (!strcmp(kernel->dtype_name, dtype_name) && !strcmp(kernel->reduction, reduction)) return kernel;
     return NULL;
 }

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Self
 
-from hcomm_proto.dtypes import BYTE, DType, reducible_dtype
+from hcomm_proto.dtypes import BYTE, WIDE, WIDE_NAME, WIDE_REDUCTIONS, DType, reducible_dtype
 from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
 from hcomm_proto.limits import LABEL_CHARS_MAX
 from hcomm_proto.ops import REDUCING_OPS, ROOTED_OPS, SCAN_OPS, SINGLE_PART_OPS, Op, part_counts
@@ -15,6 +15,7 @@ from hcomm_proto.v1 import common_pb2
 
 SIGNATURE_BYTES = 16
 _SHOWN_COUNTS_MAX = 16
+_WIDE_OPS = REDUCING_OPS & SINGLE_PART_OPS
 _SURROGATE = re.compile("[\ud800-\udfff]")  # UTF-8 cannot carry one.
 
 
@@ -50,10 +51,11 @@ class Call:
             raise NotSupportedError("a scan has no op='avg'; use op='sum', and divide by the number of ranks added up")
         self.wire_dtype = BYTE
         if self.op in REDUCING_OPS:
-            self.wire_dtype = reducible_dtype(self.dtype, self.reduction)
+            is_wide = self.dtype == WIDE_NAME and self.reduces_wide
+            self.wire_dtype = WIDE if is_wide else reducible_dtype(self.dtype, self.reduction)
             self.item_bytes = self.wire_dtype.itemsize
-        shared = (self.op.value, self.dtype, self.item_bytes, self.count, self.reduction, self.root, self.counts)
-        self.plan_key = repr((shared, self.send_counts, self.recv_counts))
+        shared = (self.op.value, *self._compared_element, self.count, self.reduction, self.root, self.counts)
+        self.plan_key = repr((shared, self.dtype, self.send_counts, self.recv_counts))
         compared = ascii((shared, self.has_own_counts, self.label, self.preamble_of))
         self.signature = hashlib.blake2b(compared.encode(), digest_size=SIGNATURE_BYTES).digest()
 
@@ -61,6 +63,17 @@ class Call:
     def has_own_counts(self) -> bool:
         """Whether each rank knows the sizes of only its own parts."""
         return bool(self.send_counts or self.recv_counts)
+
+    @property
+    def reduces_wide(self) -> bool:
+        """Whether it adds or multiplies one integer, which the ranks then exchange in 128 bits."""
+        is_one_integer = self.count == 1 and self.dtype in ("int64", WIDE_NAME)
+        return is_one_integer and self.op in _WIDE_OPS and self.reduction in WIDE_REDUCTIONS
+
+    @property
+    def _compared_element(self) -> tuple[str, int]:
+        """The dtype and its size, as ranks compare them. A Python int matches an int64."""
+        return ("int64", 8) if self.reduces_wide else (self.dtype, self.item_bytes)
 
     def part_bytes(self, rank: int, size: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The sizes of `rank`'s input parts and of its output parts."""
@@ -112,7 +125,7 @@ class Call:
         uneven = bool(self.counts) or self.has_own_counts
         details = []
         if self.op is not Op.BARRIER and not self.preamble_of:
-            details += [self.dtype, f"{'row' if uneven else 'count'}={self.count}"]
+            details += [self._compared_element[0], f"{'row' if uneven else 'count'}={self.count}"]
         if self.counts:
             more = ", ..." if len(self.counts) > _SHOWN_COUNTS_MAX else ""
             details.append(f"counts=[{', '.join(map(str, self.counts[:_SHOWN_COUNTS_MAX]))}{more}]")
