@@ -14,6 +14,7 @@ from tests.integration.stack import CLIENTS, DAEMONS, SIDECAR_RANKS, Stack
 # The link to ask for, and how to set the containers up.
 PATHS = {
     "tcp": ("tcp", {}),
+    "tcp with TLS": ("tcp", {"tls": True}),
     "grpc": ("grpc", {}),
     "grpc with TLS": ("grpc", {"tls": True}),
     "shm": ("shm", {"one_socket_volume": True}),

@@ -1,6 +1,7 @@
 """Collective communication on host memory.
 
-Start with `init`, which gives a `Communicator`. Only what this module and `hcomm.aio` export is public.
+Start with `init`, which gives a `Communicator`. Only what this module, `hcomm.aio`, `hcomm.torch` and `hcomm.ray`
+export is public.
 """
 
 import logging

@@ -237,7 +237,8 @@ class Communicator(BlockingOperations):
                 and `segment_bytes` the most of a part that is staged at once. `streams` counts the collectives that
                 have `started` and `finished` on each. `error` says why it is broken, or is None.
                 `round_trip` is the longest that a rank stated or measured, `has_long_links` says what follows from
-                that, and `connections` is the most that one link has.
+                that, and `connections` is the most that one link has. `retries` counts the connections that were
+                replaced, by kind.
 
         Raises:
             ClosedError: The communicator is closed.

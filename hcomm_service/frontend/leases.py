@@ -139,7 +139,8 @@ class Leases:
         if not found:
             raise NotFoundError(
                 f"this daemon keeps no place{f' for rank {rank}' * (rank is not None)} in {name!r}; it does so only "
-                "for `reattach_timeout` seconds, after a client died between calls"
+                "for `reattach_timeout` seconds, after a client died between calls, "
+                "and never for one that has registered an array for one-sided access"
             )
         self._kept.pop(found[0]).cancel()
         return replace(found[0])

@@ -175,5 +175,5 @@ def checked_source(place: Place, src: Any, tag: Any) -> tuple[int | None, int | 
 def checked_tag(value: Any) -> int:
     tag = checked_integer(value, "tag")
     if abs(tag) > TAG_MAX:
-        raise InvalidArgumentError(f"tag={tag} must fit in 64 bits, signed")
+        raise InvalidArgumentError(f"tag={tag} must be from {-TAG_MAX} to {TAG_MAX}")
     return tag

@@ -163,4 +163,4 @@ def find_op(name: str) -> Op:
     try:
         return Op(name)
     except ValueError:
-        raise InvalidArgumentError(f"{name!r} is not a collective; use one of {', '.join(Op)}") from None
+        raise InvalidArgumentError(f"{name!r} is not a basic collective; use one of {', '.join(Op)}") from None
