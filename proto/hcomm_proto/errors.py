@@ -89,7 +89,8 @@ class NotSupportedError(HcommError):
     """The request makes sense, but hcomm does not implement it. Its `code` is 5.
 
     Examples are an object dtype, a masked array, a reduction that the dtype lacks, and a snapshot from a newer
-    release. As with `InvalidArgumentError`, the call did nothing.
+    release. As with `InvalidArgumentError`, the call did nothing. A
+    `recv_object` drops the object that it has no memory for.
     """
 
     code = 5
@@ -208,7 +209,8 @@ class ResourceError(HcommError):
     ranks and the network are not at fault.
 
     If other ranks were waiting for it, the communicator is broken, and every rank gets this error. Once the shortage is
-    over, call `resume` on every rank to go on. Otherwise, as in `empty` or `stream`, the call did nothing.
+    over, call `resume` on every rank to go on. Otherwise, as in `empty` or `stream`, the call did nothing. A
+    `recv_object` drops the object that it has no memory for.
     """
 
     code = 7

@@ -1,15 +1,21 @@
 """send_object and recv_object."""
 
+import pickle
 import queue
+import resource
 import threading
+import weakref
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 
 import hcomm
 from harness import Setup, assert_same, each_hosting, each_path, in_threads, raises, setups, values
-from hcomm._ops.object_transfers import recv_object, unpacked
+from hcomm._ops.jobs import Place
+from hcomm._ops.object_messages import unpacked
+from hcomm._ops.object_transfers import recv_object
 from hcomm._remote.grpc_mailbox import GrpcMailbox
 from hcomm_proto.v1 import daemon_pb2
 
@@ -118,6 +124,123 @@ def test_an_object_that_cannot_travel_is_an_error_and_the_next_one_arrives(clust
     cluster.run(send_what_cannot_travel, setup)
 
 
+def fail_to_pickle_and_raise(comm):
+    if comm.rank:
+        with raises(hcomm.InvalidArgumentError, "cannot be pickled"), comm:
+            comm.send_object(threading.Lock(), 0)
+    else:
+        with raises(hcomm.PeerLostError, "cannot be pickled", ranks=[1]):
+            comm.recv_object(timeout=30)
+
+
+@each_pair
+def test_a_receiver_hears_why_its_sender_stopped_at_an_object_that_cannot_be_pickled(cluster, setup):
+    cluster.run(fail_to_pickle_and_raise, setup)
+
+
+def pass_buffers(comm):
+    for size_bytes in (8, 32 << 10, 200_000):
+        array = values(0, (size_bytes // 4, 4), np.uint8).copy()
+        sources = [array.tobytes(), bytearray(array), array, np.asfortranarray(array)]
+        sent = [*map(pickle.PickleBuffer, sources), array, *map(pickle.PickleBuffer, sources), bytearray(array)]
+        expected = pickle.loads(pickle.dumps(sent, 5))
+        sending = comm.stream().send_object(sent, 0)
+        assert_equal(comm.recv_object().value, expected)
+        sending.wait()
+        assert_equal(comm.all_gather_object(sent), [expected])
+
+
+def test_a_pickle_buffer_of_any_size_arrives_as_pickle_gives_it(cluster):
+    cluster.run(pass_buffers, Setup(1))
+
+
+class Sending:
+    """Pickling it sends another object."""
+
+    def __init__(self, comm):
+        self.comm = comm
+
+    def __reduce__(self):
+        self.comm.send_object(["inner"], 0)
+        return str, ("outer",)
+
+
+def pickle_one_after_another(comm):
+    shared = ["first"]
+    for _ in range(2):
+        comm.send_object([shared, Sending(comm), shared], 0)
+        assert [comm.recv_object().value for _ in "ab"] == [["inner"], [shared, "outer", shared]]
+        shared.append("changed")
+    for count in (1, 1000, 5000):
+        reference = weakref.ref(array := np.ones(count))
+        comm.send_object(array, 0)
+        del array
+        assert reference() is None
+        assert_same(comm.recv_object().value, np.ones(count))
+
+
+def test_pickling_keeps_nothing_of_an_earlier_object_and_may_itself_send(cluster):
+    cluster.run(pickle_one_after_another, Setup(1))
+
+
+waiting_comms = {}
+
+
+def receive_while_unpickled(key):
+    return waiting_comms.pop(key).stream().recv_object(tag=1).wait(20).value, threading.get_ident()
+
+
+class Waiting:
+    """Unpickling it waits for another queued receive. It can be unpickled only once."""
+
+    def __init__(self, key):
+        self.key = key
+
+    def __reduce__(self):
+        return receive_while_unpickled, (self.key,)
+
+
+def unpickle_what_waits(comm):
+    waiting_comms[id(comm)] = comm
+    first, second, failing = (comm.stream().recv_object() for _ in range(3))
+    for each in (Waiting(id(comm)), "second", Unloadable()):
+        comm.send_object(each, comm.rank)
+    assert second.wait(10).value == "second"
+    comm.send_object("inner", comm.rank, tag=1)
+    assert first.wait().value == ("inner", threading.get_ident())
+    assert first.exception() is None and first.wait() is first.wait()
+    assert isinstance(hcomm.wait_any([failing]).exception(), hcomm.InvalidArgumentError)
+
+
+@each_pair
+def test_a_queued_receive_is_unpickled_once_by_the_thread_that_asks_for_it(cluster, setup):
+    cluster.run(unpickle_what_waits, setup)
+
+
+def receive_more_than_fits(comm):
+    size_bytes = 128 << 20
+    for receive in (comm.recv_object, lambda: comm.stream().recv_object().wait()):
+        if comm.rank:
+            for each in (np.zeros(1 << 20), np.zeros(size_bytes, np.uint8), "next"):
+                comm.send_object(each, 0)
+            continue
+        receive()  # It starts the threads and makes the link.
+        limits = resource.getrlimit(resource.RLIMIT_AS)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + size_bytes * 3 // 4, limits[1]))
+        try:
+            with raises(hcomm.ResourceError, "dropped an object", "from rank 1", "out of memory", ranks=[0]):
+                receive()
+        finally:
+            resource.setrlimit(resource.RLIMIT_AS, limits)
+        assert receive().value == "next"
+    comm.barrier()
+
+
+@each_pair
+def test_an_object_that_does_not_fit_in_memory_is_dropped_and_the_next_one_arrives(cluster, setup):
+    cluster.run(receive_more_than_fits, setup)
+
+
 def mix_arrays_and_objects(comm, sends_object):
     pickle_of_none = np.frombuffer(b"\x80\x05N.", np.uint8)
     with raises(hcomm.MismatchError, "only recv_object can" if sends_object else "only recv can"):
@@ -152,19 +275,23 @@ def test_destroy_finishes_the_receive_of_a_large_object(cluster, setup):
 
 @pytest.mark.parametrize("message", [bytes(3), bytes(16), bytes(8) + b"\xff" * 8])
 def test_a_message_with_a_broken_table_names_its_sender(message):
-    with raises(hcomm.InvalidArgumentError, "not from send_object", ranks=[4]):
+    with raises(hcomm.InvalidArgumentError, "does not hold an object", ranks=[4]):
         unpacked(message, 4)
 
 
 @pytest.mark.parametrize("size_bytes", [2**62, 2**63, 2**64 - 1])
-def test_an_object_that_no_memory_can_hold_aborts_a_client_of_a_remote_daemon(size_bytes):
+def test_a_client_of_a_remote_daemon_drops_an_object_that_no_memory_can_hold(size_bytes):
     pipe, owner, replies = mock.Mock(), mock.Mock(), queue.SimpleQueue()
     pipe.receive = lambda _: replies.get(timeout=30)
-    owner.why_ended.return_value = hcomm.ClosedError("aborted")
-    mailbox, (receive,) = GrpcMailbox(pipe, owner), recv_object(mock.Mock()).transfers
-    mailbox.post([receive])
+    owner.why_ended.return_value = hcomm.ClosedError("ended")
+    mailbox, batch = GrpcMailbox(pipe, owner), recv_object(Place(0, 2))
+    mailbox.post(batch.transfers)
     transfer_id, span = pipe.send.call_args.args[0].transfer.id, daemon_pb2.Span(size_bytes=1)
     replies.put(daemon_pb2.TransferReply(id=transfer_id, store=span, data=b"x", size_bytes=size_bytes))
+    replies.put(daemon_pb2.TransferReply(id=transfer_id, done=1))
+    assert batch.transfers[0].outcome.result(30) == 1
+    with raises(hcomm.ResourceError, f"{size_bytes} bytes from rank 1"):
+        batch.result()
+    owner.abort_interrupted.assert_not_called()
+    replies.put(None)
     assert mailbox.join(30)
-    assert isinstance(receive.outcome.exception(0), hcomm.ClosedError)
-    assert isinstance(owner.abort_interrupted.call_args.args[0], MemoryError)

@@ -13,7 +13,7 @@ import hcomm
 from engine.test_shortcuts import VIEWS, functions_entered_by
 from harness import Setup, assert_same, setups, values
 from harness.arrays import LAYOUTS, Framed
-from hcomm._ops import object_transfers, transfers
+from hcomm._ops import transfers
 
 # `peer` makes the argument from the other rank's number.
 USUAL = {"peer": int, "tag": 0, "timeout": None, "shape": (4, 6), "dtype": "f4", "layout": "plain", "view": None}
@@ -109,8 +109,7 @@ def pass_a_small_object(comm):
         assert comm.recv_object(tag=None) == ({"from": 1 - comm.rank}, 1 - comm.rank, 4)
 
     exchange()
-    general_steps = object_transfers.send_pickled, object_transfers.recv_object, object_transfers.unpacked
-    assert {step.__code__ for step in general_steps}.isdisjoint(functions_entered_by(exchange))
+    assert {code.co_name for code in functions_entered_by(exchange)} <= {"exchange", "functions_entered_by", "rank"}
 
 
 @setups(Setup(2, "shm"), Setup(2, "shm", "unix"))

@@ -2,9 +2,9 @@
 
 import concurrent.futures
 import copy
-import sys
 import threading
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -143,9 +143,11 @@ class GrpcMailbox(PythonMailbox):
 
 def _write_piece(transfer: Transfer, offset_bytes: int, reply: pb.TransferReply) -> None:
     if transfer.is_any_size and not offset_bytes:
-        if reply.size_bytes > sys.maxsize:  # The sender chose it, and NumPy would raise ValueError.
-            raise MemoryError(f"no array can hold an object of {reply.size_bytes} bytes")
-        transfer.size_bytes, transfer.part = reply.size_bytes, np.empty(reply.size_bytes, BYTE)
+        transfer.size_bytes = reply.size_bytes
+        with suppress(MemoryError, ValueError):  # NumPy raises the second for a size that no array can have.
+            transfer.part = np.empty(reply.size_bytes, BYTE)
+    if transfer.is_any_size and isinstance(transfer.part, np.ndarray) and len(transfer.part) != transfer.size_bytes:
+        return  # There is no memory for the message, so it is dropped.
     write_part(transfer.part, offset_bytes, np.frombuffer(reply.data, BYTE))
 
 

@@ -119,6 +119,7 @@ class BlockingTransfers:
             CommTimeoutError: No match came in time.
             PeerLostError: The peer has died, aborted or left.
             MismatchError: The message is an array from `send`.
+            ResourceError: The object does not fit in memory, and is dropped.
         """
 
     @blocking_probe(transfers.probe)

@@ -18,7 +18,7 @@ from hcomm._ops.transfers import Batch, cancelling
 from hcomm._streams.events import Waits, event_after, when_all_end
 from hcomm._streams.interrupts import Abort, abort_interrupted
 from hcomm._streams.runner import Entry, Runner
-from hcomm._streams.work import WITHDRAWN, running_future
+from hcomm._streams.work import WITHDRAWN, Deferred, resolved, running_future
 from hcomm_proto.collective.parts import NO_MATCH, Transfer
 from hcomm_proto.errors import ClosedError, HcommError, InvalidArgumentError, NotSupportedError, ResourceError
 from hcomm_proto.limits import PENDING_TRANSFERS_MAX, QUEUED_CALLS_MAX
@@ -153,13 +153,13 @@ class CallQueue(Runner):
         """Runs sends and receives, and gives their result. Without `heeds_events`, no wait for an event holds them."""
         self.check_open()
         if (self.waits.holding or self.waits.failure) and heeds_events:
-            return self._result(self.post(batch))
+            return resolved(self._result(self.post(batch)))
         if batch.transfers:
             mailbox = self._mailbox = self.session.mailbox()
             mailbox.transfer(batch.transfers)
         return batch.result()
 
-    def post(self, batch: Batch[T]) -> Future[T]:
+    def post(self, batch: Batch[T]) -> Future[T | Deferred[T]]:
         """Starts sends and receives: now, or when the last queued wait for an event has ended."""
         future = running_future()
 
@@ -195,8 +195,9 @@ class CallQueue(Runner):
         outcomes = [transfer.outcome for transfer in batch.transfers]
 
         def result() -> Any:
-            # It is not an error, which `synchronize` and events would pass on.
-            return WITHDRAWN if batch.cancellable and outcomes[0].result() == NO_MATCH else batch.result()
+            if batch.cancellable and outcomes[0].result() == NO_MATCH:
+                return WITHDRAWN  # It is not an error, which `synchronize` and events would pass on.
+            return Deferred(batch.result) if batch.cancellable and batch.cancellable.is_any_size else batch.result()
 
         when_all_end(outcomes, lambda: self._settle(future, result, self._transferring))
         return future

@@ -42,6 +42,10 @@ class TaskLike(_Coroutine[T]):
         `earlier_count` is what `cancellation_count` gave as the `await` began.
         """
 
+    @abstractmethod
+    def result(self) -> T:
+        """What the call gives, once it has ended."""
+
     def __await__(self) -> Generator[Any, None, T]:
         return self._awaited().__await__()
 
@@ -125,7 +129,7 @@ class TaskLike(_Coroutine[T]):
     async def _cancelled_before_start(self, error: BaseException) -> T:
         try:
             if isinstance(error, asyncio.CancelledError) and await self._outlasts_cancellation(0):
-                return self._future.result()
+                return self.result()
             raise error
         finally:
             del error

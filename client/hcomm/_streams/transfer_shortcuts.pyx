@@ -5,9 +5,12 @@ It refuses nothing itself. Anything that it does not recognise as right goes the
 
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.ref cimport PyObject
+from cpython.object cimport PyTypeObject
+from cpython.ref cimport Py_INCREF, PyObject
+from cpython.tuple cimport PyTuple_SET_ITEM
 from libc.stdint cimport INT64_MIN, int64_t, uint32_t
 
+from hcomm._ops.pickling cimport pickled, unpickled
 from hcomm._streams.runner cimport Runner
 from hcomm_proto.collective.lane cimport timeout_to_ns
 from hcomm_proto.ipc.sync cimport Word, add, load
@@ -15,7 +18,7 @@ from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, Request, set_dtype
 from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, init_batch, new_batch
 
 from hcomm._ops import object_transfers, transfers
-from hcomm._ops.pickling import pickled, unpickled
+from hcomm._ops.object_messages import unpacked
 from hcomm._streams.work import running_future
 from hcomm_proto import limits
 from hcomm_proto.collective.parts import OBJECT_DTYPE
@@ -25,6 +28,9 @@ cnp.import_array()
 
 cdef extern from "numpy/arrayobject.h":
     void* PyArray_DESCR(cnp.ndarray array)
+
+cdef extern from "Python.h":
+    object PyType_GenericAlloc(PyTypeObject* type, Py_ssize_t item_count)
 
 cdef Py_ssize_t DTYPES_MAX = 256
 cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
@@ -70,35 +76,36 @@ def blocking(prepare):
 
 def blocking_object(prepare):
     """As `blocking`, for `send_object` or `recv_object`."""
-    cdef bint is_send = prepare is object_transfers.send_object
-
-    def method(self, /, *args, **kwargs):
+    def send_object(self, /, obj, dst, *, tag=0, timeout=None):
         cdef Runner runner = self._queue
-        cdef TransferLane mailbox = runner.open_mailbox()
-        cdef Batch batch = None if mailbox is None else _parse_object(mailbox, is_send, args, kwargs)
+        cdef Batch batch = _object_batch(runner, True, dst, tag, timeout)
         if batch is None:
-            return runner.transfer(prepare(self._place, *args, **kwargs))
-        cdef Request* request = batch.requests
-        cdef bytes data
-        if not is_send:
-            mailbox.run(batch)
-            sender = _result(mailbox, request)
-            message = batch.received(request)
-            if type(message) is bytes and request.size_bytes and request.data[0]:
-                value = unpickled(message, (), sender)
-            else:
-                value = object_transfers.unpacked(message, sender)
-            return tuple.__new__(Received, (value, sender, request.tag))
-        data, apart = pickled(args[0])
-        if apart or runner.open_mailbox() is not mailbox:  # Pickling runs the user's code, which may do anything.
-            timeout = kwargs.get("timeout")
-            return runner.transfer(object_transfers.send_pickled(data, apart, request.peer, request.tag, timeout))
-        batch.owners.append(data)
-        request.data, request.size_bytes = data, len(data)
-        mailbox.run(batch)
-        return _result(mailbox, request)
+            return runner.transfer(prepare(self._place, obj, dst, tag=tag, timeout=timeout))
+        parts = pickled(obj, "obj")
+        # Pickling runs the user's code, which may do anything.
+        if type(parts) is not bytes or runner.open_mailbox() is not batch._lane:
+            return runner.transfer(object_transfers.send_pickled(parts, dst, tag, timeout))
+        batch.owners.append(parts)
+        batch.requests.data, batch.requests.size_bytes = <bytes>parts, len(<bytes>parts)
+        batch._lane.run(batch)
+        return _result(batch._lane, batch.requests)
 
-    return method
+    def recv_object(self, /, src=None, *, tag=0, timeout=None):
+        cdef Runner runner = self._queue
+        cdef Batch batch = _object_batch(runner, False, src, tag, timeout)
+        if batch is None:
+            return runner.transfer(prepare(self._place, src, tag=tag, timeout=timeout))
+        cdef Request* request = batch.requests
+        batch._lane.run(batch)
+        sender = _result(batch._lane, request)
+        message = batch.received(request)
+        if message is None:
+            raise object_transfers.dropped_error(self._place, sender, request.size_bytes)
+        if type(message) is bytes and request.size_bytes and request.data[0]:
+            return _new_received(unpickled(message, None, sender), sender, request.tag)
+        return _new_received(unpacked(message, sender), sender, request.tag)
+
+    return send_object if prepare is object_transfers.send_object else recv_object
 
 
 def start(Runner runner not None, bint is_send, array, peer, tag, timeout):
@@ -186,20 +193,21 @@ cdef Batch _parse_one(TransferLane mailbox, bint is_send, tuple args, dict kwarg
     return batch if _fill(batch, batch.requests, is_send, args[0], peer, tag, timeout) else None
 
 
-cdef Batch _parse_object(TransferLane mailbox, bint is_send, tuple args, dict kwargs):
+cdef _new_received(value, sender, tag):
+    """Returns `Received(value, sender, tag)`, without running its constructor, which is Python code."""
+    received = PyType_GenericAlloc(<PyTypeObject*>Received, 3)
+    cdef Py_ssize_t index = 0
+    for item in (value, sender, tag):
+        Py_INCREF(item)
+        PyTuple_SET_ITEM(received, index, item)
+        index += 1
+    return received
+
+
+cdef Batch _object_batch(Runner runner, bint is_send, peer, tag, timeout):
     """Returns a batch of one request that has no data yet, or None."""
-    cdef Py_ssize_t peer_index = 1 if is_send else 0
-    cdef object peer = args[peer_index] if len(args) > peer_index else None, tag = 0, timeout = None
-    for name, value in kwargs.items():
-        if <str>name == "tag":
-            tag = value
-        elif <str>name == ("dst" if is_send else "src") and len(args) == peer_index:
-            peer = value
-        elif <str>name == "timeout":
-            timeout = value
-        else:
-            return None
-    if not peer_index <= len(args) <= peer_index + 1:
+    cdef TransferLane mailbox = runner.open_mailbox()
+    if mailbox is None:
         return None
     cdef Batch batch = new_batch(mailbox, 1, [object_dtype])
     cdef Request* request = batch.requests

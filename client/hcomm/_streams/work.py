@@ -8,7 +8,7 @@ import threading
 import weakref
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from hcomm._streams.task_like import TaskLike, cancel_at_next_await, cancellation_count
 from hcomm_proto import clock
@@ -22,6 +22,32 @@ logger = logging.getLogger("hcomm")
 
 # The result in the future of a receive that was withdrawn.
 WITHDRAWN: Any = object()
+
+
+class Deferred(Generic[T]):
+    """The result in the future of a `recv_object`, which is unpickled by the first thread that asks for it.
+
+    Unpickling runs the user's code. On the thread that completes futures, that could hold up every other transfer.
+    """
+
+    def __init__(self, compute: Callable[[], T]) -> None:
+        self._compute, self._lock = compute, threading.RLock()
+        self._outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+    def outcome(self) -> concurrent.futures.Future[T]:
+        """A future that is done. After Ctrl-C, the next call tries again."""
+        with self._lock:
+            if not self._outcome.done():
+                try:
+                    self._outcome.set_result(self._compute())
+                except Exception as error:
+                    self._outcome.set_exception(error)
+        return self._outcome
+
+
+def resolved(result: T | Deferred[T]) -> T:
+    """What the user gets for the result in a future."""
+    return result.outcome().result() if isinstance(result, Deferred) else result
 
 
 class Receive(NamedTuple):
@@ -40,7 +66,7 @@ class Work(TaskLike[T]):
     call. Nor does a cancelled `await`, except that of `recv_object` or `probe`.
     """
 
-    def __init__(self, future: concurrent.futures.Future[T], receive: Receive | None = None) -> None:
+    def __init__(self, future: concurrent.futures.Future[Any], receive: Receive | None = None) -> None:
         self._future = future
         self._receive = receive
         self._unseen_warning: weakref.finalize[Any, Any] | None = None
@@ -65,7 +91,11 @@ class Work(TaskLike[T]):
         """
         if self.cancelled():
             return concurrent.futures.CancelledError("the receive was cancelled")
-        return self._future.exception() if self._future.done() else None
+        if not self._future.done():
+            return None
+        if error := self._future.exception():
+            return error
+        return result.outcome().exception() if isinstance(result := self._future.result(), Deferred) else None
 
     def cancel(self) -> bool:
         """Withdraws a `recv`, `recv_object` or `probe` that no message has matched yet. Other calls go on.
@@ -110,7 +140,7 @@ class Work(TaskLike[T]):
         self._note_seen()
         if (result := self._future.result()) is WITHDRAWN:
             raise concurrent.futures.CancelledError("the receive was cancelled")
-        return result
+        return resolved(result)
 
     def result(self) -> T:
         """Does what `wait` does, under the name that asyncio's tasks have for it.
@@ -131,7 +161,7 @@ class Work(TaskLike[T]):
             result = self._future.result()
         if result is WITHDRAWN:
             raise asyncio.CancelledError("the receive was cancelled")
-        return result
+        return resolved(result)
 
     async def _outlasts_cancellation(self, earlier_count: int) -> bool:
         if not self._receive:

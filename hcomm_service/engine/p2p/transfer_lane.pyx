@@ -256,20 +256,25 @@ cdef class Batch(Requester):
         return not load(&self._unfinished_count)
 
     cdef received(self, Request* receive):
-        """Returns what a receive of any size got: bytes if it is small, and otherwise an array of bytes."""
+        """Returns what a receive of any size got: bytes if it is small, and otherwise an array of bytes.
+
+        It returns None if there was no memory for the message.
+        """
         return receive.data[:receive.size_bytes] if receive.owns_data else self._buffers[receive - self.requests]
 
     cdef bint _make_large_room(self, Request* receive) noexcept with gil:
+        """A message that does not fit in memory is read and dropped, so that its sender and the link can go on."""
         try:
             if receive.is_indirect:
                 self.owners[receive - self.requests].size_bytes = receive.size_bytes
                 return True
             if self._buffers is None:
                 self._buffers = {}
-            array = self._buffers[receive - self.requests] = np.empty(receive.size_bytes, np.uint8)
-            receive.data = cnp.PyArray_BYTES(array)
-        except (MemoryError, ValueError):  # NumPy raises the second for a size that no array can have.
-            return False
+            try:
+                array = self._buffers[receive - self.requests] = np.empty(receive.size_bytes, np.uint8)
+                receive.data = cnp.PyArray_BYTES(array)
+            except (MemoryError, ValueError):  # NumPy raises the second for a size that no array can have.
+                self._buffers[receive - self.requests], receive.is_indirect = None, True
         except BaseException as error:
             self._lane.keep_error(error)
             return False
@@ -292,6 +297,8 @@ cdef class Batch(Requester):
         """Pieces of any size are gathered into whole buffers, since each write may be a round trip to a client."""
         cdef size_t done_bytes = 0, offset_bytes, filled_bytes, step_bytes
         try:
+            if self._buffer(request) is None:  # The message is being dropped.
+                return READY
             buffer, _ = self._buffer(request)
             while done_bytes < size_bytes:
                 offset_bytes = request.moved_bytes + done_bytes

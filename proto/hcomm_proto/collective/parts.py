@@ -149,7 +149,8 @@ class Transfer:
 
     A receive whose `tag` is None takes any. By the time that it has succeeded, `tag` and `size_bytes` are the
     message's, and so is a probe's `dtype`. A receive of any size then has a new array as its `part`, unless that was
-    indirect and the message is too large to be sent eagerly. `target` is the receive that a `CANCEL` withdraws.
+    indirect and the message is too large to be sent eagerly. If there is no memory for that array, the message is
+    dropped, and `part` stays empty. `target` is the receive that a `CANCEL` withdraws.
     """
 
     sending: bool

@@ -1,0 +1,2 @@
+cpdef pickled(obj, str name)
+cpdef unpickled(data, apart, sender)
