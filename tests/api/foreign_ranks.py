@@ -49,6 +49,13 @@ def check_torch(comm):
     import ml_dtypes
     import torch
 
+    class Observed(torch.Tensor):
+        """It sees each operation, and has its values in its own storage."""
+
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            return super().__torch_dispatch__(function, types, args, kwargs or {})
+
     def halves(rank):
         return torch.from_numpy(grid(rank)).bfloat16()
 
@@ -56,6 +63,7 @@ def check_torch(comm):
     check_arrives(comm, lambda r: halves(r)[1, 1], lambda r: grid(r, ml_dtypes.bfloat16)[1, 1])
     check_arrives(comm, lambda r: torch.tensor([r + 2j]).conj().resolve_conj(), lambda r: np.complex64([r - 2j]))
     check_arrives(comm, lambda r: torch.nn.Parameter(torch.from_numpy(grid(r)), requires_grad=False), grid)
+    check_arrives(comm, lambda r: torch.from_numpy(grid(r)).as_subclass(Observed), grid)
     total = grid(0) + grid(1)
     for x, expected in [
         (halves(comm.rank), total),
@@ -78,6 +86,29 @@ def check_torch(comm):
     ]:
         check_refused(advice, comm.all_gather, x)
         check_refused(advice, comm.all_reduce, x)
+    check_tensors_without_memory(comm)
+
+
+def check_tensors_without_memory(comm):
+    """Reading one would give arbitrary values, or crash."""
+    import torch
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    from hcomm.torch._tensors import view as view_for_backend
+
+    def resized(tensor, size_bytes):
+        tensor.untyped_storage().resize_(size_bytes)
+        return tensor
+
+    for advice, x in [
+        ("resize its storage", resized(torch.ones(4), 0)),
+        ("freed or shrunk", resized(torch.ones(4)[1:], 0)),
+        ("freed or shrunk", resized(torch.ones(4)[::3], 12)),
+        ("plain tensor", TwoTensor(torch.ones(4), torch.ones(4))[1:]),
+        ("plain tensor", torch._efficientzerotensor(4)),
+    ]:
+        check_refused(advice, comm.all_gather, x)
+        check_refused(advice, view_for_backend, x)
 
 
 def check_pandas(comm):

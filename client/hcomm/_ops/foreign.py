@@ -47,6 +47,23 @@ def is_immutable(value: Any) -> bool:
     return (library := _library_of(value)) is not None and not library.is_writable
 
 
+def check_tensor_memory(tensor: Any, name: str) -> None:
+    """Refuses a dense torch tensor whose elements are not all in its storage. torch's DLPack export does not check."""
+    if not tensor.numel():
+        return
+    offset = tensor.storage_offset()
+    if address := tensor.data_ptr():
+        last = offset + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+        if (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
+            raise InvalidArgumentError(f"{name}'s storage has been freed or shrunk; resize it before the call")
+    # A subclass that only wraps other tensors has a storage of the right size at address 0.
+    if address in (0, offset * tensor.itemsize):
+        raise NotSupportedError(
+            f"{name}, a {type(tensor).__name__}, has no memory of its own; pass a plain tensor, such as the one that "
+            "it wraps, or resize its storage if that has been freed"
+        )
+
+
 def _library_of(value: Any) -> _Library | None:
     for library in _LIBRARIES:
         module = sys.modules.get(library.module)
@@ -82,10 +99,7 @@ def _from_torch(torch: Any, tensor: Any, name: str) -> Array:
     ):
         if is_refused:
             raise NotSupportedError(f"{name} {what}; pass {name}.{remedy}")
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
-        raise NotSupportedError(
-            f"{name} is a {type(tensor).__name__}, whose values are not in its own memory; pass a plain tensor"
-        )
+    check_tensor_memory(tensor, name)
     if tensor.dtype == torch.bfloat16:  # NumPy's DLPack does not know it.
         return _from_protocols(tensor.view(torch.int16), name).view(find_dtype("bfloat16"))
     return _from_protocols(tensor, name)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from hcomm._ops.foreign import check_tensor_memory
 from hcomm_proto.dtypes import Array, DType, find_dtype
-from hcomm_proto.errors import InvalidArgumentError, NotSupportedError
+from hcomm_proto.errors import NotSupportedError
 
 _SHARED_NAMES = ["bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"]
 _SHARED_NAMES += [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
@@ -29,15 +30,8 @@ def view(tensor: Any) -> Array:
         raise NotSupportedError(f"hcomm takes dense CPU tensors, and this one is {kind}; pass .cpu() or .to_dense()")
     if not tensor.numel():
         return np.empty(tuple(tensor.shape), _element_type(tensor.dtype))
-    if not (address := tensor.data_ptr()):
-        raise NotSupportedError(
-            f"this {type(tensor).__name__} has no memory of its own; pass the tensor that it wraps, or resize its "
-            "storage if that has been freed"
-        )
-    last = tensor.storage_offset() + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    if (last + 1) * tensor.itemsize > tensor.untyped_storage().nbytes():
-        raise InvalidArgumentError("this tensor's storage has been freed or shrunk; resize it before the call")
-    return _array_at(address, tensor.dtype, tensor.shape, tensor.stride())
+    check_tensor_memory(tensor, "this tensor")
+    return _array_at(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
 
 
 def plain_view(tensor: Any) -> Array | None:
