@@ -5,14 +5,13 @@ call would stand still for as long as another thread held that.
 """
 
 import dataclasses
-import os
-import threading
 import time
 import weakref
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from hcomm_proto import clock
+from hcomm_proto.locks import process_lock
 from hcomm_service.engine.context import FIRST_STALL_REPORT_S, Context, Trouble
 
 
@@ -31,7 +30,7 @@ class Watched(Protocol):
 
 # Every lane of this process, with its communicator's context.
 _lanes: weakref.WeakKeyDictionary[Watched, weakref.ref[Context]] = weakref.WeakKeyDictionary()
-_lanes_lock = threading.RLock()
+_lanes_lock = process_lock()
 
 
 def waited_since_s(start_ns: int) -> float:
@@ -84,11 +83,3 @@ class StallWatch:
             if waited_s < report_s:
                 pause_s = min(pause_s, report_s - waited_s)
         return pause_s
-
-
-def _renew_lock() -> None:
-    global _lanes_lock
-    _lanes_lock = threading.RLock()  # The thread that holds it may not exist in a forked child.
-
-
-os.register_at_fork(after_in_child=_renew_lock)

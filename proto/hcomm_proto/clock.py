@@ -7,16 +7,16 @@ so a pause is found as a long gap between two readings. That works only while so
 """
 
 import collections
-import os
-import threading
 import time
 from collections.abc import Callable
+
+from hcomm_proto.locks import process_lock
 
 TICK_S = 0.2
 _GAP_S_MAX = 0.5
 _PAUSES_KEPT = 1024
 
-_lock = threading.RLock()  # A signal handler may read the clock while the interrupted code is doing so.
+_lock = process_lock()  # A signal handler may read the clock while the interrupted code is doing so.
 _read_at_s = time.monotonic()
 _paused_s = 0.0
 # The start and the end of each of the latest pauses, on the monotonic clock.
@@ -48,11 +48,3 @@ def paused_since_s(start_s: float) -> float:
     with _lock:
         running_s()
         return sum(end_s - max(begin_s, start_s) for begin_s, end_s in _pauses.copy() if end_s > start_s)
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()
-
-
-os.register_at_fork(after_in_child=_renew_lock)

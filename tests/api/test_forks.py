@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import grpc
@@ -16,6 +17,7 @@ import trustme
 
 import hcomm
 from harness import DEADLINE_S, Checker, Setup, raises, setups
+from hcomm_proto.locks import process_lock
 
 FORK = multiprocessing.get_context("fork")
 
@@ -168,3 +170,14 @@ def fork_to_be_refused(comm, extension, cause):
 def test_a_child_that_cannot_have_its_own_grpc_is_refused(cluster, tmp_path, code, cause):
     (extension := tmp_path / "cygrpc.so").write_bytes(code)
     assert cluster.run(fork_to_be_refused, Setup(1), extension, cause) == [0]
+
+
+def fork_while_a_thread_holds_a_lock_of_the_process():
+    lock = process_lock()
+    with ThreadPoolExecutor(1) as holder:
+        holder.submit(lock.acquire).result()
+        return exit_code(start(lambda: sys.exit(not lock.acquire(blocking=False)))), lock.acquire(blocking=False)
+
+
+def test_a_lock_of_the_process_is_free_in_the_child_and_still_held_in_the_parent(cluster):
+    assert cluster.call(fork_while_a_thread_holds_a_lock_of_the_process) == (0, False)

@@ -14,7 +14,7 @@ ROOTS = {"hcomm_proto": "proto", "hcomm_service": ".", "hcomm": "client"}
 LAYERS = {
     package: names.split()
     for package, names in {
-        "hcomm_proto": """v1 errors interrupts limits clock garbage resources threads ops dtypes ipc net config
+        "hcomm_proto": """v1 errors interrupts limits locks clock garbage resources threads ops dtypes ipc net config
             root_info topology collective session __init__""",
         "hcomm_service": """algorithms links engine loop tasks net bootstrap health reconfiguration membership
             observability endpoints epochs daemon frontend embedded server __init__""",

@@ -40,6 +40,7 @@ from hcomm_proto.ipc.packets import PacketSocket
 from hcomm_proto.ipc.regions import Region, mapped_only
 from hcomm_proto.ipc.ring import RingEnd, create_ring
 from hcomm_proto.limits import DATA_PROTOCOL_VERSION, PROTOCOL_VERSION, REASON_CHARS_MAX
+from hcomm_proto.locks import process_lock
 from hcomm_proto.net import rpc
 from hcomm_proto.resources import (
     STARTING_DESCRIPTORS,
@@ -60,7 +61,7 @@ _LEASE_END_WAIT_S = 1.0
 _ABORT_SILENCE_S_MAX = 2.0
 
 # Many threads that checked at once, as in `comm_init_all`, would themselves use the descriptors up.
-_checking_descriptors = threading.RLock()
+_checking_descriptors = process_lock()
 
 
 class RemoteDaemon:
@@ -392,11 +393,3 @@ class RemoteSession:
         self._ended.set()
         for pipe in list(self._pipes):
             pipe.stop_receiving()
-
-
-def _renew_lock() -> None:
-    global _checking_descriptors
-    _checking_descriptors = threading.RLock()  # The thread that holds it may not exist in a forked child.
-
-
-os.register_at_fork(after_in_child=_renew_lock)

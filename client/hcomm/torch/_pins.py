@@ -5,18 +5,18 @@ storage hands its memory to a private one, and keeps a pointer that it does not 
 storage.
 """
 
-import os
-import threading
 from typing import Any
 
 import torch
+
+from hcomm_proto.locks import process_lock
 
 _CPU = torch.device("cpu")
 _storage_at = torch._C._construct_storage_from_data_pointer  # noqa: SLF001
 _swap_memory = torch.UntypedStorage._swap_data_ptr_
 
 # The garbage collector can finalise a `Work`, and so unpin, on a thread that holds the lock.
-_lock = threading.RLock()
+_lock = process_lock()
 # For each pinned storage, by its id: the owner of its memory, once for each call that uses it.
 _owners: dict[int, list[Any]] = {}
 
@@ -50,11 +50,3 @@ def unpin_all(storages: list[Any]) -> None:
     with _lock:
         while storages:
             unpin(storages.pop())
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.RLock()  # The thread that holds it may not exist in a forked child.
-
-
-os.register_at_fork(after_in_child=_renew_lock)

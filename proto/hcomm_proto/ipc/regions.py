@@ -12,7 +12,6 @@ import re
 import socket
 import struct
 import termios
-import threading
 import weakref
 from contextlib import suppress
 from functools import partial
@@ -23,6 +22,7 @@ import numpy as np
 from hcomm_proto.dtypes import Array
 from hcomm_proto.errors import HcommError
 from hcomm_proto.ipc import region_table
+from hcomm_proto.locks import process_lock
 
 # Python's own mmap would hold a second descriptor for every mapping.
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -39,7 +39,7 @@ _F_SEAL_SHRINK, _F_SEAL_GROW = 2, 4
 
 _region_ids = itertools.count(1)
 _lendable: "weakref.WeakValueDictionary[int, Region]" = weakref.WeakValueDictionary()
-_withdrawing = threading.RLock()
+_withdrawing = process_lock()
 
 
 def new_memfd(name: str) -> int:
@@ -272,11 +272,3 @@ class RegionImporter:
     def _drop(self, region_id: int) -> None:
         self.table.discard(region_id)
         self._arrays.pop(region_id, None)
-
-
-def _renew_lock() -> None:
-    global _withdrawing
-    _withdrawing = threading.RLock()  # The thread that holds it may not exist in a forked child.
-
-
-os.register_at_fork(after_in_child=_renew_lock)
