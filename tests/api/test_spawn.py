@@ -133,6 +133,37 @@ def test_bad_arguments_and_results_are_refused():
         spawn(lambda comm: threading.Lock(), 1)
 
 
+SENDS_ITS_OWN_CLASSES = """
+import dataclasses, enum, functools, hcomm
+class Point: pass
+earlier = Point()
+class Color(enum.Enum):
+    RED = 1
+@dataclasses.dataclass
+class Point:
+    x: int
+def double(x): return 2 * x
+def run():
+    class Local(int): pass
+    def work(unused, comm):
+        return comm.all_gather_object((Point(comm.rank), Color.RED, Local(7), double))[1 - comm.rank], earlier
+    (point, color, local, function), _ = hcomm.spawn(functools.partial(work, None), 2)[0]
+    print(point == Point(1), color is Color.RED, type(local) is Local, function(4))
+run()
+"""
+LOADS_BY_PATH = """
+import sys, types
+module = sys.modules["by.path"] = types.ModuleType("by.path")
+exec(sys.argv[1], vars(module))
+"""
+
+
+@pytest.mark.parametrize("loader", [[], [LOADS_BY_PATH]], ids=["__main__", "loaded by path"])
+def test_ranks_send_each_other_objects_of_classes_that_they_could_not_import(cluster, loader):
+    process = cluster.python("-c", *loader, SENDS_ITS_OWN_CLASSES)
+    assert (process.wait(), process.stdout) == (0, "True True True 8\n"), process.stderr
+
+
 def test_a_module_that_ranks_cannot_import_is_sent_and_one_that_spawns_on_import_is_refused(cluster, tmp_path):
     (tmp_path / "eager.py").write_text("from hcomm import spawn\ndef work(comm): pass\nspawn(work, 1)\n")
     (script := tmp_path / "script.py").write_text(

@@ -13,6 +13,7 @@ import cloudpickle
 
 from hcomm._communicator import Communicator
 from hcomm._init.api import comm_init_root_info, get_root_info
+from hcomm._spawn.calls import load_call
 from hcomm._spawn.messages import Failure, Task
 from hcomm_proto.errors import InvalidArgumentError, PeerLostError
 
@@ -72,7 +73,7 @@ def _load(pickled_call: bytes) -> Any:
     global is_loading
     is_loading = True
     try:
-        return pickle.loads(pickled_call)
+        return load_call(pickled_call)
     finally:
         is_loading = False
 
