@@ -50,11 +50,6 @@ class Store(dist.Store):  # type: ignore[misc]
             self._raise_if_broken()
         return are_set
 
-    def set_timeout(self, timeout: datetime.timedelta) -> None:
-        super().set_timeout(timeout)
-        if "_connected" in vars(self):
-            self._connected.set_timeout(timeout)
-
     def clone(self) -> "Store":
         return self
 
@@ -78,7 +73,12 @@ class Store(dist.Store):  # type: ignore[misc]
 
 
 def _delegating(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self._connected, name)(*args)
+    def call(self: Any, *args: Any) -> Any:
+        # Overriding `set_timeout` would not do: the `PrefixStore` that torch puts in front calls only the base's.
+        self._connected.set_timeout(self.timeout)
+        return getattr(self._connected, name)(*args)
+
+    return call
 
 
 for _name in _METHODS.split():

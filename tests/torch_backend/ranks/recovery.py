@@ -92,6 +92,16 @@ def lose_the_host_of_the_store(name):
     with raises(hcomm.InvalidArgumentError, "no such group"):
         communicator(pair)
     check_world(name, [1, 2, 3, 4, 5], [1, 2, 3, 4, 5], backend="gloo")
+    shorten_the_timeout_of_the_connected_store()
+
+
+def shorten_the_timeout_of_the_connected_store():
+    store = dist.distributed_c10d._get_default_store()
+    assert not store.check(["never set"])
+    store.set_timeout(datetime.timedelta(milliseconds=50))
+    with raises(dist.DistStoreError, "after 50 ?ms"):
+        store.get("never set")
+    store.set_timeout(TIMEOUT)
 
 
 def lose_a_rank_of_a_subgroup(name):
