@@ -34,6 +34,9 @@ async def use_as_tasks(comm):
     assert await asyncio.wait(pending) == ({late}, set())
     assert [got.value for got in await asyncio.gather(*runners, late)] == ["late"] * 3
     assert isinstance(late, hcomm.Work) and late.wait().value == "late"
+    with pytest.raises(TypeError, match="ensure_future takes it"):
+        await asyncio.create_task(soon)
+    assert await asyncio.ensure_future(soon) == 13
 
     with raises(hcomm.CommTimeoutError):
         await asyncio.create_task(comm.recv_object(timeout=0.01))

@@ -171,4 +171,10 @@ def _schedule_all(callbacks: list[tuple[object, Callable[[], object]]]) -> None:
 @cache
 def _without_close(kind: type) -> Any:
     """The subclass that is no coroutine. It keeps `send` and `throw`, for a task that is running it already."""
-    return type(kind.__name__, (kind,), {"close": None, "__module__": kind.__module__, "__doc__": kind.__doc__})
+    members = {"close": None, "__repr__": _repr_with_advice, "__module__": kind.__module__, "__doc__": kind.__doc__}
+    return type(kind.__name__, (kind,), members)
+
+
+def _repr_with_advice(hashed: object) -> str:
+    """This is all that `create_task` shows of an object that it refuses."""
+    return f"{object.__repr__(hashed)[:-1]}, hashed: asyncio.ensure_future takes it, but create_task does not>"
