@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 
-from benchmarks import busy, delay_line, floors, job, libraries, mpi, report, speed, targets, timing
+from benchmarks import busy, delay_line, everyday, floors, job, libraries, mpi, report, speed, targets, timing
 from benchmarks.contenders import DTYPES, OPERATIONS, PATHS, PEERS, SIZES, Cell, Target
 from hcomm.cli.workload import Workload
 from hcomm_proto.dtypes import find_dtype
@@ -196,6 +196,12 @@ def test_compare_runs_the_other_checkouts_code(tmp_path):
         file.write("open('imported', 'w').close()\n")
     output = output_of("compare", tmp_path, "--path", "shm", "--op", "all_reduce", "--size", "8", "--turns", "1")
     assert "µs there" in output and (tmp_path / "imported").exists()
+
+
+def test_everyday_checks_the_result_of_every_task():
+    with job.started(PATHS["shm"], 2) as started:
+        for name in everyday.TASKS:
+            assert [is_right for _, is_right in started.call(everyday.take_turn, name, 1)] == [True, True], name
 
 
 def test_join():
