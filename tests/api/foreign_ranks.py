@@ -140,11 +140,13 @@ def check_pyarrow(comm):
     check_arrives(comm, lambda r: pa.array([None, *row(r)])[1:], row)
     check_arrives(comm, lambda r: pa.chunked_array([row(r)[:2], row(r)[2:]]), row)
     check_arrives(comm, lambda r: pa.array(row(r) % 3 == 0)[1:], lambda r: (row(r) % 3 == 0)[1:])
+    check_arrives(comm, lambda r: pa.FixedShapeTensorArray.from_numpy_ndarray(grid(r))[1:], lambda r: grid(r)[1:])
     check_immutable(comm, pa.array(row(comm.rank)))
     check_immutable(comm, pa.chunked_array([[1], [comm.rank]]))
     for advice, x in [
         ("fill_null", pa.array([1, None])),
         ("fill_null", pa.chunked_array([[1.5], [None, 2.5]])),
+        ("fill_null", pa.array([[1, None]], pa.fixed_shape_tensor(pa.int64(), [2]))),
         ("object", pa.array(["a"])),
         ("object", pa.DictionaryArray.from_arrays([0, 1], [1, None])),
         ("object", pa.array([1], pa.timestamp("s", "UTC"))),

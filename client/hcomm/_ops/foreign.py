@@ -130,6 +130,10 @@ def _from_pandas(pandas: Any, data: Any, name: str) -> Array:
 def _from_arrow(arrow: Any, array: Any, name: str) -> Array:
     if array.null_count:
         raise _has_nulls(name, "fill_null")
+    if type(array) is getattr(arrow, "FixedShapeTensorArray", None):
+        if array.storage.flatten().null_count:  # Its DLPack export would send arbitrary values for them.
+            raise _has_nulls(name, "storage.flatten().fill_null")
+        return _from_protocols(array, name)
     if not arrow.types.is_primitive(array.type) or getattr(array.type, "tz", None):
         raise _no_numpy_dtype(name, array.type)
     return np.asarray(array)
