@@ -1,5 +1,6 @@
 """`spawn`, from a test, a script and a notebook."""
 
+import asyncio
 import os
 import signal
 import sys
@@ -121,6 +122,8 @@ def test_a_rank_that_ends_with_no_exception_to_pass_on_is_named(end, error_type,
 def test_bad_arguments_and_results_are_refused():
     with raises(hcomm.InvalidArgumentError, "callable"):
         spawn(2, print)
+    with raises(hcomm.InvalidArgumentError, "async def"):
+        spawn(asyncio.sleep, 2)
     with raises(hcomm.InvalidArgumentError, "n_ranks"):
         spawn(print, 1.5)
     with pytest.raises(hcomm.InvalidArgumentError):

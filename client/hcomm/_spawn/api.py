@@ -1,6 +1,7 @@
 """`spawn` itself: it sends the function, and makes results or one error of the ranks' outcomes."""
 
 import contextlib
+import inspect
 import pickle
 import signal
 from collections.abc import Callable
@@ -44,6 +45,8 @@ def spawn(function: Callable[..., T], n_ranks: int, *args: Any, config: Config |
     """
     if not callable(function):
         raise InvalidArgumentError(f"function must be callable, not {type(function).__name__}; it comes before n_ranks")
+    if inspect.iscoroutinefunction(function):
+        raise InvalidArgumentError("function is an `async def`; pass a plain one, which may call asyncio.run")
     size = checked_integer(n_ranks, "n_ranks")
     check_place(0, size)
     Settings.resolve(config)
