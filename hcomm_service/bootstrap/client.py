@@ -13,7 +13,7 @@ from hcomm_proto.net import auth, rpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership, VoteReply, VoteRequest
 from hcomm_proto.v1.rendezvous_pb2_grpc import RendezvousStub
 from hcomm_service.bootstrap.round_trips import with_round_trip
-from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of
+from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of, reply_to
 
 T = TypeVar("T")
 
@@ -68,7 +68,9 @@ class RendezvousClient:
 
     async def vote(self, callee: Callee, request: VoteRequest) -> VoteReply:
         """Sends one Paxos message, or a probe."""
-        reply: VoteReply = await _call(callee, VOTE_METHOD, lambda stub, proof: stub.Vote(request, metadata=proof))
+        reply: VoteReply = await _call(
+            callee, VOTE_METHOD, lambda stub, proof: reply_to(stub.Vote(request, metadata=proof))
+        )
         if any(each.membership and not is_sealed(callee.secret, each) for each in (reply.accepted, reply.decided)):
             raise AbsentError("whatever answers there does not know the secret")
         return reply

@@ -24,7 +24,7 @@ from hcomm_service.bootstrap.rendezvous import group_ranks, odd_ones_out
 from hcomm_service.engine.context import Symptom, Trouble
 from hcomm_service.health import chains
 from hcomm_service.health.liveness import Liveness
-from hcomm_service.net.dialing import CALL_FAILURES
+from hcomm_service.net.dialing import CALL_FAILURES, reply_to
 
 INSPECT_METHOD = "/hcomm.v1.Peer/Inspect"
 _ANSWER_S = 0.5
@@ -94,7 +94,8 @@ class Diagnosis:
                         asyncio.timeout(_ANSWER_S),
                         self._peers.callee(rank).call(INSPECT_METHOD) as (channel, metadata),
                     ):
-                        report: RankReport = await peer_pb2_grpc.PeerStub(channel).Inspect(request, metadata=metadata)
+                        stub = peer_pb2_grpc.PeerStub(channel)
+                        report: RankReport = await reply_to(stub.Inspect(request, metadata=metadata))
                         return report
                 except CALL_FAILURES as failure:
                     if classify(failure) is not TransportFailure.HUNG_UP:  # A reset must not get a rank blamed.

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Sequence
 from hcomm_proto.v1.peer_pb2 import ExchangeReply, ExchangeRequest, News, Notice, WatchRequest
 from hcomm_proto.v1.peer_pb2_grpc import PeerStub
 from hcomm_service.bootstrap.peers import Peers
+from hcomm_service.net.dialing import reply_to
 
 WATCH_METHOD = "/hcomm.v1.Peer/Watch"
 EXCHANGE_METHOD = "/hcomm.v1.Peer/Exchange"
@@ -43,5 +44,5 @@ class PeerClient:
         """Gives `notices` to the peer's `Liveness.exchange`, and returns those that it has besides."""
         request = ExchangeRequest(stamp=self._peers.membership.stamp, notices=notices)
         async with self._peers.callee(peer).call(EXCHANGE_METHOD) as (channel, metadata):
-            reply: ExchangeReply = await PeerStub(channel).Exchange(request, metadata=metadata)
+            reply: ExchangeReply = await reply_to(PeerStub(channel).Exchange(request, metadata=metadata))
         return reply.notices

@@ -8,7 +8,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import grpc
 
@@ -21,6 +21,8 @@ from hcomm_proto.net import certificates, rpc
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import Tls
 from hcomm_service.tasks import cancel_all, first_result
+
+T = TypeVar("T")
 
 # The exceptions that a call to another daemon can fail with.
 CALL_FAILURES = (grpc.aio.AioRpcError, OSError)
@@ -60,9 +62,7 @@ class Callee:
         Calls on it fail if the callee is silent for `silence_s`, which defaults to `liveness_timeout`.
         """
         async with self._channel(silence_s or self.settings.liveness_timeout) as channel:
-            check = _check_health(channel)
-            await check
-            yield channel, rpc.proof_metadata(await check.trailing_metadata(), self.secret, method, self.scope)
+            yield channel, rpc.proof_metadata(await _check_health(channel), self.secret, method, self.scope)
 
     async def probe(self) -> None:
         """Returns once the callee's process has answered a new connection. That does not need its GIL."""
@@ -196,9 +196,26 @@ class Redials:
             await asyncio.sleep(_HANG_UP_PAUSE_S if hang_ups else _OUTAGE_PAUSE_S)
 
 
-def _check_health(channel: grpc.aio.Channel) -> "grpc.aio.UnaryUnaryCall[bytes, bytes]":
+async def reply_to(call: "grpc.aio.UnaryUnaryCall[Any, T]") -> T:
+    """Awaits a unary call. Use it in place of a bare `await`, which leaks the call's buffers if it is cancelled.
+
+    grpcio frees them in a task that `call.cancel()` ends too soon. Its private `_cancel` ends only the call.
+    """
+    replying = asyncio.ensure_future(call)
+    try:
+        await asyncio.wait([replying])
+    except asyncio.CancelledError:
+        getattr(call, "_cancel", lambda _: call.cancel())("its caller stopped waiting")
+        replying.add_done_callback(lambda _: replying.cancelled() or replying.exception())  # Or asyncio would log it.
+        raise
+    return replying.result()
+
+
+async def _check_health(channel: grpc.aio.Channel) -> grpc.aio.Metadata:
+    """Returns the reply's trailing metadata, which has the callee's challenge."""
     health: grpc.aio.UnaryUnaryMultiCallable[bytes, bytes] = channel.unary_unary(rpc.HEALTH_METHOD)
-    return health(b"")
+    await reply_to(check := health(b""))
+    return await check.trailing_metadata()
 
 
 def is_answer(failure: BaseException) -> bool:

@@ -1,0 +1,100 @@
+"""The two ways in which each fault could leave memory behind. `make chaos` checks the sum over many faults."""
+
+import asyncio
+import ctypes
+import gc
+import platform
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import psutil
+import pytest
+
+from hcomm_proto import garbage
+from hcomm_service.net.dialing import reply_to
+
+pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep freed pages")
+
+MIB = 1 << 20
+
+
+def private_bytes():
+    """From `smaps`, which is exact, unlike the kernel's running count."""
+    return sum(each.anonymous for each in psutil.Process().memory_maps())
+
+
+def release_after_another_thread():
+    """Returns how many bytes were released, and whether the blocks that are still in use kept their contents."""
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    small_bytes, large_bytes = 900, 60_000
+
+    def filled(size_bytes):
+        return ctypes.memset(libc.malloc(size_bytes), 7, size_bytes)
+
+    def read_a_burst():
+        handed_over, kept = filled(small_bytes), [filled(large_bytes) for _ in range(8)]
+        for block in [filled(large_bytes) for _ in range(30)] + kept[1:4]:
+            libc.free(block)
+        return handed_over, kept[:1] + kept[4:]
+
+    libc.free(libc.malloc(16 * MIB))  # After any large array, glibc stops trimming arenas by itself.
+    with ThreadPoolExecutor(1) as pool:
+        handed_over, kept = pool.submit(read_a_burst).result()
+        private_bytes()  # Its own first allocations must not count.
+        libc.malloc_trim(0)
+        before = private_bytes()
+        for _ in range(7):  # Makes room in this thread's cache.
+            libc.malloc(small_bytes)
+        libc.free(handed_over)
+        garbage.release_free_pages()
+        released_bytes = before - private_bytes()
+    return released_bytes, all(ctypes.string_at(block, large_bytes) == b"\7" * large_bytes for block in kept)
+
+
+def test_pages_that_another_thread_has_freed_are_released_and_no_others(cluster):
+    released_bytes, is_intact = cluster.call(release_after_another_thread, fresh=True)
+    assert released_bytes > MIB
+    assert is_intact
+
+
+async def abandon_calls():
+    """Returns how much this process grew in 200 calls with 64 KiB of metadata, cancelled while the server had them."""
+    events = asyncio.Queue()
+
+    async def never_answer(request, context):
+        try:
+            events.put_nowait("began")
+            await asyncio.Event().wait()
+        finally:
+            events.put_nowait("ended")
+
+    server = grpc.aio.server(options=[("grpc.max_metadata_size", MIB)])
+    handlers = {"Call": grpc.unary_unary_rpc_method_handler(never_answer)}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Silent", handlers)])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    levels_bytes = []
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        for count in (10, 200):
+            for _ in range(count):
+                call = channel.unary_unary("/Silent/Call")(b"", metadata=[("padding", "x" * (MIB // 16))])
+                waiting = asyncio.create_task(reply_to(call))
+                assert await events.get() == "began"
+                waiting.cancel()
+                await asyncio.wait([waiting])
+                assert waiting.cancelled()
+                assert await events.get() == "ended"
+            gc.collect()
+            garbage.release_free_pages()
+            levels_bytes.append(private_bytes())
+    await server.stop(None)
+    return levels_bytes[1] - levels_bytes[0]
+
+
+def run_abandoned_calls():
+    return asyncio.run(abandon_calls())
+
+
+def test_a_cancelled_call_ends_at_its_callee_and_leaves_no_buffer(cluster):
+    assert cluster.call(run_abandoned_calls, fresh=True) < 5 * MIB
