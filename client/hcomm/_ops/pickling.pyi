@@ -1,5 +1,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+__pyx_capi__: dict[str, object]
+
 def pickled(obj: Any, name: str) -> bytes | list[bytes | memoryview]: ...
 def unpickled(data: Any, apart: Sequence[Any] | None, sender: int) -> Any: ...

@@ -29,17 +29,21 @@ cdef class Writer:
     """A pickler and what it writes. Making one takes longer than pickling a small object, so it is used again."""
 
     cdef object dump, clear_memo
-    cdef list pieces, apart
+    # A short pickle is written as one piece, which then needs no list.
+    cdef bytes last_piece
+    cdef list earlier_pieces, apart
     # The `PickleBuffer` of the large array that is being pickled.
     cdef object array_buffer
 
     def __init__(self):
         pickler = _Pickler(SimpleNamespace(write=self.write), PROTOCOL, buffer_callback=self.is_kept_inside)
         pickler.reducer_override = self.reduce_large_array
-        self.dump, self.clear_memo, self.pieces, self.apart = pickler.dump, pickler.clear_memo, [], []
+        self.dump, self.clear_memo, self.earlier_pieces, self.apart = pickler.dump, pickler.clear_memo, [], []
 
     def write(self, piece, /):
-        self.pieces.append(piece if type(piece) is bytes else pickle.PickleBuffer(piece).raw().tobytes())
+        if self.last_piece is not None:
+            self.earlier_pieces.append(self.last_piece)
+        self.last_piece = piece if type(piece) is bytes else pickle.PickleBuffer(piece).raw().tobytes()
 
     def reduce_large_array(self, obj, /):
         """Reduces it as pickle would, to learn which buffer is its own."""
@@ -76,17 +80,17 @@ cpdef pickled(obj, str name):
         writer = Writer()
     try:
         writer.dump(obj)
-        data = writer.pieces.pop() if len(writer.pieces) == 1 else b"".join(writer.pieces)
+        data = b"".join([*writer.earlier_pieces, writer.last_piece]) if writer.earlier_pieces else writer.last_piece
     except BaseException as error:
         writer.close()
         if not isinstance(error, Exception):
             raise
         raise InvalidArgumentError(f"{name}, a {type(obj).__name__}, cannot be pickled: {error}") from error
-    if writer.array_buffer is not None or writer.pieces or len(<bytes>data) > REUSED_BYTES_MAX:
+    if writer.array_buffer is not None or writer.earlier_pieces or len(<bytes>data) > REUSED_BYTES_MAX:
         writer.close()
         return [data, *writer.apart] if writer.apart else data
     writer.clear_memo()
-    idle_writer = writer
+    writer.last_piece, idle_writer = None, writer
     return data
 
 

@@ -9,11 +9,13 @@ from cpython.object cimport PyTypeObject
 from cpython.ref cimport Py_INCREF, PyObject
 from cpython.tuple cimport PyTuple_SET_ITEM
 from libc.stdint cimport INT64_MIN, int64_t, uint32_t
+from libc.stdlib cimport free
+from libc.string cimport memset
 
 from hcomm._ops.pickling cimport pickled, unpickled
 from hcomm._streams.runner cimport Runner
 from hcomm_proto.collective.lane cimport timeout_to_ns
-from hcomm_proto.ipc.sync cimport Word, add, load
+from hcomm_proto.ipc.sync cimport Word, add, load, store
 from hcomm_service.engine.p2p.request cimport ANY_PEER, DONE, Request, set_dtype
 from hcomm_service.engine.p2p.transfer_lane cimport Batch, TransferLane, init_batch, new_batch
 
@@ -52,6 +54,8 @@ cdef KnownDtype last_dtype = KnownDtype()
 cdef KnownDtype object_dtype = KnownDtype()
 object_dtype.name = OBJECT_DTYPE
 set_dtype(&object_dtype.blank, object_dtype.name)
+# The batch of the last object, for the next one. It is None while in use.
+cdef Batch spare_batch = None
 
 
 def blocking(prepare):
@@ -85,10 +89,11 @@ def blocking_object(prepare):
         # Pickling runs the user's code, which may do anything.
         if type(parts) is not bytes or runner.open_mailbox() is not batch._lane:
             return runner.transfer(object_transfers.send_pickled(parts, dst, tag, timeout))
-        batch.owners.append(parts)
+        batch.owners[0] = parts
         batch.requests.data, batch.requests.size_bytes = <bytes>parts, len(<bytes>parts)
         batch._lane.run(batch)
-        return _result(batch._lane, batch.requests)
+        _result(batch._lane, batch.requests)
+        _keep_as_spare(batch)
 
     def recv_object(self, /, src=None, *, tag=0, timeout=None):
         cdef Runner runner = self._queue
@@ -101,9 +106,11 @@ def blocking_object(prepare):
         message = batch.received(request)
         if message is None:
             raise object_transfers.dropped_error(self._place, sender, request.size_bytes)
-        if type(message) is bytes and request.size_bytes and request.data[0]:
-            return _new_received(unpickled(message, None, sender), sender, request.tag)
-        return _new_received(unpacked(message, sender), sender, request.tag)
+        tag = request.tag
+        _keep_as_spare(batch)
+        if type(message) is bytes and len(<bytes>message) and (<const char*><bytes>message)[0]:
+            return _new_received(unpickled(message, None, sender), sender, tag)
+        return _new_received(unpacked(message, sender), sender, tag)
 
     return send_object if prepare is object_transfers.send_object else recv_object
 
@@ -206,14 +213,31 @@ cdef _new_received(value, sender, tag):
 
 cdef Batch _object_batch(Runner runner, bint is_send, peer, tag, timeout):
     """Returns a batch of one request that has no data yet, or None."""
+    global spare_batch
     cdef TransferLane mailbox = runner.open_mailbox()
     if mailbox is None:
         return None
-    cdef Batch batch = new_batch(mailbox, 1, [object_dtype])
+    cdef Batch batch = spare_batch
+    spare_batch = None
+    if batch is None:
+        batch = new_batch(mailbox, 1, [None])
+    batch._lane = mailbox
     cdef Request* request = batch.requests
     request.signature, request.dtype_name = object_dtype.blank.signature, <PyObject*>object_dtype.name
     request.is_any_size = not is_send
     return batch if _address(batch, request, is_send, peer, tag, timeout) else None
+
+
+cdef _keep_as_spare(Batch batch):
+    """Makes a batch from `_object_batch` blank again. Its request must have succeeded."""
+    global spare_batch
+    if batch.requests.owns_data:
+        free(batch.requests.data)
+    memset(batch.requests, 0, sizeof(Request))
+    batch.requests.requester = <PyObject*>batch
+    store(&batch._unfinished_count, 1)
+    batch.owners[0] = batch._lane = batch._buffers = None
+    spare_batch = batch
 
 
 cdef Batch _parse_batch(TransferLane mailbox, tuple args, dict kwargs):
