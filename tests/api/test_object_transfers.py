@@ -210,6 +210,7 @@ def unpickle_what_waits(comm):
     assert first.wait().value == ("inner", threading.get_ident())
     assert first.exception() is None and first.wait() is first.wait()
     assert isinstance(hcomm.wait_any([failing]).exception(), hcomm.InvalidArgumentError)
+    comm.barrier()  # A receive from any rank fails once every other rank has left.
 
 
 @each_pair
