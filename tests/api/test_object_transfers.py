@@ -218,6 +218,40 @@ def test_a_queued_receive_is_unpickled_once_by_the_thread_that_asks_for_it(clust
     cluster.run(unpickle_what_waits, setup)
 
 
+interrupted_works = []
+
+
+def wait_for_own_receive():
+    """Does what a signal handler may do while its thread is unpickling."""
+    return interrupted_works.pop().wait().value if interrupted_works else ["value"]
+
+
+class WaitingForItself:
+    def __reduce__(self):
+        return wait_for_own_receive, ()
+
+
+def wait_within_a_wait(comm):
+    interrupted_works.append(work := comm.stream().recv_object(0))
+    comm.send_object(WaitingForItself(), 0)
+    assert work.wait(10) == (["value"], 0, 0)
+    assert work.wait() is work.wait()
+
+
+def test_a_queued_receive_may_be_waited_for_while_the_same_thread_unpickles_it(cluster):
+    cluster.run(wait_within_a_wait, Setup(1))
+
+
+def hash_what_is_received(comm):
+    comm.send_object("key", 0, tag=7)
+    assert comm.recv_object(tag=7) in {hcomm.Received("key", 0, 7)}
+
+
+def test_what_is_received_hashes_as_an_equal_tuple_does(cluster):
+    """From Python 3.14 on, a tuple stores its hash, which is wrong unless the tuple's constructor has run."""
+    cluster.run(hash_what_is_received, Setup(1))
+
+
 def receive_more_than_fits(comm):
     size_bytes = 128 << 20
     for receive in (comm.recv_object, lambda: comm.stream().recv_object().wait()):

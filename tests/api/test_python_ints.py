@@ -1,5 +1,6 @@
 """Reductions of Python ints give the exact result, or an error."""
 
+import enum
 import itertools
 import math
 import operator
@@ -90,6 +91,31 @@ def mix_kinds(comm):
 @each_hosting
 def test_ranks_may_mix_python_ints_with_int64_which_wraps(cluster, setup):
     cluster.run(mix_kinds, setup)
+
+
+def reduce_single_elements(comm):
+    size, is_root = comm.size, comm.rank == 0
+    assert comm.all_reduce(enum.IntEnum("Large", {"VALUE": 2**62}).VALUE) == size * 2**62
+
+    memory = np.full(24, 7, np.uint8)
+    unaligned = memory[3:11].view(np.int64)
+    unaligned[:] = -2
+    assert comm.all_reduce(unaligned).tolist() == [-2 * size]
+    assert set(memory[:3]) == set(memory[11:]) == {7}
+
+    row = comm.empty(7, np.int64)
+    with comm.plan("single elements") as plan:
+        plan.all_reduce(row[1:2], op="prod")
+        plan.scan(row[3:4], op="prod", exclusive=True)
+        plan.reduce(row[5:6])
+        row[:] = 5
+        plan.run()
+    assert row.tolist() == [5, 5**size, 5, 5**comm.rank, 5, 5 * size if is_root else 5, 5]
+
+
+@each_hosting
+def test_one_int64_is_reduced_without_touching_the_bytes_beside_it(cluster, setup):
+    cluster.run(reduce_single_elements, setup)
 
 
 def add_to_an_int64(comm):

@@ -60,6 +60,8 @@ def use_two_levels(comm):
             result = comm.reduce(everyone[rank].copy(), root=root)
             if rank == root:
                 assert_same(result, total)
+    assert comm.all_reduce(2**63) == comm.size * 2**63
+    assert comm.reduce(np.int64(-3), root=1) == (-3 * comm.size if comm.rank == 1 else None)
     ops = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
     return {comm.explain(op, 64 << 20).algorithm for op in ops}, comm.local_rank, comm.local_size
 

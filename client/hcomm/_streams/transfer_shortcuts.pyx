@@ -5,9 +5,7 @@ It refuses nothing itself. Anything that it does not recognise as right goes the
 
 cimport numpy as cnp
 from cpython.long cimport PyLong_AsLongLongAndOverflow
-from cpython.object cimport PyTypeObject
-from cpython.ref cimport Py_INCREF, PyObject
-from cpython.tuple cimport PyTuple_SET_ITEM
+from cpython.ref cimport PyObject
 from libc.stdint cimport INT64_MIN, int64_t, uint32_t
 from libc.stdlib cimport free
 from libc.string cimport memset
@@ -31,13 +29,12 @@ cnp.import_array()
 cdef extern from "numpy/arrayobject.h":
     void* PyArray_DESCR(cnp.ndarray array)
 
-cdef extern from "Python.h":
-    object PyType_GenericAlloc(PyTypeObject* type, Py_ssize_t item_count)
-
 cdef Py_ssize_t DTYPES_MAX = 256
 cdef size_t EAGER_BYTES_MAX = limits.EAGER_BYTES_MAX
 cdef uint32_t ENDED = 1, HAS_FUTURE = 2
 cdef object Send = transfers.Send, Recv = transfers.Recv, Received = object_transfers.Received
+# It makes a `Received` without running that class's constructor, which is Python code.
+cdef object new_tuple = tuple.__new__
 
 
 cdef class KnownDtype:
@@ -109,8 +106,8 @@ def blocking_object(prepare):
         tag = request.tag
         _keep_as_spare(batch)
         if type(message) is bytes and len(<bytes>message) and (<const char*><bytes>message)[0]:
-            return _new_received(unpickled(message, None, sender), sender, tag)
-        return _new_received(unpacked(message, sender), sender, tag)
+            return new_tuple(Received, (unpickled(message, None, sender), sender, tag))
+        return new_tuple(Received, (unpacked(message, sender), sender, tag))
 
     return send_object if prepare is object_transfers.send_object else recv_object
 
@@ -198,17 +195,6 @@ cdef Batch _parse_one(TransferLane mailbox, bint is_send, tuple args, dict kwarg
         return None
     cdef Batch batch = new_batch(mailbox, 1, [])
     return batch if _fill(batch, batch.requests, is_send, args[0], peer, tag, timeout) else None
-
-
-cdef _new_received(value, sender, tag):
-    """Returns `Received(value, sender, tag)`, without running its constructor, which is Python code."""
-    received = PyType_GenericAlloc(<PyTypeObject*>Received, 3)
-    cdef Py_ssize_t index = 0
-    for item in (value, sender, tag):
-        Py_INCREF(item)
-        PyTuple_SET_ITEM(received, index, item)
-        index += 1
-    return received
 
 
 cdef Batch _object_batch(Runner runner, bint is_send, peer, tag, timeout):

@@ -7,6 +7,7 @@ import numbers
 import threading
 import weakref
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -38,10 +39,12 @@ class Deferred(Generic[T]):
         """A future that is done. After Ctrl-C, the next call tries again."""
         with self._lock:
             if not self._outcome.done():
-                try:
-                    self._outcome.set_result(self._compute())
-                except Exception as error:
-                    self._outcome.set_exception(error)
+                # A signal handler on this thread may ask for it meanwhile. The outcome that the handler got stands.
+                with suppress(concurrent.futures.InvalidStateError):
+                    try:
+                        self._outcome.set_result(self._compute())
+                    except Exception as error:
+                        self._outcome.set_exception(error)
         return self._outcome
 
 
