@@ -6,7 +6,7 @@ from cpython.mem cimport PyMem_Free, PyMem_Malloc
 from cpython.memoryview cimport PyMemoryView_GET_BUFFER
 from libc.stdint cimport uint8_t, uint32_t, uintptr_t
 
-from hcomm_proto.dtypes import WIDE_NAME, reducible_dtype
+from hcomm_proto import dtypes
 
 
 cdef extern from "hcomm_service/engine/simd/kernel.h" nogil:
@@ -44,8 +44,8 @@ cdef class Kernel:
     """One reduction of one dtype. Without an instruction set, it takes the fastest that the CPU has."""
 
     def __cinit__(self, str dtype_name not None, str reduction not None, str instruction_set=None):
-        if dtype_name != WIDE_NAME:
-            reducible_dtype(dtype_name, reduction)
+        if dtype_name != dtypes.WIDE_NAME:
+            dtypes.reducible_dtype(dtype_name, reduction)
         names = instruction_sets()
         if instruction_set is None:
             instruction_set = names[0]
