@@ -3,7 +3,6 @@
 hcomm_service/frontend/transfer_frames.pxd has the protocol.
 """
 
-from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport uint8_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memcpy, memset
 
@@ -46,6 +45,7 @@ import copy as copying
 import threading
 
 from hcomm_proto import limits
+from hcomm_proto.collective.buffers import private_buffer
 from hcomm_proto.errors import HcommError, InvalidArgumentError, error_from_proto
 from hcomm_proto.ipc.regions import region_at
 from hcomm_proto.v1 import common_pb2
@@ -68,6 +68,8 @@ cdef class RingMailbox(TransferLane):
     cdef object _interruption
     cdef RingEnd _end
     cdef Link _link
+    # What owns the memory of the next three.
+    cdef list _tables
     # Requests by their number, and the numbers that are free again.
     cdef Request** _numbered
     cdef uint32_t* _free_numbers
@@ -81,12 +83,10 @@ cdef class RingMailbox(TransferLane):
 
     def __init__(self, pipe, RingEnd end not None, int size, share, owner):
         TransferLane.__init__(self, LinkGroup(0, 0, 1, limits.PIECE_BYTES, share=share, dial=None), size)
-        self._pipe, self._end, self._owner = pipe, end, owner
-        self._numbered = <Request**>PyMem_Calloc(NUMBERS_MAX, sizeof(Request*))
-        self._free_numbers = <uint32_t*>PyMem_Calloc(NUMBERS_MAX, sizeof(uint32_t))
-        self._is_placed = <uint8_t*>PyMem_Calloc(NUMBERS_MAX, sizeof(uint8_t))
-        if not (self._numbered and self._free_numbers and self._is_placed):
-            raise MemoryError
+        self._pipe, self._end, self._owner, self._tables = pipe, end, owner, []
+        self._numbered = <Request**>self._new_table(sizeof(Request*))
+        self._free_numbers = <uint32_t*>self._new_table(sizeof(uint32_t))
+        self._is_placed = <uint8_t*>self._new_table(sizeof(uint8_t))
         self._link = ShmLink(0, self.group, end)
         self.group.add(self._link)
         self.awaited_ring = self._link.ring
@@ -94,10 +94,10 @@ cdef class RingMailbox(TransferLane):
         init_list(&self._outflows)
         self.start_threads()
 
-    def __dealloc__(self):
-        PyMem_Free(self._numbered)
-        PyMem_Free(self._free_numbers)
-        PyMem_Free(self._is_placed)
+    cdef void* _new_table(self, size_t entry_bytes) except NULL:
+        """Zeros, with an entry for each number. Only the pages that are used take memory."""
+        self._tables.append(table := private_buffer(NUMBERS_MAX * entry_bytes))
+        return <void*><uintptr_t>table.ctypes.data
 
     def await_posted(self):
         """Blocks until the daemon has every request that was posted.
