@@ -62,7 +62,7 @@ class StreamPipe:
     def __init__(self, context: RpcContext) -> None:
         self._context = context
         self._loop = asyncio.get_running_loop()
-        self._stopped = False
+        self._stopped = self._is_closed = False
         self._loss: ClientGoneError | None = None
         self._reading: asyncio.Task[Any] | None = None
         self._writing: asyncio.Task[Any] | None = None
@@ -84,6 +84,11 @@ class StreamPipe:
         if self._reading:
             self._reading.cancel()
 
+    def close(self) -> None:
+        """Call it before the call's handler returns. grpcio leaks every message that is written after that, twice."""
+        self._is_closed = True
+        self.stop_receiving()
+
     def abandon(self, loss: ClientGoneError) -> None:
         """Gives up on a client whose call is still open: `send` stops waiting for it, and `receive` raises `loss`."""
         self._loss = loss
@@ -93,12 +98,17 @@ class StreamPipe:
 
     async def _write(self, message: Message) -> None:
         self._writing = asyncio.current_task()
-        if not self._loss:
+        if not self._loss and not self._is_closed:
             await self._context.write(message)
 
     async def _read(self) -> Any:
         self._reading = asyncio.current_task()
-        return None if self._stopped else await self._context.read()
+        # grpcio leaks a message whose read is cancelled as it arrives. So the read goes on, until the call ends.
+        return None if self._stopped else await asyncio.shield(self._read_unless_ended())
+
+    async def _read_unless_ended(self) -> Any:
+        with suppress(grpc.aio.BaseError):
+            return await self._context.read()
 
     def _on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         with suppress(concurrent.futures.CancelledError, grpc.aio.BaseError):  # The client has gone.

@@ -235,7 +235,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
             if error := await asyncio.shield(served):
                 raise error
         finally:
-            pipe.stop_receiving()
+            pipe.close()
 
     def _serve_memory_pipe(self, pipe: MemoryPipe) -> None:
         attachment = pb.Attachment()

@@ -1,21 +1,25 @@
-"""The two ways in which each fault could leave memory behind. `make chaos` checks the sum over many faults."""
+"""The ways in which each fault could leave memory behind. `make chaos` checks the sum over many faults."""
 
 import asyncio
 import ctypes
 import gc
 import platform
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 
 import grpc
 import psutil
 import pytest
 
 from hcomm_proto import garbage
+from hcomm_proto.v1.daemon_pb2 import CollectiveReply
+from hcomm_service.frontend.pipes import StreamPipe
 from hcomm_service.net.dialing import reply_to
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep freed pages")
 
 MIB = 1 << 20
+METHOD = "/Test/Call"
 
 
 def private_bytes():
@@ -58,8 +62,30 @@ def test_pages_that_another_thread_has_freed_are_released_and_no_others(cluster)
     assert is_intact
 
 
+async def growth_bytes(handler, make_call, count):
+    """How much this process grows in `count` runs of `make_call(channel)`, with `handler` serving METHOD."""
+    server = grpc.aio.server(options=[("grpc.max_metadata_size", MIB)])
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Test", {"Call": handler})])
+    port = server.add_insecure_port("127.0.0.1:0")
+    await server.start()
+    levels_bytes = []
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        for calls in (10, count):
+            for _ in range(calls):
+                await make_call(channel)
+            gc.collect()
+            garbage.release_free_pages()
+            levels_bytes.append(private_bytes())
+    await server.stop(None)
+    return levels_bytes[1] - levels_bytes[0]
+
+
+def run_in_a_loop(function):
+    return asyncio.run(function())
+
+
 async def abandon_calls():
-    """Returns how much this process grew in 200 calls with 64 KiB of metadata, cancelled while the server had them."""
+    """Makes calls with 64 KiB of metadata, and cancels each while the server has it."""
     events = asyncio.Queue()
 
     async def never_answer(request, context):
@@ -69,32 +95,64 @@ async def abandon_calls():
         finally:
             events.put_nowait("ended")
 
-    server = grpc.aio.server(options=[("grpc.max_metadata_size", MIB)])
-    handlers = {"Call": grpc.unary_unary_rpc_method_handler(never_answer)}
-    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Silent", handlers)])
-    port = server.add_insecure_port("127.0.0.1:0")
-    await server.start()
-    levels_bytes = []
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
-        for count in (10, 200):
-            for _ in range(count):
-                call = channel.unary_unary("/Silent/Call")(b"", metadata=[("padding", "x" * (MIB // 16))])
-                waiting = asyncio.create_task(reply_to(call))
-                assert await events.get() == "began"
-                waiting.cancel()
-                await asyncio.wait([waiting])
-                assert waiting.cancelled()
-                assert await events.get() == "ended"
-            gc.collect()
-            garbage.release_free_pages()
-            levels_bytes.append(private_bytes())
-    await server.stop(None)
-    return levels_bytes[1] - levels_bytes[0]
+    async def make_call(channel):
+        call = channel.unary_unary(METHOD)(b"", metadata=[("padding", "x" * (MIB // 16))])
+        waiting = asyncio.create_task(reply_to(call))
+        assert await events.get() == "began"
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        assert waiting.cancelled()
+        assert await events.get() == "ended"
 
-
-def run_abandoned_calls():
-    return asyncio.run(abandon_calls())
+    return await growth_bytes(grpc.unary_unary_rpc_method_handler(never_answer), make_call, 200)
 
 
 def test_a_cancelled_call_ends_at_its_callee_and_leaves_no_buffer(cluster):
-    assert cluster.call(run_abandoned_calls, fresh=True) < 5 * MIB
+    assert cluster.call(run_in_a_loop, abandon_calls, fresh=True) < 5 * MIB
+
+
+async def reply_to_clients_that_have_gone():
+    pipes = asyncio.Queue()
+
+    async def serve(requests, context):
+        with closing(StreamPipe(context)) as pipe:
+            await context.write(CollectiveReply())
+            pipes.put_nowait(pipe)
+            await asyncio.Event().wait()
+
+    async def make_call(channel):
+        call = channel.stream_stream(METHOD)()
+        await call.read()
+        call.cancel()
+        await asyncio.sleep(0.01)  # For the server to end the call.
+        await asyncio.to_thread((await pipes.get()).send, CollectiveReply(data=b"x" * MIB))
+
+    handler = grpc.stream_stream_rpc_method_handler(serve, response_serializer=CollectiveReply.SerializeToString)
+    return await growth_bytes(handler, make_call, 20)
+
+
+async def stop_receiving_as_requests_come():
+    events = asyncio.Queue()
+
+    async def serve(requests, context):
+        pipe = StreamPipe(context)
+        receiving = asyncio.create_task(asyncio.to_thread(pipe.receive, CollectiveReply))
+        await asyncio.sleep(0.01)  # For the read to begin.
+        pipe.stop_receiving()
+        events.put_nowait(await receiving)
+        await asyncio.sleep(0.02)  # For the request to arrive.
+        pipe.close()
+
+    async def make_call(channel):
+        call = channel.stream_stream(METHOD)()
+        assert await events.get() is None
+        with suppress(asyncio.InvalidStateError, grpc.RpcError):  # On a busy machine, the call may end first.
+            await call.write(b"x" * MIB)
+        await call.code()
+
+    return await growth_bytes(grpc.stream_stream_rpc_method_handler(serve), make_call, 20)
+
+
+@pytest.mark.parametrize("function", [reply_to_clients_that_have_gone, stop_receiving_as_requests_come])
+def test_the_last_message_of_a_client_on_tcp_is_freed(cluster, function):
+    assert cluster.call(run_in_a_loop, function, fresh=True) < 5 * MIB
