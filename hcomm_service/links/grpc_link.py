@@ -91,7 +91,8 @@ class Pump:
         self._outgoing, self._incoming = SendWindow(group.window_bytes), ReceiveWindow(group.window_bytes)
         self._released_count = 0
         self._is_finishing = self._has_taken_last = self._has_left_frames = False
-        self._stream_tasks: tuple[asyncio.Task[None], ...] = ()
+        self._stream: ChunkStream | None = None
+        self._stream_tasks: tuple[asyncio.Future[None], ...] = ()
         self._changed = asyncio.Event()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(connection, self._on_wake_up)
@@ -122,13 +123,13 @@ class Pump:
     async def carry(self, stream: ChunkStream, received_count: int, serial: int = 0) -> None:
         """Uses `stream` in place of any other, until it fails or is not needed. `can_resume` must hold.
 
-        `serial` goes in the first chunk.
+        `serial` goes in the first chunk. The caller must then end the call, since a read of it may still be waiting.
         """
         self._detach()
         self._outgoing.rewind(received_count)
-        self.failure, self.was_silent = STREAM_CLOSED, False
+        self._stream, self.failure, self.was_silent = stream, STREAM_CLOSED, False
         tasks = self._stream_tasks = (
-            asyncio.create_task(self._read(stream)),
+            asyncio.shield(self._read(stream)),  # grpcio leaks a frame whose read is cancelled as it arrives.
             asyncio.create_task(self._write(stream, serial)),
         )
         try:
@@ -164,7 +165,7 @@ class Pump:
         return self.is_closed
 
     def _detach(self) -> None:
-        tasks, self._stream_tasks = self._stream_tasks, ()
+        tasks, self._stream_tasks, self._stream = self._stream_tasks, (), None
         for task in tasks:
             task.cancel()
 
@@ -243,12 +244,16 @@ class Pump:
 
     async def _read(self, stream: ChunkStream) -> None:
         try:
-            while isinstance(chunk := await stream.read(), bytes):
+            while stream is self._stream:
+                chunk = await stream.read()
+                if stream is not self._stream or not isinstance(chunk, bytes):
+                    return
                 self._take_in(chunk)
                 self._advance()
         except grpc.aio.AioRpcError as error:
-            self.failure = rpc.failure_reason(error)
-            self.was_silent = rpc.classify(error) is rpc.TransportFailure.SILENCE
+            if stream is self._stream:
+                self.failure = rpc.failure_reason(error)
+                self.was_silent = rpc.classify(error) is rpc.TransportFailure.SILENCE
         except _STREAM_FAILURES:
             pass
         except BadChunkError as error:

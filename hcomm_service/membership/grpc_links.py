@@ -176,7 +176,10 @@ class StreamKeeper:
                 answered.set_result(True)
                 if not self.pump.is_closed:
                     self._dialled_serial = answer.serial
-                    await self._carry(stream, answer.received_count, answer.serial)
+                    try:
+                        await self._carry(stream, answer.received_count, answer.serial)
+                    finally:
+                        stream.cancel()
                     self._adapt_ping_timeout(start_s, was_silent=self.pump.was_silent)
         except Exception as failure:
             is_silent = isinstance(failure, CALL_FAILURES) and rpc.classify(failure) is rpc.TransportFailure.SILENCE

@@ -64,8 +64,8 @@ class Peer:
     """The far end of a stream, which a pump carries from the start."""
 
     def __init__(self, pump, received_count=0):
-        self._incoming, self.chunks = asyncio.Queue(), []
-        self.read, self.send = self._incoming.get, self._incoming.put_nowait
+        self.incoming, self.chunks = asyncio.Queue(), []
+        self.read, self.send = self.incoming.get, self.incoming.put_nowait
         self.carrying = asyncio.create_task(pump.carry(self, received_count))
 
     async def write(self, chunk):
@@ -107,6 +107,18 @@ async def test_a_new_stream_goes_on_after_what_the_peer_has_and_repeats_the_end(
         assert not link.finish() and link.has_lost_frames()
         await second.say(received_count=3, is_closed=True)
         assert link.finish() and not link.has_lost_frames()
+
+
+async def test_a_replaced_stream_finishes_its_read_and_the_frame_is_dropped():
+    """grpcio would leak the frame if the read were cancelled."""
+    async with new_link() as (link, _):
+        first = Peer(link.pump)
+        await let_the_pump_run()
+        Peer(link.pump)
+        await first.carrying
+        first.send(encode_frame(header_of(LARGE), LARGE))
+        await let_the_pump_run()
+        assert first.incoming.empty() and link.pump.position().received_count == 0
 
 
 async def test_a_full_window_opens_although_the_engine_reads_nothing():
