@@ -206,6 +206,7 @@ class TransferServer:
     def _ask(self, reply: TransferReply) -> bytes:
         self._reply(reply)
         if isinstance(answer := self._answers.get(), ClientGoneError):
+            self._answers.put(answer)  # Another transfer may ask too, and would wait for ever.
             raise answer
         return answer
 

@@ -6,13 +6,17 @@ import gc
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from types import SimpleNamespace
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 
 from hcomm_proto import garbage
 from hcomm_proto.v1.daemon_pb2 import CollectiveReply
+from hcomm_service.frontend.attachments import TransferServer
+from hcomm_service.frontend.errors import ClientGoneError
 from hcomm_service.frontend.pipes import StreamPipe
 from hcomm_service.net.dialing import reply_to
 
@@ -156,3 +160,15 @@ async def stop_receiving_as_requests_come():
 @pytest.mark.parametrize("function", [reply_to_clients_that_have_gone, stop_receiving_as_requests_come])
 def test_the_last_message_of_a_client_on_tcp_is_freed(cluster, function):
     assert cluster.call(run_in_a_loop, function, fresh=True) < 5 * MIB
+
+
+def ask_twice_after_the_client_has_gone():
+    server = TransferServer(None, SimpleNamespace(receive=lambda _: None, send=lambda _: None), None)
+    server.serve()
+    for ask in (server.fetch, server.store):
+        with pytest.raises(ClientGoneError):
+            ask(1, 0, np.zeros(8, np.uint8))
+
+
+def test_no_transfer_waits_for_a_client_that_has_gone(cluster):
+    cluster.call(ask_twice_after_the_client_has_gone)
