@@ -3,6 +3,7 @@
 import asyncio
 import ctypes
 import gc
+import mmap
 import platform
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -42,21 +43,30 @@ def release_after_another_thread():
 
     def read_a_burst():
         handed_over, kept = filled(small_bytes), [filled(large_bytes) for _ in range(8)]
-        for block in [filled(large_bytes) for _ in range(30)] + kept[1:4]:
+        burst = [filled(large_bytes) for _ in range(30)]
+        for block in burst + kept[1:4]:
             libc.free(block)
-        return handed_over, kept[:1] + kept[4:]
+        return handed_over, burst, kept[:1] + kept[4:]
+
+    def resident_bytes(blocks):
+        """Of these blocks' own pages, so that what else the process allocates meanwhile does not count."""
+        flags, total = ctypes.create_string_buffer(large_bytes // mmap.PAGESIZE), 0
+        for block in blocks:
+            start = ctypes.c_void_p(block - block % mmap.PAGESIZE)
+            assert libc.mincore(start, ctypes.c_size_t(len(flags) * mmap.PAGESIZE), flags) == 0
+            total += sum(flag & 1 for flag in flags.raw) * mmap.PAGESIZE
+        return total
 
     libc.free(libc.malloc(16 * MIB))  # After any large array, glibc stops trimming arenas by itself.
     with ThreadPoolExecutor(1) as pool:
-        handed_over, kept = pool.submit(read_a_burst).result()
-        private_bytes()  # Its own first allocations must not count.
+        handed_over, burst, kept = pool.submit(read_a_burst).result()
         libc.malloc_trim(0)
-        before = private_bytes()
+        before = resident_bytes(burst)
         for _ in range(7):  # Makes room in this thread's cache.
             libc.malloc(small_bytes)
         libc.free(handed_over)
         garbage.release_free_pages()
-        released_bytes = before - private_bytes()
+        released_bytes = before - resident_bytes(burst)
     return released_bytes, all(ctypes.string_at(block, large_bytes) == b"\7" * large_bytes for block in kept)
 
 
