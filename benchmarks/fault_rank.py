@@ -56,6 +56,7 @@ def misbehave(fault: str, all_reduce, abort) -> None:
 
 
 def main(library: str, fault: str) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell starts background jobs with it ignored.
     all_reduce, abort = join(library)
     rank, size = int(os.environ["HCOMM_RANK"]), int(os.environ["HCOMM_SIZE"])
     pids = [int(pid) for pid in (os.getpid(), os.environ.get("DAEMON_PID")) if pid]
