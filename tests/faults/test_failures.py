@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import hcomm
-from harness import Setup, assert_same, each_hosting, each_path, hear, raises, setups, tell, values
+from harness import Setup, assert_same, each_hosting, each_path, hear, raises, setups, tell, values, wait_until
 
 # What ranks 0 and 2 call, what rank 1 calls, and words that the error must show.
 MISMATCHES = {
@@ -64,6 +64,8 @@ def wait_for_a_late_rank(comm):
     x = values(comm.rank, 100)
     if comm.rank == 1:
         hear()
+        # The others may raise before their news gets here, and until then their parts would complete this call.
+        wait_until(lambda: comm.status == "broken")
     with raises(hcomm.CommTimeoutError, "rank 1", ranks=[1]):
         comm.all_reduce(x, out=np.empty_like(x), timeout=0.5)
     assert_same(x, values(comm.rank, 100))
