@@ -13,7 +13,8 @@ from hcomm_proto.net import auth, rpc
 from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership, VoteReply, VoteRequest
 from hcomm_proto.v1.rendezvous_pb2_grpc import RendezvousStub
 from hcomm_service.bootstrap.round_trips import with_round_trip
-from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of, reply_to
+from hcomm_service.net.calls import replies_to, reply_to
+from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of
 
 T = TypeVar("T")
 
@@ -59,7 +60,8 @@ class RendezvousClient:
 
         async def join(stub: RendezvousStub, metadata: rpc.Metadata) -> list[JoinReply]:
             request.timeout = max(deadline_s - loop.time(), 0)  # A call that is repeated gets no more time.
-            return [reply async for reply in stub.Join(await with_round_trip(request, callee), metadata=metadata)]
+            call = stub.Join(await with_round_trip(request, callee), metadata=metadata)
+            return [reply async for reply in replies_to(call)]
 
         replies = await _call(callee, JOIN_METHOD, join)
         if not replies or not is_sealed(callee.secret, replies[-1]):

@@ -5,6 +5,7 @@ import collections
 import copy
 import math
 from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import replace
 
 import grpc
@@ -20,6 +21,7 @@ from hcomm_proto.v1.rendezvous_pb2 import JoinReply, JoinRequest, Membership
 from hcomm_service.bootstrap.client import JOIN_METHOD, is_sealed, seal
 from hcomm_service.bootstrap.rendezvous import Outcome, Rendezvous
 from hcomm_service.bootstrap.round_trips import with_round_trip
+from hcomm_service.net.calls import replies_to
 from hcomm_service.net.dialing import CALL_FAILURES, Callee, Redials, reason_of
 
 _FIRST_RETRY_S, _RETRY_S_MAX = 0.005, 0.25
@@ -154,15 +156,17 @@ async def join_rendezvous(root: Root, host: Callee, request: JoinRequest, retrie
                 may_be_accepted = True
                 redials.note_connected()
                 measured = await with_round_trip(request, callee)
-                async for reply in rendezvous_pb2_grpc.RendezvousStub(channel).Join(measured, metadata=metadata):
-                    accepted = True
-                    if reply.membership:
-                        if not is_sealed(root.secret, reply):
-                            break
-                        membership = Membership.FromString(reply.membership)
-                        if all(info.member_id != request.info.member_id for info in membership.members):
-                            break  # A replay of the reply from an earlier run that had the same token.
-                        return membership
+                call = rendezvous_pb2_grpc.RendezvousStub(channel).Join(measured, metadata=metadata)
+                async with aclosing(replies_to(call)) as replies:
+                    async for reply in replies:
+                        accepted = True
+                        if reply.membership:
+                            if not is_sealed(root.secret, reply):
+                                break
+                            membership = Membership.FromString(reply.membership)
+                            if all(info.member_id != request.info.member_id for info in membership.members):
+                                break  # A replay of the reply from an earlier run that had the same token.
+                            return membership
             raise AuthError(f"whatever answers at {root.address} does not know the secret")
         except CALL_FAILURES as failure:
             error = rpc.carried_error(failure) if isinstance(failure, grpc.aio.AioRpcError) else None

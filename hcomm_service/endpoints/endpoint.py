@@ -26,6 +26,7 @@ from hcomm_service.bootstrap.client import JOIN_METHOD, VOTE_METHOD
 from hcomm_service.bootstrap.first_join import HostedRendezvous
 from hcomm_service.membership.registry import Registry
 from hcomm_service.net import encryption, interceptor
+from hcomm_service.net.calls import shielded
 from hcomm_service.net.health_service import HealthService
 from hcomm_service.net.listener import BACKLOG, Listener, listen_unix
 from hcomm_service.net.strangers import Strangers
@@ -151,10 +152,10 @@ class _RendezvousService(rendezvous_pb2_grpc.RendezvousServicer):
                 )
             async with aclosing(rendezvous.join(request)) as replies:
                 async for reply in replies:
-                    await context.write(reply)
+                    await shielded(context.write(reply))
         else:
             attempts = [participant.serve_join(request) for participant in self._registry.participants_for(scope)]
-            await context.write(await first_result(attempts, despite=NotFoundError))
+            await shielded(context.write(await first_result(attempts, despite=NotFoundError)))
 
     @interceptor.carrying_errors
     async def Vote(self, request: VoteRequest, context: interceptor.RpcContext) -> VoteReply:

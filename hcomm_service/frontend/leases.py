@@ -19,6 +19,7 @@ from hcomm_service.frontend.errors import ClientSilentError
 from hcomm_service.frontend.pipes import Pipe, StreamPipe
 from hcomm_service.membership.member import Member
 from hcomm_service.net import interceptor
+from hcomm_service.net.calls import shielded
 from hcomm_service.tasks import at_most, poll_until
 
 _HANDLE_BYTES = 16
@@ -86,7 +87,7 @@ class Leases:
         )
         reason, peer, listen = "its client exited or was killed", context.peer(), daemon_settings.listen
         try:
-            await context.write(info)
+            await shielded(context.write(info))
             if listen and peer.startswith("ipv"):
                 await wait_while_host_answers(member.ended, peer, listen.port, daemon_settings.liveness_timeout)
             else:

@@ -16,6 +16,7 @@ from hcomm_proto.errors import InvalidArgumentError
 from hcomm_proto.ipc.packets import PACKET_BYTES_MAX, PacketSocket
 from hcomm_proto.v1.daemon_pb2 import Placement
 from hcomm_service.frontend.errors import ClientGoneError, unmapped_error
+from hcomm_service.net.calls import shielded
 from hcomm_service.net.interceptor import RpcContext
 
 M = TypeVar("M", bound=Message)
@@ -99,16 +100,11 @@ class StreamPipe:
     async def _write(self, message: Message) -> None:
         self._writing = asyncio.current_task()
         if not self._loss and not self._is_closed:
-            await self._context.write(message)
+            await shielded(self._context.write(message))
 
     async def _read(self) -> Any:
         self._reading = asyncio.current_task()
-        # grpcio leaks a message whose read is cancelled as it arrives. So the read goes on, until the call ends.
-        return None if self._stopped else await asyncio.shield(self._read_unless_ended())
-
-    async def _read_unless_ended(self) -> Any:
-        with suppress(grpc.aio.BaseError):
-            return await self._context.read()
+        return None if self._stopped else await shielded(self._context.read())
 
     def _on_loop(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         with suppress(concurrent.futures.CancelledError, grpc.aio.BaseError):  # The client has gone.

@@ -37,6 +37,7 @@ from hcomm_service.frontend.ring_collectives import RingCollectiveServer
 from hcomm_service.frontend.ring_transfers import RingTransferServer
 from hcomm_service.membership import client_threads
 from hcomm_service.net import interceptor
+from hcomm_service.net.calls import shielded
 from hcomm_service.net.listener import OWN_USER_PATIENCE_S
 from hcomm_service.observability import monitor
 
@@ -159,7 +160,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
 
     async def Status(self, request: StatusRequest, context: interceptor.RpcContext) -> None:
         async for status in monitor.survey(self._daemon.registry.members, request):
-            await context.write(status)
+            await shielded(context.write(status))
 
     @interceptor.carrying_errors
     async def ReportThreads(self, request: pb.ReportThreadsRequest, context: interceptor.RpcContext) -> pb.Empty:
@@ -212,7 +213,7 @@ class DaemonService(daemon_pb2_grpc.DaemonServicer):
 
     async def _serve_stream(self, context: interceptor.RpcContext, *, collectives: bool) -> None:
         """Serves a `Collectives` or `Transfers` call on a thread of its own, since the engine's calls block."""
-        first = await context.read()
+        first = await shielded(context.read())
         attachment = getattr(first, "attachment", pb.Attachment())
         if bool(attachment.stream) != collectives:
             raise InvalidArgumentError("the first message must have an attachment, with a stream only for Collectives")

@@ -24,7 +24,8 @@ from hcomm_service.bootstrap.rendezvous import group_ranks, odd_ones_out
 from hcomm_service.engine.context import Symptom, Trouble
 from hcomm_service.health import chains
 from hcomm_service.health.liveness import Liveness
-from hcomm_service.net.dialing import CALL_FAILURES, reply_to
+from hcomm_service.net.calls import reply_to
+from hcomm_service.net.dialing import CALL_FAILURES
 
 INSPECT_METHOD = "/hcomm.v1.Peer/Inspect"
 _ANSWER_S = 0.5

@@ -21,6 +21,7 @@ from hcomm_service.health.peer_client import PeerClient
 from hcomm_service.health.view import LivenessView
 from hcomm_service.health.watch import PROBE_S, Absence, Finding, Watch
 from hcomm_service.net import interceptor
+from hcomm_service.net.calls import shielded
 from hcomm_service.net.dialing import CALL_FAILURES, is_absence
 from hcomm_service.tasks import Tasks, at_most, cancel_all
 
@@ -115,7 +116,7 @@ class Liveness:
             while True:
                 batch = self.view.notices[sent : sent + _NOTICES_PER_MESSAGE]
                 sent += len(batch)
-                await context.write(News(notices=batch))
+                await shielded(context.write(News(notices=batch)))
                 await self.until(lambda: sent < len(self.view.notices) or self._closing)  # noqa: B023
                 if sent == len(self.view.notices):
                     return  # A stream that ends well keeps its last messages for a watcher that reads late.

@@ -1,12 +1,12 @@
 """The calls that liveness makes to other members. Tests put a simulated network in its place."""
 
-import asyncio
 from collections.abc import AsyncGenerator, Sequence
+from contextlib import aclosing
 
 from hcomm_proto.v1.peer_pb2 import ExchangeReply, ExchangeRequest, News, Notice, WatchRequest
 from hcomm_proto.v1.peer_pb2_grpc import PeerStub
 from hcomm_service.bootstrap.peers import Peers
-from hcomm_service.net.dialing import reply_to
+from hcomm_service.net.calls import replies_to, reply_to
 
 WATCH_METHOD = "/hcomm.v1.Peer/Watch"
 EXCHANGE_METHOD = "/hcomm.v1.Peer/Exchange"
@@ -25,19 +25,11 @@ class PeerClient:
     async def follow(self, peer: int, silence_s: float) -> AsyncGenerator[News, None]:
         """Yields the news that the peer's `Liveness.serve` writes. It fails if the peer is silent for `silence_s`."""
         request = WatchRequest(rank=self._peers.rank, stamp=self._peers.membership.stamp)
-        async with self._peers.callee(peer).call(WATCH_METHOD, silence_s) as (channel, metadata):
-            call = PeerStub(channel).Watch(request, metadata=metadata)
-            while True:
-                # grpcio leaks a message whose read is cancelled as it arrives, which is how most watches end.
-                reading = asyncio.ensure_future(call.read())
-                try:
-                    news = await asyncio.shield(reading)
-                except asyncio.CancelledError:
-                    call.cancel()
-                    await asyncio.gather(reading, return_exceptions=True)
-                    raise
-                if not isinstance(news, News):
-                    return
+        async with (
+            self._peers.callee(peer).call(WATCH_METHOD, silence_s) as (channel, metadata),
+            aclosing(replies_to(PeerStub(channel).Watch(request, metadata=metadata))) as replies,
+        ):
+            async for news in replies:
                 yield news
 
     async def exchange(self, peer: int, notices: Sequence[Notice]) -> Sequence[Notice]:

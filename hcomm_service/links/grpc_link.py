@@ -128,10 +128,8 @@ class Pump:
         self._detach()
         self._outgoing.rewind(received_count)
         self._stream, self.failure, self.was_silent = stream, STREAM_CLOSED, False
-        tasks = self._stream_tasks = (
-            asyncio.shield(self._read(stream)),  # grpcio leaks a frame whose read is cancelled as it arrives.
-            asyncio.create_task(self._write(stream, serial)),
-        )
+        # grpcio leaks a frame whose read or write is cancelled. So each goes on, and then sees that its stream is old.
+        tasks = self._stream_tasks = asyncio.shield(self._read(stream)), asyncio.shield(self._write(stream, serial))
         try:
             await asyncio.wait(tasks[:1])
         finally:
@@ -168,6 +166,7 @@ class Pump:
         tasks, self._stream_tasks, self._stream = self._stream_tasks, (), None
         for task in tasks:
             task.cancel()
+        self._changed.set()
 
     def _close(self, reason: str) -> None:
         if self.is_closed or not self._engine_end:
@@ -287,8 +286,9 @@ class Pump:
         outgoing, has_written_last = self._outgoing, False
         # The reader meets the same end, after the frames that came before it.
         with suppress(*_STREAM_FAILURES):
-            await stream.write(self._notice(serial=serial))  # The last stream may have lost an acknowledgement.
-            while not self.is_closed:
+            if stream is self._stream:
+                await stream.write(self._notice(serial=serial))  # The last stream may have lost an acknowledgement.
+            while stream is self._stream and not self.is_closed:
                 if self._released_count < outgoing.written_count == outgoing.added_count:
                     with suppress(LinkClosedError):  # The engine has hung up, which its socket will show.
                         self._release(outgoing.written_count)
@@ -304,7 +304,8 @@ class Pump:
                 else:
                     self._changed.clear()
                     await self._changed.wait()
-            await stream.write(self._notice())
+            if stream is self._stream:
+                await stream.write(self._notice())
 
     def _notice(self, *, serial: int = 0, is_last: bool = False) -> bytes:
         self._incoming.acknowledge()

@@ -8,7 +8,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -26,6 +26,7 @@ from hcomm_service.links.windows import holds
 from hcomm_service.membership.reconnections import CONNECT_S, BusyError, Reconnections, connect_timeouts_s
 from hcomm_service.membership.shortages import Shortages
 from hcomm_service.net import interceptor
+from hcomm_service.net.calls import end_call, shielded
 from hcomm_service.net.dialing import CALL_FAILURES
 from hcomm_service.tasks import Tasks, cancel_all
 
@@ -58,7 +59,7 @@ class Offer(NamedTuple):
 async def decline(context: interceptor.RpcContext, *, is_closed: bool) -> None:
     """Turns a dialler down: for good if `is_closed`, and otherwise because this rank's own attempt stands."""
     if is_closed:
-        await context.write(Chunk(is_closed=True).SerializeToString())
+        await shielded(context.write(Chunk(is_closed=True).SerializeToString()))
     else:
         context.set_code(grpc.StatusCode.ALREADY_EXISTS)
         context.set_details("this rank's own attempt at the link stands")
@@ -141,7 +142,7 @@ class StreamKeeper:
         ours_wins = self._is_offering and self._owner.peers.rank < self.pump.peer
         is_stale = offer.serial < self._dialled_serial or not self.pump.can_resume(offer.received_count)
         if self.pump.is_closed:
-            await context.write(self.pump.position().SerializeToString())
+            await shielded(context.write(self.pump.position().SerializeToString()))
         elif ours_wins or is_stale:
             self._redial_if_needed()
             await decline(context, is_closed=False)
@@ -157,11 +158,14 @@ class StreamKeeper:
         """Makes one call, which outlives the attempt that waits for `answered`."""
         peers, start_s = self._owner.peers, self._loop.time()
         try:
-            async with peers.callee(self.pump.peer).call(STREAM_METHOD, self._ping_timeout_s) as (channel, proof):
+            async with AsyncExitStack() as held:
+                callee = peers.callee(self.pump.peer)
+                channel, proof = await held.enter_async_context(callee.call(STREAM_METHOD, self._ping_timeout_s))
                 received_count = self.pump.position().received_count
                 offer = Offer(self._lane_id, peers.rank, peers.membership.stamp, received_count, self._serial)
                 open_stream: grpc.aio.StreamStreamMultiCallable[bytes, bytes] = channel.stream_stream(STREAM_METHOD)
                 stream = open_stream(metadata=proof + offer.metadata())
+                held.callback(end_call, stream)
                 answer = await self._read_answer(stream)
                 if answered.done():
                     return
@@ -176,10 +180,7 @@ class StreamKeeper:
                 answered.set_result(True)
                 if not self.pump.is_closed:
                     self._dialled_serial = answer.serial
-                    try:
-                        await self._carry(stream, answer.received_count, answer.serial)
-                    finally:
-                        stream.cancel()
+                    await self._carry(stream, answer.received_count, answer.serial)
                     self._adapt_ping_timeout(start_s, was_silent=self.pump.was_silent)
         except Exception as failure:
             is_silent = isinstance(failure, CALL_FAILURES) and rpc.classify(failure) is rpc.TransportFailure.SILENCE
@@ -193,7 +194,7 @@ class StreamKeeper:
         """The acceptor's first chunk, or None if it declines."""
         self._is_offering = True
         try:
-            if isinstance(chunk := await stream.read(), bytes):
+            if isinstance(chunk := await shielded(stream.read()), bytes):
                 return decode_notice(chunk)
             raise ConnectionResetError(STREAM_CLOSED)
         except BadChunkError as error:

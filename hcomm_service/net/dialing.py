@@ -8,7 +8,7 @@ import ssl
 import time
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import grpc
 
@@ -20,9 +20,8 @@ from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import certificates, rpc
 from hcomm_proto.net.address import Address
 from hcomm_proto.net.tls import Tls
+from hcomm_service.net.calls import reply_to
 from hcomm_service.tasks import cancel_all, first_result
-
-T = TypeVar("T")
 
 # The exceptions that a call to another daemon can fail with.
 CALL_FAILURES = (grpc.aio.AioRpcError, OSError)
@@ -194,21 +193,6 @@ class Redials:
                 if not may_pass(failure) or hang_ups == _HANG_UPS_MAX:
                     raise
             await asyncio.sleep(_HANG_UP_PAUSE_S if hang_ups else _OUTAGE_PAUSE_S)
-
-
-async def reply_to(call: "grpc.aio.UnaryUnaryCall[Any, T]") -> T:
-    """Awaits a unary call. Use it in place of a bare `await`, which leaks the call's buffers if it is cancelled.
-
-    grpcio frees them in a task that `call.cancel()` ends too soon. Its private `_cancel` ends only the call.
-    """
-    replying = asyncio.ensure_future(call)
-    try:
-        await asyncio.wait([replying])
-    except asyncio.CancelledError:
-        getattr(call, "_cancel", lambda _: call.cancel())("its caller stopped waiting")
-        replying.add_done_callback(lambda _: replying.cancelled() or replying.exception())  # Or asyncio would log it.
-        raise
-    return replying.result()
 
 
 async def _check_health(channel: grpc.aio.Channel) -> grpc.aio.Metadata:

@@ -12,6 +12,7 @@ import grpc
 from google.protobuf.message import DecodeError
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 
+from hcomm_service.net.calls import shielded
 from hcomm_service.tasks import Tasks
 
 SERVICE_NAME = "grpc.health.v1.Health"
@@ -66,14 +67,14 @@ class HealthService:
             _turn_away(context, "the request could not be read in time; try again")
             return
         reported = self._status
-        await context.write(_reply(reported if is_known else HealthCheckResponse.SERVICE_UNKNOWN))
+        await shielded(context.write(_reply(reported if is_known else HealthCheckResponse.SERVICE_UNKNOWN)))
         if self._status == HealthCheckResponse.SERVING:
             with self._lasting(context.peer()):
                 await self._wait_among_watches()
         if self._status == HealthCheckResponse.SERVING:
             _turn_away(context, f"this server keeps only its newest {WATCHES_MAX} watches; try again")
         elif is_known and reported != self._status:
-            await context.write(_reply(self._status))
+            await shielded(context.write(_reply(self._status)))
 
     async def _wait_among_watches(self) -> None:
         """The oldest makes way for a new one, or callers that have vanished would keep their places for ever."""

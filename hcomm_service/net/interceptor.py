@@ -1,6 +1,8 @@
 """Authenticates incoming gRPC calls, and sends errors back to callers. v1/common.proto describes both."""
 
+import array
 import asyncio
+import bisect
 import functools
 import hmac
 import inspect
@@ -16,6 +18,7 @@ import grpc
 from hcomm_proto.errors import AuthError, HcommError, error_to_proto
 from hcomm_proto.limits import HANDSHAKE_S
 from hcomm_proto.net import auth, rpc
+from hcomm_service.net.calls import shielded
 from hcomm_service.net.strangers import Strangers
 
 _REFLECTION_PREFIX = "/grpc.reflection."
@@ -70,7 +73,8 @@ class Challenges:
     def __init__(self) -> None:
         self._key = secrets.token_bytes(auth.SECRET_BYTES)
         self._numbers = itertools.count(1)
-        self._redeemed: set[int] = set()
+        # In ascending order. A set of this many numbers would take over 1 MiB.
+        self._redeemed = array.array("Q")
         self._expired_through = 0
 
     def issue(self) -> str:
@@ -80,12 +84,14 @@ class Challenges:
         """Uses up a challenge. Returns False if it was not issued here, or has been used."""
         digits = challenge.partition("-")[0]
         number = int(digits) if digits.isdecimal() and len(digits) < 20 else 0
-        if number <= self._expired_through or number in self._redeemed or not _equal(challenge, self._text(number)):
+        index = bisect.bisect_left(self._redeemed, number)
+        is_used = number <= self._expired_through or number in self._redeemed[index : index + 1]
+        if is_used or not _equal(challenge, self._text(number)):
             return False
-        self._redeemed.add(number)
+        self._redeemed.insert(index, number)
         if len(self._redeemed) > _REDEEMED_MAX:
-            self._expired_through = sorted(self._redeemed)[_REDEEMED_MAX // 2]
-            self._redeemed = {kept for kept in self._redeemed if kept > self._expired_through}
+            self._expired_through = self._redeemed[_REDEEMED_MAX // 2]
+            del self._redeemed[: _REDEEMED_MAX // 2 + 1]
         return True
 
     def _text(self, number: int) -> str:
@@ -168,7 +174,7 @@ class AuthInterceptor(grpc.aio.ServerInterceptor):
             with suppress(TimeoutError):
                 async with asyncio.timeout(HANDSHAKE_S), self._reflections:
                     async for reply in reflect(requests, context):
-                        await context.write(reply)
+                        await shielded(context.write(reply))
 
         return serve
 

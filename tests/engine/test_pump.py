@@ -121,6 +121,27 @@ async def test_a_replaced_stream_finishes_its_read_and_the_frame_is_dropped():
         assert first.incoming.empty() and link.pump.position().received_count == 0
 
 
+async def test_a_replaced_stream_finishes_its_write_and_makes_no_other():
+    """grpcio would leak the frame if the write were cancelled."""
+    async with new_link() as (link, _):
+        first, may_finish = Peer(link.pump), asyncio.Event()
+        write = first.write
+
+        async def write_slowly(chunk):
+            await may_finish.wait()
+            await write(chunk)
+
+        await let_the_pump_run()
+        first.write = write_slowly
+        for payload in (b"a", b"b"):
+            assert link.try_send(header_of(payload), payload, Mode.CAPTURE)
+        await let_the_pump_run()
+        second = Peer(link.pump)
+        await first.carrying
+        may_finish.set()
+        assert await first.payloads() == [b"a"] and await second.payloads() == [b"a", b"b"]
+
+
 async def test_a_full_window_opens_although_the_engine_reads_nothing():
     async with new_link() as (link, group):
         peer, payload = Peer(link.pump), bytes(group.frame_bytes_max)

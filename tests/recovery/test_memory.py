@@ -5,6 +5,7 @@ import ctypes
 import gc
 import mmap
 import platform
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from types import SimpleNamespace
@@ -19,12 +20,14 @@ from hcomm_proto.v1.daemon_pb2 import CollectiveReply
 from hcomm_service.frontend.attachments import TransferServer
 from hcomm_service.frontend.errors import ClientGoneError
 from hcomm_service.frontend.pipes import StreamPipe
-from hcomm_service.net.dialing import reply_to
+from hcomm_service.loop import ControlLoop
+from hcomm_service.net.calls import replies_to, reply_to
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep freed pages")
 
 MIB = 1 << 20
 METHOD = "/Test/Call"
+OPTIONS = [("grpc.max_metadata_size", MIB), ("grpc.enable_http_proxy", 0)]
 
 
 def private_bytes():
@@ -78,12 +81,12 @@ def test_pages_that_another_thread_has_freed_are_released_and_no_others(cluster)
 
 async def growth_bytes(handler, make_call, count):
     """How much this process grows in `count` runs of `make_call(channel)`, with `handler` serving METHOD."""
-    server = grpc.aio.server(options=[("grpc.max_metadata_size", MIB)])
+    server = grpc.aio.server(options=OPTIONS)
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler("Test", {"Call": handler})])
     port = server.add_insecure_port("127.0.0.1:0")
     await server.start()
     levels_bytes = []
-    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", OPTIONS) as channel:
         for calls in (10, count):
             for _ in range(calls):
                 await make_call(channel)
@@ -95,7 +98,8 @@ async def growth_bytes(handler, make_call, count):
 
 
 def run_in_a_loop(function):
-    return asyncio.run(function())
+    with asyncio.Runner(loop_factory=ControlLoop) as runner:
+        return runner.run(function())
 
 
 async def abandon_calls():
@@ -123,6 +127,23 @@ async def abandon_calls():
 
 def test_a_cancelled_call_ends_at_its_callee_and_leaves_no_buffer(cluster):
     assert cluster.call(run_in_a_loop, abandon_calls, fresh=True) < 5 * MIB
+
+
+async def abandon_requests_to_a_silent_callee():
+    """Each write is still waiting when its call is cancelled, and then fails."""
+
+    async def make_call(_):
+        with socket.create_server(("127.0.0.1", 0)) as silent:
+            async with grpc.aio.insecure_channel(f"127.0.0.1:{silent.getsockname()[1]}", OPTIONS) as channel:
+                call = channel.unary_stream(METHOD)(b"", metadata=[("padding", "x" * MIB)])
+                with pytest.raises(TimeoutError):
+                    await asyncio.wait_for(anext(replies_to(call)), 0.02)
+
+    return await growth_bytes(None, make_call, 20)
+
+
+def test_a_request_that_cannot_be_written_is_freed(cluster):
+    assert cluster.call(run_in_a_loop, abandon_requests_to_a_silent_callee, fresh=True) < 5 * MIB
 
 
 async def reply_to_clients_that_have_gone():
