@@ -26,11 +26,12 @@ class ControlLoop(asyncio.SelectorEventLoop):
 
 
 class _LenientFuture(asyncio.Future[Any]):
-    """Lets a gRPC read or write on a call that has ended complete without an error.
+    """Turns the failure of a gRPC read or write, whose call has ended under it, into success.
 
     grpcio waits for each on a future of the loop's, and frees its buffers only if that future succeeds. So every lost
-    peer would leak some. Nothing is hidden: a write that succeeds may be lost too, a read still gives the stream's end,
-    and the call's status says why it ended.
+    peer would leak some. Nothing is hidden. A write's success never proves delivery, a read still gives the stream's
+    end, the call's status says why it ended, and gRPC cancels its handler. A write that starts after its handler has
+    returned never gets here, and does leak.
     """
 
     def set_exception(self, exception: type | BaseException, /) -> None:

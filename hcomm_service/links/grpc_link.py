@@ -123,7 +123,7 @@ class Pump:
     async def carry(self, stream: ChunkStream, received_count: int, serial: int = 0) -> None:
         """Uses `stream` in place of any other, until it fails or is not needed. `can_resume` must hold.
 
-        `serial` goes in the first chunk. The caller must then end the call, since a read of it may still be waiting.
+        `serial` goes in the first chunk. The caller must then end the call, since a read or write may still be waiting.
         """
         self._detach()
         self._outgoing.rewind(received_count)
@@ -166,7 +166,7 @@ class Pump:
         tasks, self._stream_tasks, self._stream = self._stream_tasks, (), None
         for task in tasks:
             task.cancel()
-        self._changed.set()
+        self._changed.set()  # So that the old stream's writer wakes, and ends.
 
     def _close(self, reason: str) -> None:
         if self.is_closed or not self._engine_end:

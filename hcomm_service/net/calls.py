@@ -2,6 +2,7 @@
 
 grpcio's asyncio API frees the buffers of a read or a write only if its task is not cancelled meanwhile. Every lost peer
 and every new epoch cancels some. So here the operation has a task of its own, which goes on until the call ends.
+It then fails, and `ControlLoop` sees to it that this does not leak either.
 """
 
 import asyncio
@@ -14,15 +15,18 @@ T = TypeVar("T")
 
 
 async def shielded(operation: Awaitable[T]) -> T:
-    """Awaits a read or a write. Unlike with `asyncio.shield`, an error that comes after a cancel is never logged."""
+    """Awaits a read or a write. From Python 3.14, `asyncio.shield` would log an error that comes after a cancel."""
     task = asyncio.ensure_future(operation)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    await asyncio.wait([task])
-    return task.result()
+    task.add_done_callback(lambda done: done.cancelled() or done.exception())
+    try:
+        await asyncio.wait([task])
+        return task.result()
+    finally:
+        del task, operation  # An error's traceback holds this frame, and they hold the error.
 
 
 def end_call(call: grpc.aio.Call) -> None:
-    """Cancels a call. `call.cancel()` would also cancel the task that starts it, and the private `_cancel` does not."""
+    """Cancels a call, by a private method. `call.cancel()` would also cancel grpcio's task that sends the request."""
     getattr(call, "_cancel", lambda _: call.cancel())("its caller stopped waiting")
 
 

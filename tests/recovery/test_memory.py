@@ -6,6 +6,7 @@ import gc
 import mmap
 import platform
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from hcomm_service.frontend.attachments import TransferServer
 from hcomm_service.frontend.errors import ClientGoneError
 from hcomm_service.frontend.pipes import StreamPipe
 from hcomm_service.loop import ControlLoop
-from hcomm_service.net.calls import replies_to, reply_to
+from hcomm_service.net.calls import replies_to, reply_to, shielded
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators keep freed pages")
 
@@ -144,6 +145,24 @@ async def abandon_requests_to_a_silent_callee():
 
 def test_a_request_that_cannot_be_written_is_freed(cluster):
     assert cluster.call(run_in_a_loop, abandon_requests_to_a_silent_callee, fresh=True) < 5 * MIB
+
+
+async def fail_a_write():
+    async def write(message):
+        raise grpc.aio.UsageError
+
+    gc.disable()
+    message = np.zeros(1)
+    is_kept = weakref.ref(message)
+    with suppress(grpc.aio.UsageError):
+        await shielded(write(message))
+    del message
+    await asyncio.sleep(0)
+    return is_kept() is not None
+
+
+def test_a_failed_write_is_freed_without_a_collection(cluster):
+    assert not cluster.call(run_in_a_loop, fail_a_write, fresh=True)
 
 
 async def reply_to_clients_that_have_gone():
