@@ -25,7 +25,7 @@ COMPILED_MODULES := $(subst /,.,$(patsubst proto/%,%,$(patsubst client/%,%,$(PYX
 
 .DEFAULT_GOAL := demo
 .PHONY: help demo docs test test-quick test-compose test-torch-suite simulate chaos fuzz proto wheel always
-.PHONY: lint lint-python lint-cython lint-c lint-stubs instrumented sanitize sanitize-short
+.PHONY: lint lint-python lint-cython lint-c lint-stubs instrumented instrumented-modules sanitize sanitize-short
 .PHONY: bench bench-faults bench-join bench-memory bench-containers bench-hosts bench-tables bench-ddp bench-extras
 .PHONY: bench-recovery bench-sweep bench-overlap bench-rendezvous bench-floors
 
@@ -86,13 +86,16 @@ INSTRUMENT_FLAGS ?= -O0 $(SANITIZERS)
 USE_INSTRUMENTED = PYTHONSAFEPATH=1 PYTHONPATH=$(abspath $(INSTRUMENTED))/lib:$(CURDIR):$(CURDIR)/tests
 ASAN_RUNTIME = $(shell $(CLANG) -print-file-name=libclang_rt.asan-$(shell uname -m).so 2>/dev/null)
 
-instrumented: $(VENV)/.hcomm-dev-installed
+instrumented: instrumented-modules
+	@find $(INSTRUMENTED)/lib -type f ! -name '*.so' -delete
+	$(BIN)/python setup.py --quiet build_py --build-lib $(INSTRUMENTED)/lib
+
+instrumented-modules: $(VENV)/.hcomm-dev-installed
 	@test -f "$(ASAN_RUNTIME)" || { echo "This needs clang. On Debian: apt-get install clang libclang-rt-dev" >&2; exit 1; }
 	@echo '$(CLANG) $(INSTRUMENT_FLAGS)' | cmp --silent - $(INSTRUMENTED)/flags || rm -rf $(INSTRUMENTED)/lib
 	@mkdir -p $(INSTRUMENTED)/lib && echo '$(CLANG) $(INSTRUMENT_FLAGS)' > $(INSTRUMENTED)/flags
-	@find $(INSTRUMENTED)/lib -type f ! -name '*.so' -delete
 	CC=$(CLANG) HCOMM_CFLAGS='-gline-tables-only -fno-omit-frame-pointer -UNDEBUG $(INSTRUMENT_FLAGS)' \
-		$(BIN)/python setup.py --quiet build --build-base $(INSTRUMENTED) --build-lib $(INSTRUMENTED)/lib
+		$(BIN)/python setup.py --quiet build_ext --build-temp $(INSTRUMENTED)/temp --build-lib $(INSTRUMENTED)/lib
 
 UNIT_TESTS_OF_COMPILED_CODE := $(addprefix tests/unit/test_,kernels.py links.py parsers.py)
 SANITIZED_TESTS ?= $(UNIT_TESTS_OF_COMPILED_CODE) \
@@ -237,7 +240,12 @@ $(NEWEST)/bin/torchrun:
 $(PYPI)/bin/pip:
 	$(PYTHON) -m venv $(PYPI)
 
-.PHONY: test-torch-newest test-torch-pypi
+# It installs only the dependencies, since installing hcomm rewrites metadata that a running test may be reading.
+newest-modules: | $(NEWEST)/bin/torchrun $(BIN)/uv
+	$(UV) pip install --python $(NEWEST) --requirements pyproject.toml --extra compile
+	$(NEWEST)/bin/python setup.py --quiet build_ext --inplace
+
+.PHONY: newest-modules test-torch-newest test-torch-pypi
 test-torch-newest: $(NEWEST)/.hcomm ## Runs the torch backend's tests on conda-forge's newest torch
 test-torch-pypi: $(PYPI)/.hcomm ## The same on PyPI's newest torch, which takes 6 GB
 test-torch-newest: TORCH = $(NEWEST)
