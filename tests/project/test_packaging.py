@@ -161,7 +161,8 @@ def test_two_ranks_run_from_the_wheel_on_a_cpu_without_avx(wheel, tmp_path):
     qemu = shutil.which("qemu-x86_64")
     require(qemu, "qemu-x86_64, from the package qemu-user")
     # Nehalem, of 2008, is the oldest CPU that NumPy's own wheels run on.
-    command = [qemu, "-cpu", "Nehalem"]
+    # -U unsets a variable. With this one, a host can force NumPy's BLAS to use instructions that only its own CPU has.
+    command = [qemu, "-cpu", "Nehalem", "-U", "OPENBLAS_CORETYPE"]
     emulated = f"import os, sys; os.execv({qemu!r}, [*{command!r}, sys.executable, '-c', {PROGRAM!r}])"
     assert_two_ranks_run(install(wheel, tmp_path), tmp_path, emulated)
 
