@@ -5,13 +5,16 @@ import operator
 import os
 import select
 import struct
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
-from harness import LINKS, Setup, assert_same, hear, reduced, setups, tell, values
+from harness import LINKS, Setup, assert_same, hear, reduced, setups, tell, values, wait_until
 from hcomm_service.engine.context import FIRST_STALL_REPORT_S
 
 HELD_S_MAX = 3
@@ -102,3 +105,36 @@ def test_a_rank_that_waits_for_seconds_uses_under_2_percent_of_a_core(cluster):
         job.tell(ranks=[1])
         shares[link] = job.results()[0]
     assert max(shares.values()) < 0.02, shares
+
+
+def receive_on_another_thread(comm):
+    """Gives how often rank 0's progress thread woke in a second, while another thread was blocked in `recv`."""
+    if comm.rank:
+        for turn in range(2):
+            comm.send(values(turn, 10), 0)
+            hear()
+        return None
+    out = np.zeros(10, np.float32)
+    comm.recv(out, 1)
+    [mailbox] = [psutil.Process(each.native_id) for each in threading.enumerate() if each.name == "hcomm-mailbox"]
+    with ThreadPoolExecutor(1) as threads:
+        receiving = threads.submit(comm.recv, out, 1)
+        time.sleep(0.3)
+        earlier_count = mailbox.num_ctx_switches().voluntary
+        time.sleep(1)
+        wake_count = mailbox.num_ctx_switches().voluntary - earlier_count
+        tell()
+        assert receiving.result() == 1
+    assert_same(out, values(1, 10))
+    wait_until(lambda: mailbox.num_ctx_switches().voluntary > earlier_count + wake_count)
+    tell()
+    return wake_count
+
+
+@setups(Setup(2, "shm"), Setup(2, "tcp"))
+def test_the_progress_thread_sleeps_through_a_long_call_and_wakes_after_it(cluster, setup):
+    job = cluster.start(receive_on_another_thread, setup, fresh=True)
+    for _ in range(2):
+        job.hear([0])
+        job.tell(ranks=[1])
+    assert job.results()[0] < 10  # It would be 20 if the thread kept backing off.

@@ -41,7 +41,7 @@ cdef class Progress(Submitter):
     cdef Word _caller_wake_count
     cdef Word _calls
     cdef Word _wake_count
-    cdef Word _thread_is_parked
+    cdef Word _parking
     cdef Word _has_failed
     cdef Word _must_leave
     cdef Word _has_left
@@ -64,6 +64,7 @@ cdef class Progress(Submitter):
     cdef bint call(self, Requester requester, Request* requests, size_t count, Gil* gil) noexcept nogil
     cdef take_error(self)
 
+    cdef int64_t _back_off_ns(self) noexcept nogil
     cdef bint _try_turn(self) noexcept nogil
     cdef void _end_turn(self) noexcept nogil
     cdef void _wake_progress_thread(self) noexcept nogil

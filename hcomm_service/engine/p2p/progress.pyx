@@ -39,6 +39,15 @@ cdef int64_t BACK_OFF_AS_TARGET_NS = 1_000_000
 # How many steps in a row may make progress before we let go of the GIL, and before we look at the clock.
 cdef uint32_t STEPS_WITH_GIL = 4, STEPS_PER_CLOCK_READ = 32
 
+# The progress thread is *parked* while it wants the turn and a caller has it.
+cdef enum:
+    NOT_PARKED
+    # It tries again after each back-off.
+    PARKED
+    # One call has kept the turn through a back-off, as an idle daemon's does. To save wake-ups, the thread sleeps until
+    # the turn ends, and then takes it with no back-off.
+    PARKED_LONG
+
 
 cdef class Progress(Submitter):
     """Runs requests to their end. A subclass carries them out, by overriding the methods that come first here."""
@@ -248,18 +257,22 @@ cdef class Progress(Submitter):
         cdef Gil gil = Gil(False, NULL)
         cdef uint32_t wakes = load(&self._wake_count) - 1, calls = load(&self._calls)
         cdef int64_t until_ns = 0
-        cdef bint is_wanted, is_ok = True, is_over = False
+        cdef bint has_no_new_call, is_wanted, is_ok = True, is_over = False
         with nogil:
             while is_ok and not is_over:
                 if load(&self._wake_count) == wakes:
-                    until_ns = BACK_OFF_AS_TARGET_NS if self.standing_count else BACK_OFF_NS
-                    futex_wait(&self._wake_count, wakes, BACK_OFF_NS if load(&self._thread_is_parked) else until_ns)
-                is_wanted = load(&self._wake_count) != wakes or load(&self._calls) == calls or self.is_over()
+                    futex_wait(&self._wake_count, wakes, self._back_off_ns())
+                has_no_new_call = load(&self._calls) == calls
+                is_wanted = load(&self._wake_count) != wakes or has_no_new_call or self.is_over()
                 wakes, calls = load(&self._wake_count), load(&self._calls)
                 # If a caller has the turn, it does all the work, and wakes us for what it leaves unfinished.
-                exchange(&self._thread_is_parked, is_wanted)
+                # The main thread ends its turn often, to run signal handlers, so parking long would save nothing.
+                if has_no_new_call and load(&self._parking) and not load(&self._main_thread_depth):
+                    exchange(&self._parking, PARKED_LONG)
+                else:
+                    exchange(&self._parking, PARKED if is_wanted else NOT_PARKED)
                 if is_wanted and not load(&self._waiting_callers) and self._try_turn():
-                    store(&self._thread_is_parked, False)
+                    store(&self._parking, NOT_PARKED)
                     wait, until_ns = Wait(0, 0, False, False), 0
                     is_ok, is_over = self._drive(None, &wait, &gil, &until_ns), self.is_over()
                     if is_over:
@@ -275,6 +288,12 @@ cdef class Progress(Submitter):
             self._step()
             self._end_turn()
 
+    cdef int64_t _back_off_ns(self) noexcept nogil:
+        cdef uint32_t parking = load(&self._parking)
+        if parking == PARKED_LONG:
+            return FOR_EVER_NS
+        return BACK_OFF_AS_TARGET_NS if parking == NOT_PARKED and self.standing_count else BACK_OFF_NS
+
     cdef bint _try_turn(self) noexcept nogil:
         if not try_lock(&self._turn):
             return False
@@ -284,6 +303,9 @@ cdef class Progress(Submitter):
     cdef void _end_turn(self) noexcept nogil:
         self._turn_owner = 0
         unlock(&self._turn)
+        if load(&self._parking) == PARKED_LONG:
+            store(&self._parking, NOT_PARKED)
+            self._wake_progress_thread()
         if load(&self._waiting_callers):
             add(&self._caller_wake_count, 1)
             futex_wake(&self._caller_wake_count)
@@ -293,8 +315,8 @@ cdef class Progress(Submitter):
         cdef bint is_busy = self._is_busy() and not may_linger, is_target = self.standing_count != 0
         self._end_turn()
         # Whoever brought the thread work while we had the turn has left it parked.
-        if is_busy or (load(&self._thread_is_parked) and (is_target or load(&self._must_leave) or self.is_over())):
-            store(&self._thread_is_parked, False)
+        if is_busy or (load(&self._parking) and (is_target or load(&self._must_leave) or self.is_over())):
+            store(&self._parking, NOT_PARKED)
             self._wake_progress_thread()
         elif load(&self._submitted_count):
             self._wake_progress_thread()
