@@ -95,7 +95,7 @@ async def _serve_unix(
     ):
         held.enter_context(claimed_socket_path(path + suffix, socket.SOCK_SEQPACKET))
         held.push_async_callback(Listener(listen_unix(path + suffix), adopt).close)
-    server = grpc.aio.server(options=rpc.server_options(None))
+    server = grpc.aio.server(options=[*rpc.server_options(None), *rpc.UNIX_SOCKET_OPTIONS])
     health.add_to(server)
     _add_client_service(service, server, health)
     server.add_insecure_port(UNIX_SCHEME + held.enter_context(socket_address(path)))

@@ -99,7 +99,8 @@ class Connection:
                 address = Address.parse(settings.daemon)
                 target = f"dns:///{address}"
                 held.enter_context(forks.parent_only_grpc(address.port))
-            tls, options = None if self.is_local else settings.tls, rpc.untimed_channel_options()
+            tls = None if self.is_local else settings.tls
+            options = [*rpc.untimed_channel_options(), *(rpc.UNIX_SOCKET_OPTIONS if self.is_local else ())]
             self._channel = held.enter_context(
                 grpc.secure_channel(target, tls.channel_credentials(), options)
                 if tls

@@ -88,6 +88,13 @@ _NO_TIMERS_OPTIONS = [
     ("grpc.http2.ping_timeout_ms", _MILLISECONDS_MAX),
     ("grpc.http2.settings_timeout", _MILLISECONDS_MAX),
 ]
+# gRPC sizes its window and frames by timing a ping after each message, which wakes an idle daemon at every heartbeat.
+# A Unix socket has no delay to measure, and is as fast with these fixed sizes.
+UNIX_SOCKET_OPTIONS = [
+    ("grpc.http2.bdp_probe", 0),
+    ("grpc.http2.lookahead_bytes", 4 << 20),
+    ("grpc.http2.max_frame_size", 4 << 20),
+]
 
 
 def _milliseconds(duration_s: float) -> int:
