@@ -116,21 +116,25 @@ class Pump:
             is_closed=self.is_closed,
         )
 
-    def can_resume(self, received_count: int) -> bool:
-        """Whether the peer can have received just that many frames."""
-        return self._outgoing.can_rewind(received_count)
+    def can_resume(self, received_count: int, consumed_count: int = 0) -> bool:
+        """Whether the peer can have received just that many frames, and consumed that many of them."""
+        return consumed_count <= received_count and self._outgoing.can_rewind(received_count)
 
-    async def carry(self, stream: ChunkStream, received_count: int, serial: int = 0) -> None:
+    async def carry(self, stream: ChunkStream, received_count: int, serial: int = 0, consumed_count: int = 0) -> None:
         """Uses `stream` in place of any other, until it fails or is not needed. `can_resume` must hold.
 
         `serial` goes in the first chunk. The caller must then end the call, since a read or write may still be waiting.
+        `consumed_count` is from the peer's first chunk, if the caller has read that. The last stream may have lost the
+        acknowledgements of a full window, and the peer sends none again.
         """
         self._detach()
         self._outgoing.rewind(received_count)
+        self._outgoing.acknowledge(consumed_count)
         self._stream, self.failure, self.was_silent = stream, STREAM_CLOSED, False
         # grpcio leaks a frame whose read or write is cancelled. So each goes on, and then sees that its stream is old.
         tasks = self._stream_tasks = asyncio.shield(self._read(stream)), asyncio.shield(self._write(stream, serial))
         try:
+            self._advance()
             await asyncio.wait(tasks[:1])
         finally:
             if self._stream_tasks is tasks:

@@ -174,13 +174,13 @@ class StreamKeeper:
                 if not answer or self.pump.is_closed or self._serial != offer.serial:
                     answered.set_result(self.pump.is_closed)
                     return
-                if not self.pump.can_resume(answer.received_count):
+                if not self.pump.can_resume(answer.received_count, answer.consumed_count):
                     raise ConnectionError("it asked for frames that it had acknowledged, or that were never sent")
                 accepted()
                 answered.set_result(True)
                 if not self.pump.is_closed:
                     self._dialled_serial = answer.serial
-                    await self._carry(stream, answer.received_count, answer.serial)
+                    await self._carry(stream, answer.received_count, answer.serial, answer.consumed_count)
                     self._adapt_ping_timeout(start_s, was_silent=self.pump.was_silent)
         except Exception as failure:
             is_silent = isinstance(failure, CALL_FAILURES) and rpc.classify(failure) is rpc.TransportFailure.SILENCE
@@ -206,7 +206,7 @@ class StreamKeeper:
         finally:
             self._is_offering = False
 
-    async def _carry(self, stream: ChunkStream, received_count: int, serial: int) -> None:
+    async def _carry(self, stream: ChunkStream, received_count: int, serial: int, consumed_count: int = 0) -> None:
         if self._serial:
             # A stream that timed out while this rank was paused is no fault of the network.
             paused_s = clock.paused_since_s(max(self._attached_at_s, time.monotonic() - HANDSHAKE_S))
@@ -214,7 +214,7 @@ class StreamKeeper:
             self._owner.reconnections.note("grpc", self.pump.peer, self._reason, level)
         self._serial, self._attached_at_s = serial, time.monotonic()
         try:
-            await self.pump.carry(stream, received_count, serial)
+            await self.pump.carry(stream, received_count, serial, consumed_count)
         finally:
             self._redial_if_needed()
 

@@ -102,6 +102,7 @@ async def test_a_new_stream_goes_on_after_what_the_peer_has_and_repeats_the_end(
         assert await first.payloads() == payloads and first.chunks[-1].is_last
         await first.say(consumed_count=1)
         assert [link.pump.can_resume(count) for count in range(5)] == [False, True, True, True, False]
+        assert [link.pump.can_resume(2, consumed_count) for consumed_count in (2, 3)] == [True, False]
         second = Peer(link.pump, 2)
         assert await second.payloads() == [b"c"] and second.chunks[-1].is_last and first.carrying.done()
         assert not link.finish() and link.has_lost_frames()

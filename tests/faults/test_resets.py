@@ -21,6 +21,8 @@ from harness.relay import HOST, Relay, start_behind
 from hcomm._communicator import state_of
 from hcomm_service.bootstrap.rendezvous import Rendezvous
 from hcomm_service.health.diagnosis import INSPECT_METHOD, Diagnosis
+from hcomm_service.links.chunks import ReceiveWindow
+from hcomm_service.membership.grpc_links import StreamKeeper
 from hcomm_service.net.dialing import Callee
 
 RESET_COUNT, RESETS_PER_STEP = 12, 3
@@ -93,6 +95,39 @@ def test_a_reset_between_calls_is_mended_at_once_and_logged(cluster, relay, setu
     for rank, lines in enumerate(job.results()):
         for kind in ("control", setup.link):
             assert any(f"replaced its {kind} connection with rank {1 - rank}" in line for line in lines), lines
+
+
+def broadcast_and_lose_acknowledgements(comm, dialler):
+    """Rank 1 consumes a whole window, and its stream carries no acknowledgement of that. Only `dialler` dials again."""
+    is_due, was_full = ReceiveWindow.is_acknowledgement_due.fget, threading.Event()
+
+    def is_due_on_a_later_stream(window):
+        if window._unacknowledged_bytes < window._window_bytes:
+            return was_full.is_set() and is_due(window)
+        was_full.set()
+        return False
+
+    comm.barrier()
+    x = values(comm.rank, 8_000_000)
+    with contextlib.ExitStack() as held:
+        if comm.rank != dialler:
+            held.enter_context(mock.patch.object(StreamKeeper, "_redial_if_needed"))
+        if comm.rank:
+            lost = property(is_due_on_a_later_stream)
+            held.enter_context(mock.patch.object(ReceiveWindow, "is_acknowledgement_due", lost))
+        work = comm.stream().broadcast(x, root=0)
+        if comm.rank:
+            wait_until(was_full.is_set)
+            tell()
+        assert_same(work.wait(), values(0, len(x)))
+
+
+@pytest.mark.parametrize("dialler", [0, 1], ids=["the sender dials", "the receiver dials"])
+def test_a_new_stream_frees_a_window_whose_acknowledgements_were_lost(cluster, relay, dialler):
+    job = start_behind(relay, cluster, broadcast_and_lose_acknowledgements, Setup(2, "grpc"), dialler)
+    job.hear([1])
+    reset(relay)
+    job.results()
 
 
 def send_and_go_elsewhere(comm):
