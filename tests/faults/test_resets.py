@@ -53,6 +53,8 @@ def work_until_file_exists(comm, path):
             tell()
         if comm.all_reduce(int(path.exists()), op="max"):
             break
+    # No call needs a control connection, so the calls may end before one has been replaced.
+    wait_until(lambda: comm.all_reduce(comm.describe()["retries"].get("control", 0)))
     return comm.describe()["retries"]
 
 
