@@ -68,6 +68,7 @@ class Watch:
         `reopened` is told why each new call was needed, and whether the last one was reset.
         """
         silence_s, quick_failures, reason = ping_timeout_s(self._liveness_timeout_s), 0, ""
+        failing_since_s = self._loop.time()
         while True:
             start_s, is_open, kind = self._loop.time(), False, TransportFailure.HUNG_UP
             try:
@@ -89,9 +90,11 @@ class Watch:
                 return finding
             is_quick = not is_open and self._loop.time() - start_s < PROBE_S and not current_shortage()
             quick_failures = quick_failures + 1 if is_quick else 0
-            if quick_failures == _HANG_UPS_MAX:
+            failing_since_s = failing_since_s if is_quick else self._loop.time()
+            # The peer has answered a probe each time, so these may be resets. They are borne as long as an outage is.
+            if quick_failures >= _HANG_UPS_MAX and self._loop.time() - failing_since_s >= self._liveness_timeout_s:
                 return Finding(Absence.ENDED, reason)
-            await asyncio.sleep(_HANG_UP_PAUSE_S * quick_failures)
+            await asyncio.sleep(min(_HANG_UP_PAUSE_S * quick_failures, PROBE_S))
 
     async def _ask_again(self, patience_s: float) -> Finding | None:
         """Probes the peer until it answers, which gives None. The last probe starts after `patience_s` are over."""
