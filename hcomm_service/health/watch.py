@@ -21,7 +21,8 @@ from hcomm_service.tasks import cancel_all
 # A new attempt starts this often. One that began during an outage would wait for TCP's back-off after it.
 PROBE_S = 0.25
 # A proxy in front of a dead rank accepts connections, and then closes them. Resets by chance do not come in such a row.
-_HANG_UPS_MAX = 5
+# But the longer an attempt takes, the likelier it is to meet one. So a row that takes over `PROBE_S` must be longer.
+_HANG_UPS_MAX, _SLOW_HANG_UPS_MAX = 5, 20
 _HANG_UP_PAUSE_S = 0.01
 
 
@@ -98,11 +99,11 @@ class Watch:
 
     async def _ask_again(self, patience_s: float) -> Finding | None:
         """Probes the peer until it answers, which gives None. The last probe starts after `patience_s` are over."""
-        deadline_s, hang_ups, finding = self._loop.time() + patience_s, 0, Finding(Absence.SILENT, "no answer")
+        start_s, hang_ups, finding = self._loop.time(), 0, Finding(Absence.SILENT, "no answer")
         attempts: list[asyncio.Task[BaseException | None]] = []
         try:
             while True:
-                is_last = self._loop.time() >= deadline_s
+                is_last = self._loop.time() >= start_s + patience_s
                 # The oldest attempt goes on, since a long or busy link may need more time than one is given.
                 await cancel_all(attempts[1:])
                 attempts[1:] = [asyncio.create_task(self._probe())]
@@ -114,7 +115,8 @@ class Watch:
                 for failure in filter(None, failures):
                     kind, reason = classify(failure), reason_of(failure)
                     hang_ups = hang_ups + 1 if kind is TransportFailure.HUNG_UP else 0
-                    if is_absence(failure) or hang_ups == _HANG_UPS_MAX:
+                    is_slow = self._loop.time() - start_s > PROBE_S
+                    if is_absence(failure) or hang_ups == (_SLOW_HANG_UPS_MAX if is_slow else _HANG_UPS_MAX):
                         return Finding(Absence.ENDED, reason)
                     if shortage := current_shortage():
                         finding = Finding(Absence.UNKNOWN, shortage)
