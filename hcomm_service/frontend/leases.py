@@ -7,8 +7,10 @@ a restarted client to take over.
 
 import asyncio
 import secrets
+import time
 from dataclasses import asdict, dataclass, field, replace
 
+from hcomm_proto import clock
 from hcomm_proto.config.settings import Settings
 from hcomm_proto.errors import ClosedError, DaemonLostError, HcommError, InvalidArgumentError, NotFoundError, name_ranks
 from hcomm_proto.ipc.regions import Region
@@ -25,6 +27,8 @@ from hcomm_service.tasks import at_most, poll_until
 _HANDLE_BYTES = 16
 # The threads that serve a client end at once when it goes, unless they are in a call.
 _PIPES_END_S = 0.5
+# A daemon that wakes from a freeze notices within this time that its client has hung up.
+_WAKING_S = 1.0
 
 
 @dataclass(eq=False)
@@ -85,7 +89,7 @@ class Leases:
             **asdict(member.engine.share),
             **member.engine.context.geometry._asdict(),
         )
-        reason, peer, listen = "its client exited or was killed", context.peer(), daemon_settings.listen
+        reason, peer, listen = "", context.peer(), daemon_settings.listen
         try:
             await shielded(context.write(info))
             if listen and peer.startswith("ipv"):
@@ -100,7 +104,7 @@ class Leases:
             raise DaemonLostError(f"the daemon gave up on this client, which {silence}") from None
         finally:
             del self._held[handle]
-            self.release(lease, reason)
+            self.release(lease, reason or _why_client_went(member.peers.settings.liveness_timeout))
         if not lease.ended_well and member.engine.failure:
             raise member.engine.failure
 
@@ -164,3 +168,10 @@ class Leases:
             )
 
         self._kept[lease] = asyncio.get_running_loop().call_later(timeout_s, give_up)
+
+
+def _why_client_went(liveness_timeout_s: float) -> str:
+    """A client also hangs up on a daemon that is frozen for `liveness_timeout`. Its death would look the same."""
+    if clock.paused_since_s(time.monotonic() - liveness_timeout_s - _WAKING_S) >= liveness_timeout_s:
+        return "its daemon was frozen, and its client gave up on it, or else exited or was killed"
+    return "its client exited or was killed"

@@ -57,6 +57,7 @@ _ERRORS = {"PeerLostError", "ConnectError"}
 # The first that matches counts.
 CAUSES = (
     Cause("its client exited or was killed", {Fate.KILLED}, isolation_mimics=False),
+    Cause("its client gave up on it, or else", {Fate.FROZEN, Fate.KILLED}, isolation_mimics=False),
     Cause("it aborted|it is excluded", _ISOLATING, isolation_mimics=False),
     Cause("is excluded from", _ISOLATING),
     Cause("gone or out of reach|cannot grow .* without|gave up on grow", set(Fate)),

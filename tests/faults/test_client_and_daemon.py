@@ -281,3 +281,29 @@ def fork_with_a_default_timeout(comm):
 @setups(Setup(3, "auto", "mixed"))
 def test_a_default_socket_timeout_changes_nothing_even_in_a_fork(cluster, setup):
     cluster.run(fork_with_a_default_timeout, setup)
+
+
+def give_up_on_a_frozen_daemon(comm):
+    comm.barrier()
+    tell()
+    hear()
+    with pytest.raises(hcomm.PeerLostError if comm.rank else hcomm.DaemonLostError) as caught:
+        comm.barrier()
+    tell()
+    return str(caught.value)
+
+
+def test_a_daemon_that_wakes_says_that_it_was_frozen(cluster):
+    setup, config = Setup(2, "tcp", "remote"), {"liveness_timeout": LIVENESS_S}
+    job = cluster.start(give_up_on_a_frozen_daemon, setup, config=config)
+    job.hear()
+    # Rank 1 is frozen too, so that it hears of the loss only from rank 0's daemon.
+    with frozen(job.workers[1].pid), frozen(job.daemons[1].pid):
+        with frozen(job.daemons[0].pid):
+            job.tell(ranks=[0])
+            job.hear([0])
+        time.sleep(0.3)
+    job.tell(ranks=[1])
+    job.hear([1])
+    message = job.results()[1]
+    assert "frozen" in message, message
